@@ -7,16 +7,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from fastai.vision import all as fa
+from released_runs import fine_tune, table_learner
+from signatures import breaks
 
+import fastai_memsafe
 from fastai_memsafe import (
     PeriodicSaveCallback,
     RandomSamplerWithEpochSize,
+    SafeDL,
     SafeRandomSplitter,
     SharedFrame,
     SharedList,
-    safe_dataloaders,
 )
 
 FORMATS = Path(__file__).parent / "formats"
@@ -38,16 +40,6 @@ def stored_table():
     )
 
 
-def stored_learner():
-    rows = pd.DataFrame({"x": np.arange(40) / 40, "y": ["low"] * 20 + ["high"] * 20})
-    blocks = (fa.RegressionBlock, fa.CategoryBlock)
-    getters = [fa.ColReader(["x", "x"]), fa.ColReader("y")]
-    dls = safe_dataloaders(
-        fa.DataBlock(blocks, getters=getters, splitter=fa.RandomSplitter()), rows, bs=8, num_workers=0
-    )
-    return fa.Learner(dls, torch.nn.Linear(2, 2), fa.CrossEntropyLossFlat())
-
-
 def test_store_version_1():
     pd.testing.assert_frame_equal(SharedFrame.open(FORMATS / "frame-v1.frame").to_pandas(), stored_table())
     pd.testing.assert_frame_equal(pickle.loads((FORMATS / "frame-v1.pkl").read_bytes()).to_pandas(), stored_table())
@@ -56,7 +48,8 @@ def test_store_version_1():
 
 def test_checkpoint_version_1(capsys):
     shutil.copytree(FORMATS / "checkpoint-v1", "models/checkpoint")
-    (learn := stored_learner()).fit_one_cycle(2, 0.1, cbs=PeriodicSaveCallback(resume=True))
+    learn = table_learner()
+    learn.fit_one_cycle(2, 0.1, cbs=PeriodicSaveCallback(resume=True))
     assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out
     assert learn.model.weight.flatten().tolist() == pytest.approx([-0.138199, 0.342, -0.8804, -0.731714], abs=1e-5)
 
@@ -71,3 +64,68 @@ def test_seeds_keep_their_meaning():
     assert list(RandomSamplerWithEpochSize(range(10), 5, seed=0)) == [5, 7, 8, 2, 9]
     assert list(RandomSamplerWithEpochSize(range(10**9), 3, seed=0)) == [523941553, 621333118, 53046118]
     assert list(SafeRandomSplitter(0.0005, seed=0)(range(6000))[1]) == [5651, 3139, 4331]
+
+
+class Steps(fa.Callback):
+    count = 0
+
+    def after_step(self):
+        self.count += 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_unfinished_fine_tune_of_version_1(capsys):
+    shutil.copytree(FORMATS / "fine-tune-v1", "models/checkpoint")
+    steps = Steps()
+    assert fine_tune(steps) == pytest.approx([0.354784, 0.233491, -0.431175, 0.510658], abs=1e-5)
+    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*pickle")
+def test_an_export_with_both_callbacks_of_version_1():
+    learn = fa.load_learner(FORMATS / "export-with-callbacks-v1.pkl")
+    assert learn.predict(pd.Series({"x": 0.9}))[2].tolist() == pytest.approx([0.7919, 0.2081], abs=1e-4)
+    learn.dls = table_learner().dls
+    learn.fit(1)
+    assert list(Path("models/checkpoint").glob("*/model.pth")) and len(pd.read_csv("ram.csv", comment="#"))
+
+
+@pytest.mark.filterwarnings("ignore:.*pickle")
+def test_a_text_export_of_version_1():
+    label, _, scores = fa.load_learner(FORMATS / "export-text-v1.pkl").predict("a b b")
+    assert (label, scores[0].item()) == ("p", pytest.approx(0.5058, abs=1e-4))
+
+
+def test_pickled_objects_of_version_1():
+    things = pickle.loads((FORMATS / "objects-v1.pkl").read_bytes())
+    assert {name: list(things[name]) for name in ("list", "span", "shuffled", "listed", "nested", "sampler")} == {
+        "list": ["b", "c"],
+        "span": [2, 5, 8],
+        "shuffled": [1887, 2579, 2707, 7858, 5424],
+        "listed": [4, 1],
+        "nested": [0, 8],
+        "sampler": [19, 39, 25, 35, 31, 11],
+    }
+    assert things["permutation"](np.arange(3)).tolist() == [2581, 7956, 1590]
+    assert list(things["random splitter"](range(10))[1]) == [1, 0, 3]
+    assert list(things["column splitter"](pd.DataFrame({"fold": [0, 1, 2, 1]}))[1]) == [1, 3]
+    assert [batch.tolist() for batch in things["loader"]] == [[14, 7, 9, 3], [18, 16, 17, 6]]
+    assert [batch.tolist() for batch in things["image loaders"].train] == [[2, 4, 7, 0], [6, 5, 3, 1]]
+    assert type(things["worker error"]) is fastai_memsafe.WorkerError
+    assert type(things["limit error"]) is fastai_memsafe.RAMLimitError
+    with things["monitor"] as monitor:
+        pass
+    assert len(monitor.history) > 0
+
+
+def test_states_of_version_1():
+    things = pickle.loads((FORMATS / "objects-v1.pkl").read_bytes())
+    sampler, loader = RandomSamplerWithEpochSize(range(50), 6), SafeDL(list(range(20)), 4, True, 0, epoch_size=8)
+    sampler.load_state_dict(things["sampler state"])
+    loader.load_state_dict(things["loader state"])
+    assert list(sampler) == [19, 39, 25, 35, 31, 11]
+    assert [batch.tolist() for batch in loader] == [[14, 7, 9, 3], [18, 16, 17, 6]]
+
+
+def test_released_calls_still_fit():
+    assert breaks(fastai_memsafe, FORMATS / "signatures-v1.json") == []
