@@ -19,7 +19,7 @@ from benchmarks.measure import mark, report, watch, workspace
 from benchmarks.pipelines import our_loaders, tiny_model
 from benchmarks.rows import write_csvs
 from fastai_memsafe import PeriodicSaveCallback, RAMTrackerCallback, SharedFrame
-from fastai_memsafe.core.heap import trim_heap
+from fastai_memsafe.core.system.heap import trim_heap
 
 BS = 1024
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from fastai_memsafe.core.files import scratch_folder
+from fastai_memsafe.core.system.files import scratch_folder
 
 ROOT = Path(__file__).resolve().parents[1]
 

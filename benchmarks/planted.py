@@ -21,8 +21,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from fastai_memsafe import RAMTrackerCallback
-from fastai_memsafe.core import diagnosis
-from fastai_memsafe.core.limits import usable_cpus
+from fastai_memsafe.core.memory import diagnose as diagnosis
+from fastai_memsafe.core.system.limits import usable_cpus
 
 KB = 1024
 

@@ -21,8 +21,8 @@ from benchmarks.measure import interleaved, median_ratio, report, workspace
 from benchmarks.pipelines import light, our_loaders, real_drawings, stock_loaders
 from benchmarks.rows import CLASSES, class_table, dataframe
 from fastai_memsafe import SafeRandomSplitter, SharedFrame, safe_dataloaders
-from fastai_memsafe.core.epochs import EpochOrder
-from fastai_memsafe.core.table import Table, write_batches
+from fastai_memsafe.core.order.plan import EpochOrder
+from fastai_memsafe.core.storage.table import Table, write_batches
 from fastai_memsafe.demo import doodle_block
 
 USED = ["drawing", "word"]

@@ -6,32 +6,37 @@
 __all__ = []
 
 # %% ../nbs/package.ipynb #801ce647
+import sys
 from importlib import import_module, metadata
 from typing import Any
+
+from fastai_memsafe.aliases import MovedModules
 
 # %% ../nbs/package.ipynb #75d5be26
 __version__ = "0.1.0"
 
+sys.meta_path.append(MovedModules())
+
 _CORE = {
     "SharedFrame": "core.frame",
-    "SharedList": "core.shared_list",
-    "RandomSamplerWithEpochSize": "core.sampler",
-    "SafeRandomSplitter": "core.splitters",
-    "SafeColSplitter": "core.splitters",
-    "WorkerError": "core.faults",
-    "RAMMonitor": "core.monitor",
-    "RAMLimitError": "core.monitor",
-    "diagnose": "core.diagnosis",
-    "postmortem": "core.autopsy",
+    "SharedList": "core.storage.shared_list",
+    "RandomSamplerWithEpochSize": "core.order.sampler",
+    "SafeRandomSplitter": "core.order.splitters",
+    "SafeColSplitter": "core.order.splitters",
+    "WorkerError": "core.workers.faults",
+    "RAMMonitor": "core.memory.tracker",
+    "RAMLimitError": "core.memory.tracker",
+    "diagnose": "core.memory.diagnose",
+    "postmortem": "core.memory.postmortem",
 }
 # name: (its module, what fastai 1 users take instead)
 _FASTAI_2 = {
-    "SafeDL": ("loader", "SharedItemList"),
-    "safe_dataloaders": ("datablock", "SharedItemList"),
-    "SafeImageDataLoaders": ("vision", "SharedImageList"),
-    "RAMTrackerCallback": ("ram_tracker", "RAMTrackerCallback"),
-    "PeriodicSaveCallback": ("periodic_save", "PeriodicSaveCallback"),
-    "write_preds": ("predictions", None),
+    "SafeDL": ("data.loader", "SharedItemList"),
+    "safe_dataloaders": ("data.datablock", "SharedItemList"),
+    "SafeImageDataLoaders": ("applications.vision", "SharedImageList"),
+    "RAMTrackerCallback": ("callbacks.ram_tracker", "RAMTrackerCallback"),
+    "PeriodicSaveCallback": ("callbacks.periodic_save", "PeriodicSaveCallback"),
+    "write_preds": ("applications.predictions", None),
 }
 
 

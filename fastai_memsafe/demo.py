@@ -23,11 +23,11 @@ from fastai.vision.all import CategoryBlock, ColReader, DataBlock, ImageBlock, L
 from PIL import Image, ImageDraw
 from torch import nn
 
+from .callbacks.periodic_save import PeriodicSaveCallback
+from .callbacks.ram_tracker import RAMTrackerCallback
 from .core.frame import SharedFrame
-from .core.splitters import SafeRandomSplitter
-from .datablock import safe_dataloaders
-from .periodic_save import PeriodicSaveCallback
-from .ram_tracker import RAMTrackerCallback
+from .core.order.splitters import SafeRandomSplitter
+from .data.datablock import safe_dataloaders
 
 # %% ../nbs/demo.ipynb #758f633d
 def draw_strokes(drawing: Any, size: int = 32) -> Image.Image:

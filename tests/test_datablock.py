@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastai_memsafe import SafeColSplitter, SafeDL, SharedFrame, safe_dataloaders
-from fastai_memsafe.core.randomness import own_randomness
-from fastai_memsafe.fast_path import _FastMaker, batch_maker, make_plainly
+from fastai_memsafe.core.order.randomness import own_randomness
+from fastai_memsafe.data.fast_path import _FastMaker, batch_maker, make_plainly
 
 
 def annotated(row: pd.Series):

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from benchmarks import planted
 from benchmarks.planted import RUNS, EachBatch, Rows, Run
 from fastai_memsafe import diagnose
-from fastai_memsafe.core import diagnosis, loader_facts
+from fastai_memsafe.core.memory import diagnose as diagnosis
+from fastai_memsafe.core.memory import loader_facts
 
 
 @pytest.fixture(autouse=True)

@@ -28,8 +28,8 @@ from processes import in_child
 from benchmarks.measure import proc_mb, tree_memory
 from benchmarks.rows import dataframe
 from fastai_memsafe import SafeDL, SharedFrame, SharedList, safe_dataloaders
-from fastai_memsafe.core import collector
-from fastai_memsafe.core.heap import allocated_bytes, trim_heap
+from fastai_memsafe.core.system import heap
+from fastai_memsafe.core.system.heap import allocated_bytes, trim_heap
 
 BLOCK = {"get_x": ColReader("drawing"), "get_y": ColReader("word")}
 
@@ -132,7 +132,7 @@ class Cycle:
 
 
 def in_third_batch(action, long_epoch_seconds=0):
-    collector.LONG_EPOCH_SECONDS = long_epoch_seconds
+    heap.LONG_EPOCH_SECONDS = long_epoch_seconds
     rows = [(torch.ones(1), torch.ones(1))] * 10
     learn = Learner(DataLoaders(SafeDL(rows, 1, num_workers=1), []), torch.nn.Linear(1, 1), torch.nn.MSELoss())
     gc.collect()
@@ -185,7 +185,7 @@ def test_new_garbage_goes_during_a_long_epoch_and_old_garbage_after_it(error):
 
 def test_a_plain_loop_and_the_users_own_freeze_are_left_alone():
     def run():
-        collector.LONG_EPOCH_SECONDS = 0
+        heap.LONG_EPOCH_SECONDS = 0
         assert all(gc.get_freeze_count() < 1000 for _ in SafeDL(range(4), 1, num_workers=1))
         gc.freeze()
         in_third_batch(int)

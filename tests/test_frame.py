@@ -19,7 +19,7 @@ from processes import Child, in_child, wait_until
 from torch.utils.data import DataLoader, Dataset
 
 from fastai_memsafe import SharedFrame, SharedList
-from fastai_memsafe.core.store import writing_store
+from fastai_memsafe.core.storage.store import writing_store
 
 
 def every_kind_of_column():

@@ -12,9 +12,9 @@ from processes import Child
 from benchmarks.measure import tree_memory
 from benchmarks.planted import EachBatch, Rows, Run, filled
 from fastai_memsafe import RAMMonitor, postmortem
-from fastai_memsafe.core import limits
-from fastai_memsafe.core.ram_log import LogWriter, read_run
-from fastai_memsafe.core.sizes import MB
+from fastai_memsafe.core.memory.log import LogWriter, read_run
+from fastai_memsafe.core.system import limits
+from fastai_memsafe.core.system.arguments import MB
 
 SAMPLE = Path(__file__).parent / "formats" / "ram_log_v1.csv"
 

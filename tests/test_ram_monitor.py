@@ -20,12 +20,12 @@ from torch.utils.data import DataLoader
 from benchmarks.measure import tree_memory
 from benchmarks.planted import Rows, filled
 from fastai_memsafe import RAMMonitor
-from fastai_memsafe.core import gpu, probes
-from fastai_memsafe.core.causes import find_causes
-from fastai_memsafe.core.heap import trim_heap
-from fastai_memsafe.core.history import History, steady_growth
-from fastai_memsafe.core.report import Finding, Report
-from fastai_memsafe.core.sizes import MB
+from fastai_memsafe.core.memory.causes import find_causes
+from fastai_memsafe.core.memory.history import History, steady_growth
+from fastai_memsafe.core.memory.report import Finding, Report
+from fastai_memsafe.core.system import gpu, probes
+from fastai_memsafe.core.system.arguments import MB
+from fastai_memsafe.core.system.heap import trim_heap
 
 
 def test_the_probe_agrees_with_an_independent_reading_and_leaves_mapped_files_out():

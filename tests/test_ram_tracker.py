@@ -21,8 +21,8 @@ from benchmarks import planted
 from benchmarks.measure import tree_memory
 from benchmarks.planted import EachBatch, Rows, Run, filled
 from fastai_memsafe import PeriodicSaveCallback, RAMLimitError, RAMTrackerCallback, postmortem
-from fastai_memsafe.core import limits
-from fastai_memsafe.core.sizes import MB
+from fastai_memsafe.core.system import limits
+from fastai_memsafe.core.system.arguments import MB
 
 
 def ram_now():
@@ -125,7 +125,7 @@ def test_no_random_number_is_drawn():
 )
 def test_the_guard_warns_once_then_saves_and_stops_before_the_limit(make, cause, monkeypatch):
     # A trend in copied pages needs several exact readings, and a busy machine affords few in a run this short.
-    monkeypatch.setattr("fastai_memsafe.core.probes._BUDGET_SHARE", 0.5)
+    monkeypatch.setattr("fastai_memsafe.core.system.probes._BUDGET_SHARE", 0.5)
 
     def train():
         Path("models").mkdir()

@@ -10,8 +10,9 @@ import pytest
 from processes import Child, wait_until
 from test_read_files import CLEAN, MANY, ROWS, read, save, values
 
-from fastai_memsafe.core import conversion_cache, readers
 from fastai_memsafe.core.frame import SharedFrame
+from fastai_memsafe.core.reading import cache as conversion_cache
+from fastai_memsafe.core.reading import convert as readers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tmpfs")
 

@@ -20,8 +20,9 @@ import pyarrow.parquet
 import pytest
 from processes import in_child
 
-from fastai_memsafe.core import readers, text_blocks
 from fastai_memsafe.core.frame import SharedFrame
+from fastai_memsafe.core.reading import convert as readers
+from fastai_memsafe.core.reading import text_window as text_blocks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -15,8 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_read_files import read, save, values, written, zipped
 
-from fastai_memsafe.core import read_csv_files, read_json_files, text_blocks
 from fastai_memsafe.core.frame import SharedFrame
+from fastai_memsafe.core.reading import csv_files as read_csv_files
+from fastai_memsafe.core.reading import json_files as read_json_files
+from fastai_memsafe.core.reading import text_window as text_blocks
 
 WESTERN = st.text(st.sampled_from([*"ab1 ,;\t|\"'\r\n\\.-", "é"]), max_size=8).filter(lambda text: "éé" not in text)
 ANY_TEXT = WESTERN | st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=6)

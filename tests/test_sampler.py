@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from fastai_memsafe import RandomSamplerWithEpochSize as Sampler
 from fastai_memsafe import SafeColSplitter, SafeRandomSplitter, SharedFrame
-from fastai_memsafe.core.permutation import Permutation
+from fastai_memsafe.core.storage.permutation import Permutation
 
 
 @given(st.integers(1, 40) | st.integers(4090, 40_000), st.floats(0.01, 3), st.integers(0, 2**64))

@@ -21,7 +21,7 @@ from fastai.vision.all import Callback, Learner, SkipItemException, TensorCatego
 from processes import Child, in_child, wait_until
 
 from fastai_memsafe import SafeDL, WorkerError, safe_dataloaders
-from fastai_memsafe.core import pool, transport
+from fastai_memsafe.core.workers import pool, transport
 
 
 def first_time(name="struck"):

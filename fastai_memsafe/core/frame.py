@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .readers import read_files
-from .selection import Shuffled, Span, is_position
-from .sizes import whole_number
-from .table import Block, Row, Table, refuse_write, write_dataframe
-from .view import View
+from .reading.convert import read_files
+from .storage.selection import Shuffled, Span, is_position
+from .storage.table import Block, Row, Table, refuse_write, write_dataframe
+from .storage.view import View
+from .system.arguments import whole_number
 
 # %% ../../nbs/core/frame.ipynb #c87c64a0
 class SharedFrame(View):

@@ -18,10 +18,10 @@ from fastai.basic_train import Learner, validate
 from fastai.train import lr_find
 from fastai.vision.data import ImageDataBunch
 
-from ..core.randomness import seed_or_drawn
-from ..core.sampler import RandomSamplerWithEpochSize as PlainSampler
-from ..core.sampler import sampler_of
-from ..core.sizes import whole_number
+from ..core.order.randomness import seed_or_drawn
+from ..core.order.sampler import RandomSamplerWithEpochSize as PlainSampler
+from ..core.order.sampler import sampler_of
+from ..core.system.arguments import whole_number
 from .loop import is_inside
 
 # %% ../../nbs/v1/bunch.ipynb #c6c1b19b

@@ -24,8 +24,8 @@ from fastai.vision.data import ImageList
 from fastai.vision.image import Image, pil2tensor
 
 from ..core.frame import SharedFrame
-from ..core.selection import is_position, selection_of
-from ..core.splitters import SafeColSplitter
+from ..core.order.splitters import SafeColSplitter
+from ..core.storage.selection import is_position, selection_of
 from .bunch import SharedDataBunch, SharedImageDataBunch
 from .items import FrameItems, checked_columns, column_values
 from .labels import SharedLabelList, fill_labels, plain, rows_where

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from ..core.frame import SharedFrame
-from ..core.permutation import BLOCK
-from ..core.selection import is_position
-from ..core.shared_list import SharedList
-from ..core.table import Row
+from ..core.storage.permutation import BLOCK
+from ..core.storage.selection import is_position
+from ..core.storage.shared_list import SharedList
+from ..core.storage.table import Row
 
 # %% ../../nbs/v1/items.ipynb #a773955a
 def checked_columns(frame: SharedFrame, cols: Any) -> list[Any]:

@@ -28,11 +28,11 @@ from fastai.data_block import (
     MultiCategoryList,
 )
 
-from ..core.permutation import BLOCK
-from ..core.selection import Listed, Selection, is_position
-from ..core.shared_list import SharedList
-from ..core.store import writing_store
-from ..core.table import Table, write_batches
+from ..core.storage.permutation import BLOCK
+from ..core.storage.selection import Listed, Selection, is_position
+from ..core.storage.shared_list import SharedList
+from ..core.storage.store import writing_store
+from ..core.storage.table import Table, write_batches
 
 # %% ../../nbs/v1/labels.ipynb #b036a78b
 def _blocks(values: Iterable[Any]) -> Iterator[list[Any]]:

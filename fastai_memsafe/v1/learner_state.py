@@ -22,20 +22,22 @@ from fastai.callbacks.tracker import SaveModelCallback, TrackerCallback
 from fastai.torch_core import get_model
 from fastai.train import AccumulateScheduler
 
-from fastai_memsafe.core.callback_state import (
+from ..core.checkpoint.identity import describe_model, describe_numbers, describe_rows, digest
+from ..core.checkpoint.plain import PackedSeries
+from ..core.checkpoint.saver import Snapshot
+from fastai_memsafe.core.checkpoint.state import (
     callback_state,
+    gradient_state,
     keeps_own_state,
     named_callbacks,
     picked,
     recover_best_model,
     restore_callback,
+    restore_gradients,
+    weights_of,
 )
-from ..core.fingerprints import describe_model, describe_numbers, describe_rows, digest
-from ..core.model_state import gradient_state, restore_gradients, weights_of
-from ..core.plain import PackedSeries
-from ..core.randomness import generator_states, restore_generators
-from ..core.sampler import batch_size_of
-from ..core.saver import Snapshot
+from ..core.order.randomness import generator_states, restore_generators
+from ..core.order.sampler import batch_size_of
 
 # %% ../../nbs/v1/learner_state.ipynb #6bd498ea
 def _schedulers(cb: Any) -> list[Scheduler]:

@@ -20,12 +20,12 @@ from typing import Any
 from fastai.basic_train import Learner
 from fastai.callback import CallbackHandler
 
-from ..core.fingerprints import call_site
-from ..core.lineage import Lineage
-from ..core.randomness import generator_states, restore_generators
-from ..core.ranks import Ranks
-from ..core.sampler import batch_size_of, sampler_of
-from ..core.saver import Position, SaveOptions, Saver, Snapshot
+from ..core.checkpoint.identity import call_site
+from ..core.checkpoint.lineage import Lineage
+from ..core.checkpoint.saver import Position, SaveOptions, Saver, Snapshot
+from ..core.order.randomness import generator_states, restore_generators
+from ..core.order.sampler import batch_size_of, sampler_of
+from ..core.system.ranks import Ranks
 from .learner_state import FitState, describe_fit
 from .loop import FitCallback
 

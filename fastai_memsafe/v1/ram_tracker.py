@@ -19,9 +19,9 @@ from fastai.basic_train import Learner, Recorder
 from fastai.callback import CallbackHandler
 from fastai.torch_core import get_model
 
-from ..core.guard import RAMLimitError, rescue_weights
-from ..core.model_state import weights_of
-from ..core.monitor import TrackedRAM, Tracker
+from ..core.checkpoint.state import weights_of
+from ..core.memory.forecast import RAMLimitError, rescue_weights
+from ..core.memory.tracker import TrackedRAM, Tracker
 from .loop import FitCallback, callbacks_of, recorder_of
 from .periodic_save import PeriodicSaveCallback
 
