@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.measure import ROOT
 
-NAMES = "speed flat_ram accuracy workers resume diagnosis conversion predictions ranks full_scale".split()  # noqa: SIM905
+NAMES = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py") if "\ndef main(" in path.read_text())
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default all")

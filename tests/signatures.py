@@ -2,13 +2,21 @@
 
 import inspect
 import json
+import re
 
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
 
+def _without_modules(text):
+    """A class that is a default may move to another module."""
+    return re.sub(r"fastai_memsafe\.(\w+\.)+", "", text)
+
+
 def parameters_of(function):
     parameters = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else _without_modules(repr(p.default))] for p in parameters
+    ]
 
 
 def signatures_of(package):
@@ -29,7 +37,8 @@ def signatures_of(package):
 
 def breaks(package, record):
     """The released names that are gone, or that no longer take the calls they took."""
-    return [name for name, old in json.loads(record.read_text()).items() if not _still_takes(package, name, old)]
+    released = json.loads(_without_modules(record.read_text()))
+    return [name for name, old in released.items() if not _still_takes(package, name, old)]
 
 
 def _still_takes(package, name, old):

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 from fastai_memsafe import SafeColSplitter, SafeDL, SharedFrame, safe_dataloaders
 from fastai_memsafe.core.order.randomness import own_randomness
-from fastai_memsafe.data.fast_path import _FastMaker, batch_maker, make_plainly
+from fastai_memsafe.core.storage.view import parts_of
+from fastai_memsafe.data.fast_path import DataBlockMaker, default_maker
+from fastai_memsafe.data.makers import PlainMaker
 
 
 def annotated(row: pd.Series):
@@ -63,7 +65,7 @@ def test_same_vocabulary_and_batches_as_stock(name):
     blocks = [DataBlock(**BLOCKS[name](), splitter=fa.RandomSplitter(seed=1)) for _ in range(3)]
     stock = blocks[0].dataloaders(df, **options)
     for ours in (safe_dataloaders(blocks[1], df, **options), safe_dataloaders(blocks[2], SharedFrame(df), **options)):
-        assert type(ours) is fa.DataLoaders and isinstance(batch_maker(ours.train), _FastMaker)
+        assert type(ours) is fa.DataLoaders and isinstance(default_maker(ours.train), DataBlockMaker)
         assert repr(getattr(ours, "vocab", None)) == repr(getattr(stock, "vocab", None))
         assert getattr(ours, "c", None) == getattr(stock, "c", None) and ours.n_inp == stock.n_inp
         assert describe(ours.train_ds[3]) == describe(stock.train_ds[3])
@@ -150,10 +152,10 @@ def test_the_fast_path_equals_the_plain_one(type_tfms, item_tfms, get_y, split, 
     dl = safe_dataloaders(dblock, table(), bs=4, seed=0)[split]
     dl.before_iter()
     with own_randomness(1):
-        maker = batch_maker(dl)
-        fast = maker(np.array(indices), [0], {id(view): view._rows.take(np.array(indices)) for view in maker.views})
+        maker = default_maker(dl)
+        fast = maker.make(np.array(indices), [parts_of(view).rows.take(np.array(indices)) for view in maker.views], [0])
     with own_randomness(1):
-        plain = make_plainly(dl, np.array(indices), [0])
+        plain = PlainMaker(dl).make(np.array(indices), [], [0])
     assert describe(fast) == describe(plain)
 
 

@@ -180,12 +180,21 @@ def test_a_guarded_run_resumes_to_the_same_weights():
     assert train("stopped", None)[0] == weights and not is_tracking()  # Nothing is left to do
 
 
+def among_ranks():
+    """What `distrib_ctx` adds to a learner, less the launcher's work."""
+    from fastai.distributed import DistributedTrainer
+
+    trainer = DistributedTrainer.__new__(DistributedTrainer)
+    trainer.before_fit = trainer.before_train = trainer.before_validate = trainer.after_fit = lambda: None
+    return trainer
+
+
 def test_all_ranks_stop_when_one_is_over(tmp_path):
     def train(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=rank, world_size=2)
         learn = synth_learner()
-        learn.distributed_trainer = True
+        learn.add_cb(among_ranks())
         with pytest.raises(RAMLimitError, match="on rank 1") as raised:
             learn.fit(2, cbs=RAMTrackerCallback(limit="2MB" if rank else None))
         return learn.train_iter, str(raised.value)

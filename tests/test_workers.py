@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 from collections import namedtuple
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -210,7 +211,8 @@ def test_large_batches_need_no_dev_shm():
     ):
         assert batch.nbytes == 100 * 2**20 and batch[:, -1].tolist() == list(range(4 * number, 4 * number + 4))
         for process in (psutil.Process(), *psutil.Process().children()):
-            shm_files |= {m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/torch")}
+            with suppress(psutil.NoSuchProcess):  # The worker leaves after its last batch.
+                shm_files |= {m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/torch")}
     assert not shm_files
 
 

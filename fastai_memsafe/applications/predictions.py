@@ -25,12 +25,13 @@ from fastai.data.transforms import ColReader
 from fastai.learner import Learner
 from fastcore.basics import getcallable
 
-from ..callbacks.loop import ranks_of
+from ..compat import ranks_of
 from ..core.frame import SharedFrame
 from ..core.storage.selection import Span
+from ..core.storage.view import parts_of
 from ..core.system.arguments import MB, whole_number
 from ..core.system.files import atomic_file, scratch_file
-from ..data.loader import SafeDL
+from ..data.loader import SafeDL, served_indices
 
 # %% ../../nbs/applications/predictions.ipynb #8a9325d8
 def _target_of(learn: Learner) -> tuple[list[Any] | None, str | None]:
@@ -87,7 +88,8 @@ def _id_reader(dl: SafeDL, id_col: str) -> Any:
     frame = items[[id_col]] if isinstance(items, SharedFrame) else SharedFrame(items[[id_col]])  # type: ignore[index]
 
     def read(indices: np.ndarray) -> pa.Array:
-        column, positions = frame._table.column(id_col), frame._rows.take(indices)
+        table, rows, _ = parts_of(frame)
+        column, positions = table.column(id_col), rows.take(indices)
         if column.kind in ("path", "pickle", "json"):
             return pa.array(map(str, column.values(positions)), pa.string())
         ids = pa.array(column.array(positions, mapped=True))
@@ -166,7 +168,7 @@ def write_preds(
         file = stack.enter_context(atomic_file(path) if ranks_of(learn).rank == 0 else scratch_file())
         writer = stack.enter_context(closing(_Writer(file, path.suffix.lower() == ".parquet", columns, id_col, ids)))
         collect = Callback(
-            after_batch=lambda _: writer.add(ordered._batch_indices, activation(learn.to_detach(learn.pred)))
+            after_batch=lambda _: writer.add(served_indices(ordered), activation(learn.to_detach(learn.pred)))
         )
         learn.get_preds(dl=ordered, reorder=False, with_preds=False, with_targs=False, cbs=[collect])
         if not writer.predicted:

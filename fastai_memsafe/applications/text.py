@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['tokenize_items', 'SafeSortedDL']
+__all__ = ['tokenize_items', 'ByLength', 'SafeSortedDL']
 
 # %% ../../nbs/applications/text.ipynb #0716c45a
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -21,11 +22,13 @@ from fastcore.foundation import L
 from fastprogress.fastprogress import progress_bar
 
 from ..core.frame import SharedFrame
+from ..core.order.orders import Order
 from ..core.storage.columns import Positions, Spec
 from ..core.storage.permutation import Permutation, derive_seed
 from ..core.storage.selection import Listed, Selection, as_array
 from ..core.storage.store import StoreWriter
 from ..core.storage.table import Table
+from ..core.storage.view import parts_of, view_of
 from ..core.workers.faults import Judge
 from ..core.workers.pool import default_worker_count, supervised_batches
 from ..data.lists import SafeLists
@@ -87,8 +90,9 @@ def tokenize_items(tl: SafeLists) -> None:
             chunks.close()
         return {name: {"kind": "arrow", "array": tokens}, f"{name}_length": {"kind": "arrow", "array": lengths}}
 
-    others = [label for label in frame._labels if label not in (*job.labels, name, f"{name}_length")]
-    tl.items = tl._source = SharedFrame._of(Table(frame._table.copy(frame._rows, others, None, write_tokens)))
+    table, rows, labels = parts_of(frame)
+    others = [label for label in labels if label not in (*job.labels, name, f"{name}_length")]
+    tl.items = tl.source = view_of(SharedFrame, Table(table.copy(rows, others, None, write_tokens)))
     if tokenizer.counter is None:
         tokenizer.counter = counts
 
@@ -124,6 +128,31 @@ class _SortedInWindows(Selection):
         return indices
 
 
+@dataclass(frozen=True)
+class ByLength(Order):
+    "The rows of `inner`, arranged so that those of a batch have similar lengths."
+
+    inner: Order
+    lengths_of: Callable[[np.ndarray], np.ndarray]
+    step: int | None  # The rows in a step, to shuffle whole batches. None puts the longest first.
+
+    def rows(self, start: int, size: int, seed: int) -> Selection:
+        order = self.inner.rows(start, size, seed)
+        if self.step is not None:
+            return _SortedInWindows(order, self.lengths_of, self.step, derive_seed(seed, start, 2))
+        indices = np.asarray(order)
+        return Listed.from_blocks([indices[np.argsort(-self.lengths_of(indices), kind="stable")]])
+
+    def identity(self) -> dict[str, str]:
+        return self.inner.identity()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.inner.load_state_dict(state)
+
+
 class SafeSortedDL(SafeDL):
     "The `SafeDL` for fastai's `SortedDL`."
 
@@ -132,8 +161,9 @@ class SafeSortedDL(SafeDL):
     def _lengths_of(self, indices: np.ndarray) -> np.ndarray:
         tokenizer, items = getattr(self.dataset, "tokenizer", None), self.dataset.items
         name = f"{vars(L(tokenizer)[0]).get('kwargs', {}).get('tok_text_col', 'text')}_length" if tokenizer else None
-        if isinstance(items, SharedFrame) and name in items._labels:
-            return items._table.column(name).arrow(items._rows.take(indices)).to_numpy()
+        if isinstance(items, SharedFrame) and name in parts_of(items).labels:
+            table, rows, _ = parts_of(items)
+            return table.column(name).arrow(rows.take(indices)).to_numpy()
         if self._measured is None:  # Raw texts, as in `test_dl`
             self._measured = np.fromiter(map(self._length_of, range(self.n)), np.int32, self.n)
         return self._measured[indices]
@@ -144,10 +174,7 @@ class SafeSortedDL(SafeDL):
         except Exception:  # The loader reports or skips a bad item, when it meets it.
             return 0
 
-    def _order(self, start: int, size: int, seed: int) -> Selection:
-        order = super()._order(start, size, seed)
+    def _order(self) -> Order:
         if self.shuffle:
             self._lengths_of(np.zeros(0, np.int64))  # Measured here, once, rather than in every worker
-            return _SortedInWindows(order, self._lengths_of, self._step_rows(), derive_seed(seed, start, 2))
-        indices = np.asarray(order)
-        return Listed.from_blocks([indices[np.argsort(-self._lengths_of(indices), kind="stable")]])
+        return ByLength(super()._order(), self._lengths_of, self._step_rows() if self.shuffle else None)

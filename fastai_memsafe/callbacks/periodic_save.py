@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['PeriodicSaveCallback']
+__all__ = ['PeriodicSaveCallback', 'periodic_save_of', 'save_and_raise']
 
 # %% ../../nbs/callbacks/periodic_save.ipynb #7faa01d8
 import time
@@ -22,7 +22,7 @@ from fastai.learner import Learner
 from fastcore.basics import noop
 
 from .learner_state import LearnerState, describe_fit
-from .loop import Body, intercept_stages, is_real_fit, ranks_of
+from .loop import LoopCallback, Run, is_real_fit
 from fastai_memsafe.callbacks.resume_output import (
     csv_state,
     recover_best_models,
@@ -31,11 +31,13 @@ from fastai_memsafe.callbacks.resume_output import (
     spare_best_models,
     wind_clocks,
 )
+from ..compat import Body, callbacks_of, ranks_of
 from ..core.checkpoint.identity import call_site
 from ..core.checkpoint.lineage import Lineage
 from ..core.checkpoint.saver import Position, SaveOptions, Saver, Snapshot
+from ..core.order.place import go_on_from, upcoming_state
 from ..core.order.sampler import batch_size_of, sampler_of
-from ..data.loader import SafeDL
+from ..data.loader import SafeDL, join_ranks
 from ..data.state import adopt_splits, read_splits, split_files
 
 # %% ../../nbs/callbacks/periodic_save.ipynb #c6e2edf2
@@ -59,7 +61,7 @@ class _SavedFit:
     def begin(self) -> None:
         learn, saver = self.learn, self.saver
         if isinstance(learn.dls.train, SafeDL):
-            learn.dls.train._join_ranks()
+            join_ranks(learn.dls.train)
         self.start = saver.begin(describe_fit(learn), call_site())
         if (resumed := saver.resumed) is not None:
             snapshot = saver.load()
@@ -85,8 +87,8 @@ class _SavedFit:
             if state is None or (owner := dl if isinstance(dl, SafeDL) else sampler_of(dl)) is None:
                 continue
             # The validation batch size may change between runs, at no cost to training.
-            if state.keys() == owner.state_dict().keys():
-                owner.load_state_dict({**state, **owner._settings()})
+            if ("batch" in state) == isinstance(owner, SafeDL):
+                go_on_from(owner, state, self.saver.ranks.size)
         if self.saver.ranks.rank == 0:
             elsewhere = self.saver.resumed_from
             recover_best_models(self.learn, elsewhere.parent if elsewhere else None)
@@ -97,9 +99,9 @@ class _SavedFit:
         states: list[Any] = [None] * len(self.learn.dls.loaders)
         for number, dl in enumerate(self.learn.dls.loaders):
             if isinstance(dl, SafeDL):
-                states[number] = dl.state_dict() if is_training and number == 0 else dl._state_at(dl._next)
+                states[number] = dl.state_dict() if is_training and number == 0 else upcoming_state(dl)
         if (sampler := sampler_of(self.learn.dls.train)) is not None:
-            states[0] = sampler._upcoming_state()
+            states[0] = upcoming_state(sampler)
             if self.sampler_at_start and 0 < self.position.batch < len(self.learn.dls.train):
                 # torch's workers have drawn ahead of the batches that were trained on.
                 trained = self.position.batch * (batch_size_of(self.learn.dls.train) or 1)
@@ -191,7 +193,7 @@ class _SavedFit:
 
     def _note_sampler(self) -> None:
         sampler = sampler_of(self.learn.dls.train)
-        self.sampler_at_start = None if sampler is None or self.stages[1] != "train" else sampler._upcoming_state()
+        self.sampler_at_start = None if sampler is None or self.stages[1] != "train" else upcoming_state(sampler)
 
     def _batches(self, body: Body) -> None:
         self.own_stage, self.is_mid_batch = self.stages[1], False
@@ -230,7 +232,7 @@ def _cell(value: Any) -> Any:
     return value if type(value) in (int, float) else float(value) if isinstance(value, float) else str(value)
 
 # %% ../../nbs/callbacks/periodic_save.ipynb #74a6a53e
-class PeriodicSaveCallback(Callback):
+class PeriodicSaveCallback(LoopCallback):
     "Save checkpoints in mid-epoch and at the end of a fit. With `resume`, go on exactly from the newest."
 
     order = 1000  # Last, so that a checkpoint holds what every other callback did
@@ -272,7 +274,12 @@ class PeriodicSaveCallback(Callback):
         except BaseException:
             self._saver.close()
             raise
-        intercept_stages(self.learn, self._fit.around)
+
+    def _around(self, stage: str, body: Body, run: Run) -> None:
+        if stage == "fit" or self._fit is None:
+            run(body)
+        else:
+            self._fit.around(stage, body, run)
 
     def after_fit(self) -> None:
         if self._fit is not None and is_real_fit(self.learn):
@@ -286,7 +293,12 @@ class PeriodicSaveCallback(Callback):
             error, self._saver.error = self._saver.error, None
             raise error
 
-    def _save_and_raise(self, error: BaseException) -> None:
-        "At the end of this batch, save and end the fit with `error`."
-        assert self._saver is not None
-        self._saver.error = error
+
+def periodic_save_of(learn: Learner) -> PeriodicSaveCallback | None:
+    return next(iter(callbacks_of(learn, PeriodicSaveCallback)), None)
+
+
+def save_and_raise(callback: PeriodicSaveCallback, error: BaseException) -> None:
+    "At the end of this batch, save and end the fit with `error`."
+    assert callback._saver is not None
+    callback._saver.error = error

@@ -12,19 +12,21 @@ __all__ = ['RAMTrackerCallback']
 from collections.abc import Callable
 from pathlib import Path
 
-from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.core import CancelFitException
 from fastai.learner import Recorder, save_model
 
-from .loop import Body, intercept_stages, is_finding_lr, is_real_fit, ranks_of
+from .loop import LoopCallback, is_real_fit
+from .periodic_save import periodic_save_of, save_and_raise
+from ..compat import Body, is_finding_lr, ranks_of
 from ..core.memory.forecast import RAMLimitError, rescue_weights
 from ..core.memory.tracker import TrackedRAM, Tracker
 
 # %% ../../nbs/callbacks/ram_tracker.ipynb #37a4614a
-_EVENTS = frozenset(["before_fit", "after_validate", "after_fit"])
+_EVENTS = frozenset(["before_fit", "before_train", "after_validate", "after_fit"])
 _SEPARATOR = " | "
 
 
-class RAMTrackerCallback(TrackedRAM, Callback):
+class RAMTrackerCallback(TrackedRAM, LoopCallback):
     "Adds each epoch's peak RAM, workers included, to the table, and saves and stops before RAM runs out."
 
     order = Recorder.order + 5  # After the Recorder names the columns, and before anything prints them
@@ -49,11 +51,10 @@ class RAMTrackerCallback(TrackedRAM, Callback):
         if is_real_fit(self.learn):
             self._tracker.finish()
             self._column()
-            intercept_stages(self.learn, self._around)
 
     def _around(self, stage: str, body: Body, run: Callable[[Body], None]) -> None:
         "The run starts and ends here, not in events: no event fires when a fit fails."
-        if stage != "epoch" or is_finding_lr(self.learn):
+        if stage != "epoch":
             return run(body)
         learn, tracker = self.learn, self._tracker
         is_last = learn.epoch >= learn.n_epoch - 1
@@ -67,7 +68,7 @@ class RAMTrackerCallback(TrackedRAM, Callback):
             run(body)
         except BaseException as error:
             if isinstance(error, CancelFitException):
-                tracker.finish(stopped=getattr(vars(learn).get("periodic_save"), "stopped", None))
+                tracker.finish(stopped=getattr(periodic_save_of(learn), "stopped", None))
             tracker.finish(error)
             raise
         if is_last:
@@ -91,8 +92,8 @@ class RAMTrackerCallback(TrackedRAM, Callback):
 
     def _save_and_raise(self, error: RAMLimitError) -> None:
         learn = self.learn
-        if (periodic_save := vars(learn).get("periodic_save")) is not None:
-            return periodic_save._save_and_raise(error)
+        if (periodic_save := periodic_save_of(learn)) is not None:
+            return save_and_raise(periodic_save, error)
         ranks, outcome = ranks_of(learn), None
         if ranks.rank == 0:
             outcome = rescue_weights(

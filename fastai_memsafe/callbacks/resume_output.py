@@ -19,6 +19,7 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastcore.basics import noop
 
+from ..compat import write_table_row
 from ..core.checkpoint.state import recover_best_model
 
 # %% ../../nbs/callbacks/resume_output.ipynb #c1c6344d
@@ -28,7 +29,7 @@ def replay_table(learn: Learner, rows: list[list[Any]]) -> None:
     if progress is not None and vars(progress).get("mbar") is not None:
         progress.mbar.update(0)
         for row in rows if progress.old_logger is not noop else ():
-            progress._write_stats(row)
+            write_table_row(progress, row)
 
 
 def wind_clocks(learn: Learner, seconds: float, batches: int) -> None:

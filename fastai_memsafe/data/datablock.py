@@ -21,6 +21,7 @@ from fastai.data.block import DataBlock
 from fastai.data.core import DataLoaders, Datasets, TfmdDL
 from fastcore.foundation import L
 
+from ..compat import type_transforms
 from ..core.frame import SharedFrame
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
 from ..core.storage.selection import Selection, selection_of
@@ -89,9 +90,10 @@ def safe_dataloaders(
     del items
     if kwargs.get("verbose"):
         print(f"Found {len(shared)} items, in datasets of sizes {','.join(str(len(split)) for split in splits)}")
-    tls = [SafeLists(shared, tfms, splits=splits) for tfms in dblock._combine_type_tfms()]
+    tls = [SafeLists(shared, tfms, splits=splits) for tfms in type_transforms(dblock)]
     for tl in tls:
-        tl._split_is_unseeded, tl._skips_bad_items = unseeded, kwargs.get("on_bad_item") == "skip"
+        tl.split_is_unseeded = unseeded
+        tl.skips_bad_items = kwargs.get("on_bad_item") == "skip"
         if "fastai.text.core" in sys.modules:  # Otherwise there is no tokenizer, and no need for a slow import.
             from fastai_memsafe.applications.text import tokenize_items
 

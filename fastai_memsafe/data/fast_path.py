@@ -6,13 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Step', 'Made', 'is_stock', 'find_encodes', 'resolved_steps', 'column_read_by', 'make_plainly', 'batch_maker']
+__all__ = ['Step', 'resolved_steps', 'column_read_by', 'DataBlockMaker', 'has_fast_path', 'default_maker']
 
 # %% ../../nbs/data/fast_path.ipynb #473d64f2
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -22,50 +21,30 @@ from fastai.data.load import SkipItemException
 from fastai.data.transforms import Categorize, ColReader
 from fastai.torch_core import TensorCategory
 from fasttransform import Pipeline, Transform, retain_type
-from plum import NotFoundLookupError
 
+from ..compat import can_resolve_dispatch, dispatches_as_usual, find_encodes, is_stock
 from ..core.frame import SharedFrame
 from ..core.storage.columns import Positions
 from ..core.storage.selection import as_array
 from ..core.storage.table import Block
-from ..core.storage.view import View
+from ..core.storage.view import View, items_in, parts_of
 from ..core.workers.worker import NO_ITEM
+from .makers import BatchMaker, Current, Made, PlainMaker
+from .splits import SplitRows
 
 # %% ../../nbs/data/fast_path.ipynb #ba2aa0c5
 Step = Callable[[Any], Any]
-
-
-def is_stock(thing: Any, base: type, *methods: str) -> bool:
-    "Whether `thing` is a `base` that replaces none of `methods`."
-    return isinstance(thing, base) and all(
-        getattr(getattr(thing, name), "__func__", None) is getattr(base, name) for name in methods
-    )
-
-
-def _dispatches_as_usual(tfm: Any) -> bool:
-    return is_stock(tfm, Transform, "__call__", "_call", "_do_call")
 
 
 def _is_active(tfm: Any, split_idx: int | None) -> bool:
     return tfm.split_idx in (None, split_idx) and hasattr(tfm, "encodes")
 
 
-def find_encodes(tfm: Any, x: Any) -> tuple[Any, Any, bool]:
-    "The `encodes` that `tfm` has for `x` (or None), its return type, and whether the type of `x` alone decided."
-    function, arguments = tfm.encodes, (x,)
-    if isinstance(function, MethodType):
-        function, arguments = function._f, (tfm, x)  # type: ignore[attr-defined, assignment]
-    try:
-        method, returns = function._resolve_method_with_cache(arguments)
-    except NotFoundLookupError:
-        return None, Any, function._resolver.is_faithful
-    return MethodType(method, tfm) if len(arguments) == 2 else method, returns, function._resolver.is_faithful
-
-
 def _resolved(tfm: Any) -> Step:
     known: dict[type, tuple[Any, Any]] = {}
 
     def learn(x: Any) -> tuple[Any, Any]:
+        method: Step | None
         if isinstance(x, tuple) and not hasattr(x, "_fields"):
             method, returns, by_type = (lambda parts: tuple(map(step, parts))), Any, True
         else:
@@ -89,9 +68,9 @@ def _resolved(tfm: Any) -> Step:
 def resolved_steps(tfms: Iterable[Any], split_idx: int | None) -> list[Step]:
     "Functions that, called in turn, do what a `Pipeline` of `tfms` does."
     return [
-        _resolved(tfm) if _dispatches_as_usual(tfm) else partial(tfm, split_idx=split_idx)
+        _resolved(tfm) if dispatches_as_usual(tfm) else partial(tfm, split_idx=split_idx)
         for tfm in tfms
-        if not _dispatches_as_usual(tfm) or _is_active(tfm, split_idx)
+        if not dispatches_as_usual(tfm) or _is_active(tfm, split_idx)
     ]
 
 # %% ../../nbs/data/fast_path.ipynb #3ecc5fbd
@@ -100,9 +79,10 @@ def column_read_by(tfm: Any, items: Any) -> Any:
     if type(tfm) is not ColReader or len(tfm.cols) != 1 or not isinstance(items, SharedFrame):
         return None
     (column,) = tfm.cols
+    labels = parts_of(items).labels
     if isinstance(column, int):
-        return items._labels[column] if -len(items._labels) <= column < len(items._labels) else None
-    return column if column in items._labels else None
+        return labels[column] if -len(labels) <= column < len(labels) else None
+    return column if column in labels else None
 
 
 class _Element:
@@ -114,7 +94,7 @@ class _Element:
             self.column = None
         tfms = tfms[self.column is not None :]
         self.steps = resolved_steps(tfms, tl.tfms.split_idx)
-        if self.column is None and getattr(tl, "_wants_series", False):
+        if self.column is None and tl.wants_series:
             self.steps.insert(0, lambda row: row.to_series())
         is_label = self.column is not None and len(tfms) == len(self.steps) == 1 and type(tfms[0]) is Categorize
         is_label = is_label and all(
@@ -123,7 +103,7 @@ class _Element:
         self.ids = tfms[0].vocab.o2i if is_label else None
 
     def inputs(self, block: Block) -> list[Any]:
-        return self.items._items(block) if self.column is None else block[self.column]
+        return items_in(self.items, block) if self.column is None else block[self.column]
 
     def label_ids(self, block: Block) -> np.ndarray | None:
         "None sends the batch the usual way, which names an unknown label and maps over tuples."
@@ -136,35 +116,12 @@ class _Element:
             return None
 
 # %% ../../nbs/data/fast_path.ipynb #e1896732
-Made = tuple[Any, list[int]]
+class DataBlockMaker(BatchMaker):
+    "Makes the batches of a loader for which `has_fast_path` holds."
 
-
-def make_plainly(dl: TfmdDL, indices: Positions, current: Any, positions: Any = None) -> Made:
-    "Item by item, through the loader's own methods."
-    samples, dropped = [], []
-    for place, index in enumerate(as_array(indices).tolist()):
-        current[0] = index
-        if (sample := dl.do_item(index)) is None:
-            dropped.append(place)
-        else:
-            samples.append(sample)
-    current[0] = NO_ITEM
-    return dl.do_batch(samples[0] if dl.prebatched else samples) if samples else None, dropped
-
-
-class _FastMaker:
     def __init__(self, dl: TfmdDL) -> None:
         self.dl, self.elements = dl, [_Element(tl) for tl in dl.dataset.tls]
-        self.views: list[View] = []
-        for (
-            element
-        ) in self.elements:  # Each list has its own view, usually of the same rows, and they can be located once.
-            same = (
-                view for view in self.views if all(vars(view)[k] is part for k, part in vars(element.items).items())
-            )
-            if (view := next(same, None)) is None:
-                self.views.append(view := element.items)
-            element.items = view
+        self.views = [element.items for element in self.elements]
         split_idx, label = dl.after_item.split_idx, TensorCategory(0)
         self.after_item = resolved_steps(dl.after_item.fs, split_idx)
         # Whether nothing between the dataset and the stacked batch sees a label, or a sample as a whole
@@ -172,18 +129,18 @@ class _FastMaker:
             is_stock(dl, TfmdDL, "do_batch", "create_batch", "retain")
             and type(dl.before_batch) is Pipeline
             and not dl.before_batch.fs
-            and all(map(_dispatches_as_usual, dl.after_item.fs))
+            and all(map(dispatches_as_usual, dl.after_item.fs))
             and all(
                 find_encodes(tfm, label) == (None, Any, True) for tfm in dl.after_item.fs if _is_active(tfm, split_idx)
             )
         )
 
-    def __call__(self, indices: Positions, current: Any, positions: dict[int, Positions]) -> Made:
-        "`positions` says where in its table each of `views`, by its id, keeps the rows `indices`."
+    def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
         labels, others = {}, []
         for place, element in enumerate(self.elements):
             # Each element reads for itself, so that one getter cannot change a list that another is given.
-            block = Block(element.items._table, element.items._labels, positions[id(element.items)])
+            table, _, columns = parts_of(element.items)
+            block = Block(table, columns, positions[place])
             if self.elements_are_apart and element.ids is not None and (ids := element.label_ids(block)) is not None:
                 labels[place] = ids
             else:
@@ -219,7 +176,9 @@ def _gather(elements: list[tuple[list[Step], list[Any]]], place: int) -> tuple[A
     return tuple(sample)
 
 
-def _run(steps: list[Step], inputs: Iterable[Any], indices: Positions, current: Any, drop_none: bool = False) -> Made:
+def _run(
+    steps: list[Step], inputs: Iterable[Any], indices: Positions, current: Current, drop_none: bool = False
+) -> Made:
     samples: list[Any] = []
     dropped: list[int] = []
     for current[0], x in zip(as_array(indices).tolist(), inputs, strict=True):
@@ -234,16 +193,20 @@ def _run(steps: list[Step], inputs: Iterable[Any], indices: Positions, current: 
     return samples, dropped
 
 
-def batch_maker(dl: TfmdDL) -> Callable[[Positions, Any, Any], Made]:
-    "The fast maker if `dl` reads shared rows in the usual way, or else the plain one."
-    is_usual = (
+def has_fast_path(dl: TfmdDL) -> bool:
+    "Whether `dl` reads shared rows in the usual way."
+    return (
         not dl.prebatched
         and is_stock(dl, TfmdDL, "do_item", "create_item")
         and type(dl.after_item) is Pipeline
         and is_stock(dl.dataset, Datasets, "__getitem__")
         and all(
-            is_stock(tl, TfmdLists, "__getitem__") and isinstance(tl.items, View) and getattr(tl, "_is_safe", False)
+            is_stock(tl, TfmdLists, "__getitem__") and isinstance(tl, SplitRows) and isinstance(tl.items, View)
             for tl in dl.dataset.tls
         )
+        and can_resolve_dispatch()
     )
-    return _FastMaker(dl) if is_usual else partial(make_plainly, dl)
+
+
+def default_maker(dl: TfmdDL) -> BatchMaker:
+    return DataBlockMaker(dl) if has_fast_path(dl) else PlainMaker(dl)

@@ -6,73 +6,67 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['LoaderJob', 'ServedOrder', 'preview_item']
+__all__ = ['batch_seed', 'LoaderJob', 'preview_item']
 
 # %% ../../nbs/data/job.ipynb #d069ce9c
-import array
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
+from fastai.data.core import TfmdDL
 
 from ..core.order.plan import BatchPlan
 from ..core.order.randomness import own_randomness, seed_generators
-from ..core.storage.columns import Positions
 from ..core.storage.permutation import derive_seed
-from ..core.storage.selection import Selection, Span, as_array
-from .fast_path import batch_maker
+from ..core.storage.selection import Span, as_array
+from ..core.workers.faults import Judge, skip_cap
+from ..core.workers.pool import supervised_batches
+from .makers import BatchMaker, Current
+from .positions import BatchPositions
 
 # %% ../../nbs/data/job.ipynb #f1e542ba
+def batch_seed(epoch_seed: int, number: int, rank: int) -> int:
+    return derive_seed(epoch_seed, number, rank)
+
+
 class LoaderJob:
     "Makes the batches of `plan`, each from its own seed."
 
-    def __init__(self, dl: Any, plan: BatchPlan, seed: int) -> None:
-        self.dl, self.plan, self.seed = dl, plan, seed
-        self._maker, self._parent = batch_maker(dl), os.getpid()
+    def __init__(self, dl: TfmdDL, maker: BatchMaker, plan: BatchPlan, seed: int, skipped: dict[int, None]) -> None:
+        self.dl, self.maker, self.plan, self.seed, self.skipped = dl, maker, plan, seed, skipped
+        self._parent = os.getpid()
         self._indices = plan.through(Span(range(len(dl.dataset))))
-        self._positions = {id(view): plan.through(view._rows) for view in getattr(self._maker, "views", ())}
-
-    def seed_of(self, number: int) -> int:
-        return derive_seed(self.seed, number, self.plan.rank)
+        self._positions = BatchPositions(plan, maker.views)
 
     def start_worker(self) -> None:
         self.dl.wif()
 
-    def make(self, number: int, left_out: Sequence[int], current: Any) -> tuple[Any, np.ndarray, list[int]]:
+    def make(self, number: int, left_out: Sequence[int], current: Current) -> tuple[Any, np.ndarray, list[int]]:
         "The batch (None if no item is left), the indices it holds, and the indices that were skipped."
-        indices, dropped = self._indices.indices(number), []
-        positions = {key: plan.indices(number) for key, plan in self._positions.items()}
-        if bad := [*self.dl._skipped, *left_out]:
-            is_bad = np.isin(indices := as_array(indices), bad)
+        indices, positions, dropped = self._indices.indices(number), self._positions.of(number), []
+        if bad := [*self.skipped, *left_out]:
+            indices = as_array(indices)
+            is_bad = np.isin(indices, bad)
             indices, dropped = indices[~is_bad], indices[is_bad].tolist()
-            positions = {key: as_array(rows)[~is_bad] for key, rows in positions.items()}
+            positions = [as_array(rows)[~is_bad] for rows in positions]
+        seed = batch_seed(self.seed, number, self.plan.rank)
         if in_worker := os.getpid() != self._parent:
-            seed_generators(self.seed_of(number))
-        with nullcontext() if in_worker else own_randomness(self.seed_of(number)):
-            batch, places = self._maker(indices, current, positions)
+            seed_generators(seed)
+        with nullcontext() if in_worker else own_randomness(seed):
+            batch, places = self.maker.make(indices, positions, current)
         indices = as_array(indices)
         if places:
             indices, dropped = np.delete(indices, places), dropped + indices[places].tolist()
         return batch, indices, dropped
 
-# %% ../../nbs/data/job.ipynb #3a501385
-class ServedOrder(Selection):
-    "An order whose array form lacks the items that were `dropped` while it was served."
-
-    def __init__(self, order: Selection) -> None:
-        self.order, self.dropped = order, array.array("q")
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def take(self, positions: Positions) -> Positions:
-        return self.order.take(positions)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        indices = super().__array__(dtype)
-        return indices[~np.isin(indices, self.dropped)] if self.dropped else indices
+    def results(self, numbers: range, n_workers: int) -> Generator[tuple[Any, np.ndarray, list[int]], None, None]:
+        "What `make` gives for each of `numbers`, under the loader's rules for faults."
+        dl = self.dl
+        cap = skip_cap(dl.n) if dl.on_bad_item == "skip" else 0
+        judge = Judge(self.skipped, cap, lambda index: preview_item(dl.dataset, index))
+        return supervised_batches(self, numbers, judge, n_workers, dl.stall_seconds, dl.max_worker_ram)
 
 # %% ../../nbs/data/job.ipynb #2f705961
 def preview_item(dataset: Any, index: int) -> str:

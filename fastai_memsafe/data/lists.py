@@ -16,21 +16,22 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from fastai.data.core import TfmdLists
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import Categorize, MultiCategorize
 from fastcore.foundation import L
 from fastprogress.fastprogress import progress_bar
 from fasttransform import Pipeline
 
+from ..compat import HookedLists, can_resolve_dispatch, find_encodes
 from ..core.frame import SharedFrame
 from ..core.storage.selection import Span
 from ..core.storage.shared_list import SharedList
 from ..core.storage.table import Row
-from ..core.storage.view import View, distinct_values
+from ..core.storage.view import View, distinct_values, each_item
 from ..core.workers.faults import skip_cap
-from .fast_path import column_read_by, find_encodes, resolved_steps
+from .fast_path import column_read_by, resolved_steps
 from .job import preview_item
+from .splits import SplitRows
 
 # %% ../../nbs/data/lists.ipynb #8bd8b7c0
 def _shared_test_items(items: Any) -> Any:
@@ -41,39 +42,44 @@ def _shared_test_items(items: Any) -> Any:
     return SharedList(items) if is_long_list and isinstance(items[0], (str, Path)) else items
 
 
-class SafeLists(TfmdLists):
+# Exports of version 1 hold these attributes with an underscore.
+_RELEASED_NAMES = {f"_{name}": name for name in ("source", "wants_series", "split_is_unseeded", "skips_bad_items")}
+
+
+class SafeLists(SplitRows, HookedLists):
     "A `TfmdLists` whose items and splits are views. Call `setup` on it yourself."
 
-    _is_safe = True
-    _wants_series = False
-    _split_is_unseeded = False
-    _skips_bad_items = False
+    wants_series = False
+    skips_bad_items = False
 
     def __init__(self, items: Any, tfms: Any, splits: Any = None, **kwargs: Any) -> None:
         super().__init__(items, tfms, **{**kwargs, "do_setup": False})
         self.splits = L([Span(range(len(self))), Span(range(0))] if splits is None else splits)
-        self._source = self.items  # What the splits count in
+        self.source = self.items  # What the splits count in
 
-    def _new(self, items: Any, split_idx: int | None = None, **kwargs: Any) -> SafeLists:
+    def _with_items(self, items: Any, split_idx: int | None = None, **kwargs: Any) -> SafeLists:
         split_idx = self.split_idx if split_idx is None else split_idx
         new = type(self)(_shared_test_items(items), self.tfms, types=self.types, split_idx=split_idx, **kwargs)
-        new._wants_series, new._skips_bad_items = self._wants_series, self._skips_bad_items
+        new.wants_series, new.skips_bad_items = self.wants_series, self.skips_bad_items
         return new
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({_RELEASED_NAMES.get(name, name): value for name, value in state.items()})
+
     def subset(self, i: int) -> SafeLists:
-        subset = self._new(self.items.iloc[self.splits[i]], split_idx=i, splits=self.splits)
-        subset._source, subset._split_is_unseeded = self.items, self._split_is_unseeded
+        subset = self._with_items(self.items.iloc[self.splits[i]], split_idx=i, splits=self.splits)
+        subset.source, subset.split_is_unseeded = self.items, self.split_is_unseeded
         return subset
 
-    def _after_item(self, item: Any) -> Any:
-        return self.tfms(item.to_series() if self._wants_series and isinstance(item, Row) else item)
+    def _transformed(self, item: Any) -> Any:
+        return self.tfms(item.to_series() if self.wants_series and isinstance(item, Row) else item)
 
     def infer_idx(self, x: Any) -> int:
         return super().infer_idx(x.to_series() if isinstance(x, Row) else x)
 
     def _raw_items(self) -> Iterator[Any]:
-        items = self.items._each_item()
-        return (row.to_series() for row in items) if self._wants_series else items
+        items = each_item(self.items)
+        return (row.to_series() for row in items) if self.wants_series else items
 
     def __iter__(self) -> Iterator[Any]:
         return self._outputs(forgiving=False) if isinstance(self.items, View) else super().__iter__()
@@ -85,7 +91,7 @@ class SafeLists(TfmdLists):
                 for step in steps:
                     x = step(x)
             except Exception as error:
-                if forgiving and (self._skips_bad_items or isinstance(error, SkipItemException)):
+                if forgiving and (self.skips_bad_items or isinstance(error, SkipItemException)):
                     continue
                 error.args = (*error.args, f"at item {index}: {preview_item(self, index)}")
                 raise
@@ -114,7 +120,7 @@ class SafeLists(TfmdLists):
         tfms = list(self.tfms.fs)
         if len(self) and isinstance(row := self.items.iloc[0], Row):
             # A getter annotated with `pd.Series` would silently pass over any other class of row.
-            self._wants_series = any(
+            self.wants_series = not can_resolve_dispatch() or any(
                 find_encodes(tfm, row)[0] != find_encodes(tfm, row.to_series())[0]
                 for tfm in tfms
                 if not isinstance(tfm, Pipeline) and hasattr(tfm, "encodes")

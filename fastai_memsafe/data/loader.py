@@ -6,37 +6,37 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SafeDL']
+__all__ = ['SafeDL', 'join_ranks', 'served_indices']
 
 # %% ../../nbs/data/loader.ipynb #54edce29
-import warnings
 from collections.abc import Iterator, Mapping, Sized
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from fastai.data.core import TfmdDL
-from fastai.torch_core import apply, num_distrib, to_device
-from fasttransform import explode_types
+from fastai.torch_core import num_distrib
 from torch.utils.data import IterableDataset
 
-from ..callbacks.loop import calling_learner, is_finding_lr, regroup_losses
-from ..core.order.plan import BatchPlan, EpochOrder, count_batches
+from ..compat import TypedLoader, calling_learner, is_finding_lr, is_stock, loader_hooks
+from ..core.order.orders import InSequence, InShuffles, Order
+from ..core.order.place import Place, Placed, check_state, place_after
+from ..core.order.plan import BatchPlan, ServedOrder, count_batches
 from ..core.order.randomness import own_randomness, seed_or_drawn
-from ..core.order.sampler import check_state
 from ..core.storage.permutation import derive_seed
-from ..core.storage.selection import Selection, selection_of
+from ..core.storage.selection import Selection, Span, selection_of
 from ..core.system.arguments import parse_size, positive_number, whole_number
-from ..core.system.heap import HeapFreeze, HeapTrimmer
 from ..core.system.ranks import Ranks
-from ..core.workers.faults import Judge, skip_cap
-from ..core.workers.pool import default_worker_count, supervised_batches
-from .fast_path import is_stock
-from .job import LoaderJob, ServedOrder, preview_item
+from ..core.workers.pool import default_worker_count
+from .delivery import deliver
+from .fast_path import default_maker
+from .job import LoaderJob, batch_seed
+from .makers import BatchMaker
+from .upkeep import Upkeep
 
 # %% ../../nbs/data/loader.ipynb #4b5e4f86
-_FASTAI_ARGUMENTS = {"verbose", "do_setup", "pin_memory", "batch_size", "drop_last", "n", "device", *TfmdDL._methods}
+_FASTAI_ARGUMENTS = {"verbose", "do_setup", "pin_memory", "batch_size", "drop_last", "n", "device"}
 _UNSUPPORTED = {
     "timeout": "Use stall_seconds, which replaces a stuck worker.",
     "persistent_workers": "Workers are forked for each epoch, which takes a moment and returns their memory.",
@@ -44,7 +44,6 @@ _UNSUPPORTED = {
     **dict.fromkeys(("sample", "shuffle_fn", "chunkify", "create_batches"), "Give the order with get_idxs instead."),
 }
 _EXPORT_VERSION = 1
-_trimmer = HeapTrimmer()
 
 
 def _fastai_arguments(dataset: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -61,18 +60,12 @@ def _fastai_arguments(dataset: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
             raise TypeError(f"SafeDL cannot honour {name}. {advice}")
     # fastai itself passes these, meant for the validation loader and for tabular ones.
     kwargs = {name: value for name, value in kwargs.items() if not name.startswith("val_") and name != "process"}
-    if unknown := sorted(set(kwargs) - _FASTAI_ARGUMENTS):
+    if unknown := sorted(set(kwargs) - _FASTAI_ARGUMENTS - set(loader_hooks())):
         raise TypeError(f"SafeDL has no argument {', '.join(unknown)}. Check the spelling, or remove it.")
     return kwargs
 
 # %% ../../nbs/data/loader.ipynb #b4bac78b
-class _Place(NamedTuple):
-    epoch: int = 0
-    batch: int = 0
-    row: int = 0  # Where the epoch starts in the chain. Epochs differ in size when the batch size changes.
-
-
-class SafeDL(TfmdDL):
+class SafeDL(TypedLoader, Placed):
     "A `TfmdDL` for any map-style dataset, in flat RAM, whose workers cannot kill, hang or bloat a run."
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -107,8 +100,8 @@ class SafeDL(TfmdDL):
         self.max_worker_ram = None if max_worker_ram is None else parse_size(max_worker_ram, "max_worker_ram")
         self.on_bad_item, self.seed = on_bad_item, seed_or_drawn(seed)
         self._skipped: dict[int, None] = {}
-        self._next = _Place()  # Where the next iteration starts
-        self._unfinished: _Place | None = None  # Where the last one has got to
+        self._next = Place()  # Where the next iteration starts
+        self._unfinished: Place | None = None  # Where the last one has got to
         self._spare_seed = self.seed
         if kwargs.get("n") is not None and whole_number(kwargs["n"], "n", least=0) > len(dataset):
             raise ValueError(
@@ -147,13 +140,17 @@ class SafeDL(TfmdDL):
         if self.epoch_size and drop_last and self.epoch_size < (bs or 1):
             raise ValueError(f"epoch_size={self.epoch_size} is less than one step of {bs}. Raise it, or lower bs.")
 
-    def _order(self, start: int, size: int, seed: int) -> Selection:
-        "The `size` indices from `start` in the endless chain. Override this to arrange them in another way."
-        return EpochOrder(self.n, size, start, seed if self.shuffle else None)
+    def _order(self) -> Order:
+        "How the rows are chosen. A subclass may return another order."
+        return InShuffles(self.n) if self.shuffle else InSequence(self.n)
+
+    def _batch_maker(self) -> BatchMaker:
+        "How a batch is made. A subclass may return another maker."
+        return default_maker(self)
 
     def get_idxs(self) -> Selection:
         "Every index once, computed on demand. `get_preds` goes by this, so it is not cut to `epoch_size`."
-        self._served = ServedOrder(self._order(self._next.epoch * self.n, self.n, self.seed))
+        self._served = ServedOrder(self._order().rows(self._next.epoch * self.n, self.n, self.seed))
         return self._served
 
     @property
@@ -165,38 +162,33 @@ class SafeDL(TfmdDL):
         kept = np.setdiff1d(np.arange(len(items)), served.dropped)
         return items.iloc[kept] if hasattr(items, "iloc") else [items[i] for i in kept]
 
-    def _plan(self, place: _Place, seed: int) -> BatchPlan:
+    def _plan(self, place: Place, seed: int) -> BatchPlan:
         if is_stock(self, SafeDL, "get_idxs"):
-            order = self._order(place.row, self._epoch_rows(), seed)
+            order = self._order().rows(place.row, self._epoch_rows(), seed)
         else:
             with own_randomness(derive_seed(seed, place.epoch)):
                 indices = self.get_idxs()
                 is_endless = isinstance(indices, cycle)  # as from `show_batch(unique=True)`
                 order = selection_of(islice(indices, self.n) if is_endless else indices, len(self.dataset))
         ranks = self._ranks()
-        return BatchPlan(order, self.bs or 1, self.drop_last, ranks.rank, ranks.size)
+        return BatchPlan(order, self.bs or 1, self.drop_last, ranks.rank, ranks.size, place.batch, place.lead)
 
     def _fresh_seed(self) -> int:
         "New at each call, and outside the training stream."
         self._spare_seed = derive_seed(self._spare_seed, -2)
         return self._spare_seed
 
-    def _judge(self) -> Judge:
-        cap = skip_cap(self.n) if self.on_bad_item == "skip" else 0
-        return Judge(self._skipped, cap, lambda index: preview_item(self.dataset, index))
-
-    def _batches(self, start: _Place, seed: int, n_workers: int) -> Iterator[tuple[int, Any]]:
+    def _batches(self, start: Place, seed: int, n_workers: int) -> Iterator[tuple[int, Any]]:
         "The number and content of each batch of an epoch that has any items left."
         self.before_iter()
-        job = LoaderJob(self, self._plan(start, seed), derive_seed(seed, start.epoch, 1))
-        numbers = range(start.batch, len(job.plan))
-        made = supervised_batches(job, numbers, self._judge(), n_workers, self.stall_seconds, self.max_worker_ram)
+        plan, epoch_seed = self._plan(start, seed), derive_seed(seed, start.epoch, 1)
+        numbers = range(start.batch, len(plan))
+        made = LoaderJob(self, self._batch_maker(), plan, epoch_seed, self._skipped).results(numbers, n_workers)
         try:
             for number, (batch, indices, dropped) in zip(numbers, made, strict=True):
-                _trimmer.between_batches()
-                batch = self._serve(job.plan, number, batch, indices, dropped)
+                batch = self._serve(plan, number, batch, indices, dropped)
                 if batch is not None:
-                    yield number, self._finish(batch, derive_seed(job.seed_of(number), 1))
+                    yield number, deliver(self, batch, derive_seed(batch_seed(epoch_seed, number, plan.rank), 1))
         finally:
             made.close()
         self.after_iter()
@@ -208,54 +200,37 @@ class SafeDL(TfmdDL):
             plan.order.dropped.extend(dropped)
         return batch
 
-    def _finish(self, batch: Any, seed: int) -> Any:
-        if self.pin_memory and torch.cuda.is_available():
-            batch = apply(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, batch)
-        elif self.pin_memory:
-            warnings.warn("pin_memory=True has no effect without a CUDA device.", stacklevel=2)
-        # Walking a batch costs more than making a light one, and it leaves the CPU only if a transform moved it.
-        if self.device is not None and (self.device.type != "cpu" or torch.cuda.is_initialized()):
-            batch = to_device(batch, self.device)
-        if not getattr(self.after_batch, "fs", True):
-            return batch
-        with own_randomness(seed, self.device):
-            return self.after_batch(batch)
-
     def __iter__(self) -> Iterator[Any]:
         self._check_epoch_size(self._step_rows(), self.drop_last)
         if is_finding_lr(learn := calling_learner()):
-            yield from (batch for _, batch in self._batches(_Place(), self._fresh_seed(), self.fake_l.num_workers))
+            yield from (batch for _, batch in self._batches(Place(), self._fresh_seed(), self.fake_l.num_workers))
             return
         start, count = self._next, len(self)
-        self._next, self._unfinished = _Place(start.epoch + 1, 0, start.row + self._epoch_rows()), start
-        freeze = HeapFreeze(self.fake_l.num_workers > 0 and learn is not None and vars(learn).get("dl") is self)
+        self._next, self._unfinished = Place(start.epoch + 1, 0, start.row + self._epoch_rows()), start
+        upkeep = Upkeep(self, learn, has_workers=self.fake_l.num_workers > 0)
         try:
             for number, batch in self._batches(start, self.seed, self.fake_l.num_workers):
-                self._unfinished = start._replace(batch=number + 1) if number + 1 < count else None
+                self._unfinished = Place(start.epoch, number + 1, start.row) if number + 1 < count else None
                 yield batch
-                freeze.between_batches()
-                if (number + 1) % 64 == 0:
-                    regroup_losses(learn, 64)
+                upkeep.after_batch(number)
         finally:
-            freeze.end()
+            upkeep.end()
         self._unfinished = None
 
     def one_batch(self) -> Any:
         "A batch with fresh randomness. It uses up no epoch."
-        for _, batch in self._batches(_Place(), self._fresh_seed(), n_workers=0):
+        for _, batch in self._batches(Place(), self._fresh_seed(), n_workers=0):
             return batch
         raise ValueError("This DataLoader does not contain any batches")
 
-    def _one_pass(self) -> None:
-        # As fastai's, which reads item 0 to learn the types, but past bad items and without drawing random numbers.
-        job = LoaderJob(self, BatchPlan(EpochOrder(len(self.dataset), len(self.dataset), 0, None), 1, False), self.seed)
-        made = supervised_batches(job, range(len(job.plan)), self._judge(), 0, self.stall_seconds, None)
-        batch = next((batch for batch, *_ in made if batch is not None), None)
-        if batch is None:
-            raise ValueError("The dataset has no item that can be loaded. Check the filter or the split.")
-        batch = self._finish(batch, self.seed)
-        self._n_inp = max(1, len(batch) - 1) if isinstance(batch, (list, tuple)) else 1
-        self._types = explode_types(batch)
+    def _sample_batch(self) -> Any:
+        # As fastai's, which reads item 0, but past bad items and without drawing random numbers.
+        plan = BatchPlan(Span(range(len(self.dataset))), 1, False)
+        made = LoaderJob(self, self._batch_maker(), plan, self.seed, self._skipped).results(range(len(plan)), 0)
+        for batch, _, _ in made:
+            if batch is not None:
+                return deliver(self, batch, self.seed)
+        raise ValueError("The dataset has no item that can be loaded. Check the filter or the split.")
 
     def randomize(self) -> None:
         # Only fastai's own `DistributedDL` calls this, and it would go on to repeat one epoch for ever.
@@ -294,23 +269,48 @@ class SafeDL(TfmdDL):
         if same_data and copy.on_bad_item == self.on_bad_item:
             copy._skipped = self._skipped
         if same_epochs:
-            copy._next = self._next._replace(batch=0)
+            copy._next = self._next._replace(batch=0, lead=0)
         return copy
 
     def _settings(self) -> dict[str, Any]:
         return {"items": self.n, **{name: getattr(self, name) for name in ("bs", "epoch_size", "shuffle", "drop_last")}}
 
-    def _state_at(self, place: _Place) -> dict[str, Any]:
-        return {"version": 1, **self._settings(), "seed": self.seed, **place._asdict(), "skipped": self.skipped}
+    def _order_identity(self) -> dict[str, str]:
+        return self._order().identity()
+
+    def _upcoming_place(self) -> dict[str, int]:
+        return self._next._asdict()
+
+    def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
+        rows_done = state["batch"] * (state["bs"] or 1) * ranks_then + state.get("lead", 0)
+        batch, lead = place_after(rows_done, self._step_rows(), self._epoch_rows(), self._ranks().size)
+        adapted = {**state, **self._settings(), "batch": batch, "lead": lead}
+        if state["items"] != self.n:
+            # The chain is another one, and the skipped indices mean other rows.
+            adapted.update(row=state["epoch"] * self._epoch_rows(), skipped=[])
+        return adapted
 
     def state_dict(self) -> dict[str, Any]:
         "The seed, the skipped items and the first batch that your loop has not seen, also after a `break`."
-        return self._state_at(self._unfinished or self._next)
+        place = self._unfinished or self._next
+        return {
+            "version": 2,
+            **self._settings(),
+            "seed": self.seed,
+            **place._asdict(),
+            "skipped": self.skipped,
+            "order": self._order().state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next iteration go on from `state`, without loading the batches before it."
         check_state(state, self._settings(), "loader")
-        self.seed, self._next, self._unfinished = state["seed"], _Place(*(state[name] for name in _Place._fields)), None
+        if state["version"] == 1:
+            state = {**state, "lead": 0, "order": {}}
+        self._order().load_state_dict(state["order"])
+        self.seed = state["seed"]
+        self._next = Place(*(state[name] for name in Place._fields))
+        self._unfinished = None
         if self.on_bad_item == "skip":
             self._skipped.update(dict.fromkeys(state["skipped"]))
 
@@ -326,4 +326,14 @@ class SafeDL(TfmdDL):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_export_version"] > _EXPORT_VERSION:
             raise ValueError("This learner or loader was exported by a newer fastai_memsafe. Upgrade to open it.")
-        self.__dict__.update(state, _next=_Place(*state["_next"]))
+        self.__dict__.update(state, _next=Place(*state["_next"]))
+
+# %% ../../nbs/data/loader.ipynb #260f5a37
+def join_ranks(dl: SafeDL) -> None:
+    "Agree with the other ranks on the data, if there are any."
+    dl._join_ranks()
+
+
+def served_indices(dl: SafeDL) -> np.ndarray:
+    "The dataset's indices of the rows in the batch that `dl` served last."
+    return dl._batch_indices

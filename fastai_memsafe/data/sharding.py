@@ -22,13 +22,12 @@ from fastai.distributed import DistributedDL
 from fastai.torch_core import apply, find_bs, to_detach, to_device
 from fastcore.xtras import is_listy
 
-from ..callbacks.loop import calling_learner, ranks_of
+from ..compat import calling_learner, ranks_of
 from ..core.checkpoint.identity import describe_rows
 from ..core.order.plan import BatchPlan
 from ..core.storage.selection import Listed, Shuffled
 from ..core.system.ranks import Ranks
 from ..core.workers.faults import WorkerError
-from .loader import SafeDL
 from fastai_memsafe.data.state import (
     adopt_normalization,
     adopt_splits,
@@ -116,9 +115,12 @@ class _Sharding:
                     "every rank all the rows, or let each predict its own outside distrib_ctx."
                 )
             loaders = [self]
-        dl: Any
         for dl in loaders:
-            (dl.seed, dl._spare_seed), dl._has_joined = ranks.share((dl.seed, dl._spare_seed)), True
+            dl._share_seeds(ranks)
+
+    def _share_seeds(self: Any, ranks: Ranks) -> None:
+        self.seed, self._spare_seed = ranks.share((self.seed, self._spare_seed))
+        self._has_joined = True
 
     def _serve(self: Any, plan: BatchPlan, number: int, batch: Any, indices: np.ndarray, dropped: list[int]) -> Any:
         if plan.world_size > 1:
@@ -130,7 +132,7 @@ class _Sharding:
                 self._real_rows = int(is_kept.sum())
                 shares = self._ranks().gather((own[is_kept], own[~is_kept].tolist()))
                 indices, dropped = np.concatenate([kept for kept, _ in shares]), [i for _, lost in shares for i in lost]
-        return SafeDL._serve(self, plan, number, batch, indices, dropped)
+        return super()._serve(plan, number, batch, indices, dropped)  # type: ignore[misc]
 
     def _gathered(self, tensors: Any) -> Any:
         learn: Any = calling_learner()
@@ -168,13 +170,13 @@ for _name in vars(DistributedDL).keys() & set(dir(TfmdDL)):
 
 
 @cache
-def with_sharding(cls: type[SafeDL]) -> type[SafeDL]:
+def with_sharding(cls: type[TfmdDL]) -> type[TfmdDL]:
     "The subclass of `cls` that `distrib_ctx` leaves alone."
     if issubclass(cls, _Sharding):
         return cls
 
     def as_plain_class(self: Any, protocol: Any) -> tuple[Any, ...]:
         # An export must open without Accelerate. `__new__` shards the copy again where there are ranks.
-        return SafeDL.__new__, (cls, "as a copy"), self.__getstate__()
+        return cls.__new__, (cls, "as a copy"), self.__getstate__()
 
     return type(cls.__name__, (_Sharding, cls, _Unwrapped), {"__reduce_ex__": as_plain_class})

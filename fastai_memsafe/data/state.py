@@ -21,20 +21,18 @@ from fastai.data.transforms import ColReader, Normalize
 from fastcore.foundation import L
 
 from ..core.checkpoint.identity import describe_rows, describe_selection, digest
+from ..core.order.place import Placed, settings_of
 from ..core.order.sampler import batch_size_of
 from ..core.storage.selection import Listed, Selection, Shuffled, as_array
 from ..core.storage.store import Store, writing_store
-from .lists import SafeLists
-from .loader import SafeDL
+from .splits import SplitRows, split_parts
 
 # %% ../../nbs/data/state.ipynb #2aba9247
-def _safe_lists(dl: Any) -> list[SafeLists]:
-    "The lists of a loader that `safe_dataloaders` made from a split."
-    tls = vars(dl.dataset).get("tls", ()) if isinstance(dl, SafeDL) and hasattr(dl.dataset, "__dict__") else ()
-    return [tl for tl in tls if isinstance(tl, SafeLists) and tl._source is not tl.items]
+def _safe_lists(dl: Any) -> list[SplitRows]:
+    return split_parts(dl.dataset) if isinstance(dl, Placed) else []  # type: ignore[attr-defined]
 
 
-def _split_owner(dls: Any) -> SafeLists | None:
+def _split_owner(dls: Any) -> SplitRows | None:
     "A list that knows the source and the splits, if the loaders are still those of one `safe_dataloaders` call."
     lists = [_safe_lists(dl) for dl in dls.loaders]
     if all(lists) and all(own[0].splits is lists[0][0].splits and own[0].split_idx == i for i, own in enumerate(lists)):
@@ -49,9 +47,9 @@ def describe_data(dls: Any) -> dict[str, str]:
         data = describe_rows(getattr(train, "dataset", train))
         held_out = describe_rows(getattr(valid, "dataset", valid)) if valid is not None else "none"
     else:
-        data = f"{len(owner):,} for training out of {describe_rows(owner._source)}"
+        data = f"{len(owner.items):,} for training out of {describe_rows(owner.source)}"
         split = owner.splits[min(1, len(owner.splits) - 1)]
-        held_out = f"{len(split):,} rows (unseeded)" if owner._split_is_unseeded else describe_selection(split)
+        held_out = f"{len(split):,} rows (unseeded)" if owner.split_is_unseeded else describe_selection(split)
     vocab = getattr(train, "vocab", None)
     vocabs = [] if vocab is None else list(vocab) if isinstance(vocab, L) and hasattr(vocab[0], "o2i") else [vocab]
     return {
@@ -60,7 +58,7 @@ def describe_data(dls: Any) -> dict[str, str]:
         "validation rows": held_out,
         "vocabulary": ", ".join(f"{len(one):,} entries ({digest(map(_entries, one))})" for one in vocabs) or "none",
         "batch size": str(batch_size_of(train)),
-        "epoch": f"{len(train):,} batches" + (f" of {train._settings()}" if isinstance(train, SafeDL) else ""),
+        "epoch": f"{len(train):,} batches" + (f" of {settings_of(train)}" if isinstance(train, Placed) else ""),
     }
 
 
@@ -74,7 +72,7 @@ def _entries(entry: Any) -> Any:
 # %% ../../nbs/data/state.ipynb #1d075ee8
 def unseeded_splits(dls: Any) -> list[Selection]:
     owner = _split_owner(dls)
-    return list(owner.splits) if owner is not None and owner._split_is_unseeded else []
+    return list(owner.splits) if owner is not None and owner.split_is_unseeded else []
 
 
 def _write_rows(rows: Selection, path: Path) -> None:
@@ -101,11 +99,9 @@ def adopt_splits(dls: Any, splits: list[Selection]) -> None:
     "Point the loaders at the rows of `splits`."
     if splits:
         shared = L(splits)
-        for dl, rows in zip(dls.loaders, splits, strict=False):
-            lists = _safe_lists(dl)
-            views = {id(tl._source): tl._source.iloc[rows] for tl in lists}
-            for tl in lists:
-                tl.items, tl.splits = views[id(tl._source)], shared
+        for dl in dls.loaders[: len(splits)]:
+            for part in _safe_lists(dl):
+                part.take_splits(shared)
 
 # %% ../../nbs/data/state.ipynb #7174d1aa
 def _normalizers(dls: Any) -> Iterator[Normalize]:

@@ -22,6 +22,7 @@ from ..core.storage.permutation import BLOCK
 from ..core.storage.selection import is_position
 from ..core.storage.shared_list import SharedList
 from ..core.storage.table import Row
+from ..core.storage.view import parts_of, view_of
 
 # %% ../../nbs/v1/items.ipynb #a773955a
 def checked_columns(frame: SharedFrame, cols: Any) -> list[Any]:
@@ -39,8 +40,9 @@ def checked_columns(frame: SharedFrame, cols: Any) -> list[Any]:
 
 def column_values(frame: SharedFrame, labels: list[Any]) -> Iterator[Any]:
     "Each row's value in one column, or its tuple of values in several."
-    for block in frame._rows.blocks():
-        columns = [frame._table.column(label).values(block) for label in labels]
+    table, rows, _ = parts_of(frame)
+    for block in rows.blocks():
+        columns = [table.column(label).values(block) for label in labels]
         yield from columns[0] if len(columns) == 1 else zip(*columns, strict=True)
 
 # %% ../../nbs/v1/items.ipynb #a7e75d70
@@ -60,7 +62,7 @@ class FrameItems:
         if isinstance(items, FrameItems):
             return items
         listed = SharedList(items)
-        return cls(SharedFrame._of(listed._table, listed._rows), ["item"])
+        return cls(view_of(SharedFrame, *parts_of(listed)), ["item"])
 
     def _value(self, row: Row) -> Any:
         values = [row[label] for label in self.labels]

@@ -33,6 +33,7 @@ from ..core.storage.selection import Listed, Selection, is_position
 from ..core.storage.shared_list import SharedList
 from ..core.storage.store import writing_store
 from ..core.storage.table import Table, write_batches
+from ..core.storage.view import view_of
 
 # %% ../../nbs/v1/labels.ipynb #b036a78b
 def _blocks(values: Iterable[Any]) -> Iterator[list[Any]]:
@@ -68,7 +69,7 @@ def _mapped(blocks: Iterable[Any], dtype: type) -> np.ndarray:
 def _mapped_lists(lists: Iterable[list[int]]) -> SharedList:
     schema = pa.schema([("item", pa.large_list(pa.int64()))])
     batches = (pa.record_batch([pa.array(block, schema.types[0])], schema=schema) for block in _blocks(lists))
-    return SharedList._of(Table(write_batches(schema, batches)))
+    return view_of(SharedList, Table(write_batches(schema, batches)))
 
 
 def plain(label: Any) -> Any:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from .holders import Holder, object_holders
+from ..order.place import Placed
 from ..system.limits import usable_cpus
 
 # %% ../../../nbs/core/memory/loader_facts.ipynb #78b3fa4f
@@ -37,7 +38,7 @@ def worker_settings(loader: Any) -> Any:
 
 
 def is_safe_dl(loader: Any) -> bool:
-    return any(kind.__module__ == "fastai_memsafe.data.loader" for kind in type(loader).__mro__)
+    return isinstance(loader, Placed)
 
 
 def _is_index(holder: Holder) -> bool:

@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['EpochOrder', 'count_batches', 'BatchPlan']
+__all__ = ['EpochOrder', 'count_batches', 'BatchPlan', 'ServedOrder']
 
 # %% ../../../nbs/core/order/plan.ipynb #3c025c99
+import array
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +53,8 @@ class BatchPlan:
     drop_last: bool
     rank: int = 0
     world_size: int = 1
+    first: int = 0  # The batch that starts `lead` rows late
+    lead: int = 0
 
     def __len__(self) -> int:
         return count_batches(len(self.order), self.bs * self.world_size, self.drop_last)
@@ -61,7 +65,8 @@ class BatchPlan:
 
     def _share(self, number: int) -> tuple[range, range, int]:
         step = self.bs * self.world_size
-        whole = range(len(self.order))[number * step : (number + 1) * step]
+        start = number * step + (self.lead if number == self.first else 0)
+        whole = range(len(self.order))[start : (number + 1) * step]
         each = -(-len(whole) // self.world_size)
         own = whole[self.rank * each : (self.rank + 1) * each]
         return whole, own, each - len(own)
@@ -74,3 +79,20 @@ class BatchPlan:
         if not padding:
             return self.order.take(own)
         return np.concatenate([as_array(self.order.take(part)) for part in (own, whole[:padding]) if part])
+
+# %% ../../../nbs/core/order/plan.ipynb #4f6189bc
+class ServedOrder(Selection):
+    "An order whose array form lacks the items that were `dropped` while it was served."
+
+    def __init__(self, order: Selection) -> None:
+        self.order, self.dropped = order, array.array("q")
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def take(self, positions: Positions) -> Positions:
+        return self.order.take(positions)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        indices = super().__array__(dtype)
+        return indices[~np.isin(indices, self.dropped)] if self.dropped else indices

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['check_state', 'RandomSamplerWithEpochSize', 'batch_size_of', 'sampler_of']
+__all__ = ['RandomSamplerWithEpochSize', 'batch_size_of', 'sampler_of']
 
 # %% ../../../nbs/core/order/sampler.ipynb #2e7ea27a
 import operator
@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
+from .place import Placed, check_state
 from .plan import EpochOrder
 from .randomness import seed_or_drawn
 from ..storage.permutation import BLOCK
@@ -23,19 +24,7 @@ from ..system.arguments import whole_number
 from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/order/sampler.ipynb #d7caca53
-def check_state(state: Mapping[str, Any], ours: Mapping[str, Any], owner: str) -> None:
-    "Refuse a `state_dict` that was made with other settings than `ours`."
-    if state.get("version") != 1:
-        raise ValueError(f"This is not a {owner} state that this version can read. Upgrade fastai_memsafe.")
-    for name, value in ours.items():
-        if state.get(name) != value:
-            raise ValueError(
-                f"The state was saved with {name}={state.get(name)!r}, and this {owner} has {name}={value!r}. "
-                "Build it as it was built then."
-            )
-
-
-class RandomSamplerWithEpochSize(Sampler[int]):
+class RandomSamplerWithEpochSize(Sampler[int], Placed):
     "Each iteration gives the next `epoch_size` indices of an endless chain of shuffles."
 
     def __init__(
@@ -86,17 +75,25 @@ class RandomSamplerWithEpochSize(Sampler[int]):
     def _settings(self) -> dict[str, int]:
         return {"items": self._n, "epoch_size": self._epoch_size, "world_size": self._world_size}
 
-    def _upcoming_state(self) -> dict[str, int]:
-        "Where the next iteration will start."
-        return {"version": 1, **self._settings(), "seed": self._seed, "epoch": self._epoch, "offset": self._offset}
+    def _order_identity(self) -> dict[str, str]:
+        return {}
 
-    def state_dict(self) -> dict[str, int]:
+    def _upcoming_place(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "offset": self._offset}
+
+    def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
+        rows_done = state["offset"] * state["world_size"]
+        return {**state, **self._settings(), "offset": min(rows_done // self._world_size, len(self))}
+
+    def state_dict(self) -> dict[str, Any]:
         "The seed and the first index not yet drawn, also after a `break`. A loader with workers draws a little ahead."
+        state = {"version": 1, **self._settings(), "seed": self._seed, **self._upcoming_place()}
         if self._drawing is not None:
             epoch, stop, block = self._drawing
-            if (drawn := stop - operator.length_hint(block)) < len(self):
-                return {**self._upcoming_state(), "epoch": epoch, "offset": drawn}
-        return self._upcoming_state()
+            drawn = stop - operator.length_hint(block)
+            if drawn < len(self):
+                state.update(epoch=epoch, offset=drawn)
+        return state
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         "Make the next iteration go on from `state`."

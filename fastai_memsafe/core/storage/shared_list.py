@@ -18,7 +18,7 @@ import pandas as pd
 from .columns import write_objects
 from .store import writing_store
 from .table import Block, Table, table_meta
-from .view import View
+from .view import View, parts_of
 
 # %% ../../../nbs/core/storage/shared_list.ipynb #6f3831ca
 class SharedList(View):
@@ -28,7 +28,7 @@ class SharedList(View):
 
     def __init__(self, items: Iterable[Any]) -> None:
         if isinstance(items, SharedList):
-            self._show(items._table, items._rows)
+            self._show(*parts_of(items))
             return
         if isinstance(items, (str, bytes, Path, Mapping, pd.DataFrame, View)) or not isinstance(items, Iterable):
             raise TypeError(

@@ -6,14 +6,14 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['V', 'View', 'distinct_values']
+__all__ = ['V', 'View', 'ViewParts', 'parts_of', 'view_of', 'items_in', 'each_item', 'distinct_values']
 
 # %% ../../../nbs/core/storage/view.ipynb #a95cb84e
 import operator
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -100,6 +100,30 @@ class View:
 
 def _unpickle(cls: type[V], content: bytes) -> V:
     return cls._of(Table(Store.from_content(content)))
+
+# %% ../../../nbs/core/storage/view.ipynb #17efc8aa
+class ViewParts(NamedTuple):
+    table: Table
+    rows: Selection  # The table's rows that the view shows
+    labels: list[Any]
+
+
+def parts_of(view: View) -> ViewParts:
+    return ViewParts(view._table, view._rows, view._labels)
+
+
+def view_of(cls: type[V], table: Table, rows: Selection | None = None, labels: list[Any] | None = None) -> V:
+    "A `cls` that shows `rows` and `labels` of `table`, by default all of them."
+    return cls._of(table, rows, labels)
+
+
+def items_in(view: View, block: Block) -> list[Any]:
+    "What `view.iloc` gives for each row of `block`."
+    return view._items(block)
+
+
+def each_item(view: View) -> Iterator[Any]:
+    return view._each_item()
 
 # %% ../../../nbs/core/storage/view.ipynb #b1439a5c
 def distinct_values(view: View, label: Any) -> list[Any] | None:
