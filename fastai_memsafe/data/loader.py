@@ -9,7 +9,7 @@ from __future__ import annotations
 __all__ = ['SafeDL', 'join_ranks', 'served_indices']
 
 # %% ../../nbs/data/loader.ipynb #54edce29
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import cycle, islice
 from typing import Any
 
@@ -68,6 +68,11 @@ def _fastai_arguments(dataset: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 class SafeDL(TypedLoader, Placed):
     "A `TfmdDL` for any map-style dataset, in flat RAM, whose workers cannot kill, hang or bloat a run."
 
+    # What a loader that an earlier release exported goes by
+    fast_images = False
+    worker_init_fn: Callable[[int], object] | None = None
+    prefetch_factor: int | None = None
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if num_distrib() and (args or kwargs):
             from fastai_memsafe.data.sharding import with_sharding  # Importing fastai's side of it patches `Learner`.
@@ -86,6 +91,10 @@ class SafeDL(TypedLoader, Placed):
         stall_seconds: float = 300,  # A worker that spends this long on one item is replaced
         max_worker_ram: int | str | None = None,  # A worker with more private memory is replaced
         on_bad_item: str = "raise",  # Or "skip", to leave out an item that fails three times
+        *,
+        fast_images: bool = False,  # Decode and resize by the fastest route, whose pixels differ slightly from fastai's
+        worker_init_fn: Callable[[int], object] | None = None,  # Called in each worker with its id, as in torch
+        prefetch_factor: int | None = None,  # Batches that each worker makes ahead
         **kwargs: Any,  # As for `TfmdDL`
     ) -> None:
         kwargs = _fastai_arguments(dataset, kwargs)
@@ -99,6 +108,8 @@ class SafeDL(TypedLoader, Placed):
         self.stall_seconds = positive_number(stall_seconds, "stall_seconds")
         self.max_worker_ram = None if max_worker_ram is None else parse_size(max_worker_ram, "max_worker_ram")
         self.on_bad_item, self.seed = on_bad_item, seed_or_drawn(seed)
+        self.fast_images, self.worker_init_fn = bool(fast_images), worker_init_fn
+        self.prefetch_factor = None if prefetch_factor is None else whole_number(prefetch_factor, "prefetch_factor")
         self._skipped: dict[int, None] = {}
         self._next = Place()  # Where the next iteration starts
         self._unfinished: Place | None = None  # Where the last one has got to
@@ -256,6 +267,9 @@ class SafeDL(TypedLoader, Placed):
             "stall_seconds": self.stall_seconds,
             "max_worker_ram": self.max_worker_ram,
             "on_bad_item": self.on_bad_item,
+            "fast_images": self.fast_images,
+            "worker_init_fn": self.worker_init_fn,
+            "prefetch_factor": self.prefetch_factor,
             "n": self.n if keeps_n else None,
         }
         if not same_data:
