@@ -20,7 +20,7 @@ from fastai.data.core import Datasets, TfmdDL, TfmdLists
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import Categorize, ColReader
 from fastai.torch_core import TensorCategory
-from fasttransform import Pipeline, Transform, retain_type
+from fasttransform import Pipeline, retain_type
 
 from ..compat import can_resolve_dispatch, dispatches_as_usual, find_encodes, is_stock
 from ..core.frame import SharedFrame

@@ -14,7 +14,6 @@ from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
-import torch
 from fastai.data.core import TfmdDL
 from fastai.torch_core import num_distrib
 from torch.utils.data import IterableDataset
