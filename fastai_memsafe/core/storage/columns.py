@@ -12,7 +12,7 @@ __all__ = ['Spec', 'Positions', 'next_chunk_rows', 'write_objects', 'write_serie
 import json
 import pathlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -175,7 +175,8 @@ class Column:
         self.in_order, self.at_random = store.array(spec["array"]), store.array(spec["array"], at_random=True)
         self.kind: str = spec["kind"]
         self.missing = _MISSING[spec.get("missing", "None")]
-        kind = self.in_order.type
+        kind = self.type = self.in_order.type
+        self.null_count = self.in_order.null_count
         self._is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
         self._is_time = pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
         self._is_text = pa.types.is_large_string(kind)
@@ -202,6 +203,26 @@ class Column:
         if len(positions) == 1:
             return self.at_random.slice(int(positions[0]), 1)
         return pc.call_function("array_take", [self.at_random, pa.array(positions)])  # `take`, less its wrappers
+
+    def pieces(self, blocks: Iterable[Positions]) -> Iterator[pa.Array]:
+        "The stored form of the rows in `blocks`, a few megabytes at a time."
+        step = 16
+        for block in blocks:
+            while len(block):
+                piece = self.arrow(block[:step])
+                block = block[step:]
+                step = next_chunk_rows(len(piece), piece.nbytes)
+                yield piece
+
+    def as_arrow(self, stored: pa.Array) -> pa.Array:
+        "`stored` with the type that it stands for. Paths and JSON stay text, and pickles stay bytes."
+        if self.kind == "numpy":
+            return pa.array(self._array(stored), from_pandas=True)
+        if self.kind == "category":
+            codes = stored.to_numpy()
+            labels = self._categories.as_arrow(self._categories.arrow(range(len(self._categories))))
+            return labels.take(pa.array(codes, mask=codes < 0))
+        return stored
 
     def values(self, positions: Positions) -> list[Any]:
         "The values of the rows at `positions`."
@@ -236,7 +257,10 @@ class Column:
 
     def array(self, positions: Positions, mapped: bool) -> Any:
         "An array for pandas: over the file if `mapped` and the type allows it, or else a copy with the original dtype."
-        stored, spec = self.arrow(positions), self.spec
+        return self.as_pandas(self.arrow(positions), mapped)
+
+    def as_pandas(self, stored: pa.Array, mapped: bool = False) -> Any:
+        spec = self.spec
         if self.kind in ("numpy", "arrow"):
             return self._array(stored) if mapped else self._array(stored).copy()
         if self.kind == "category":

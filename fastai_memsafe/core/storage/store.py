@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['STORE_VERSION', 'storable_type', 'ArrayWriter', 'StoreWriter', 'writing_store', 'Store', 'is_starting_process']
+__all__ = ['STORE_VERSION', 'StoreError', 'storable_type', 'ArrayWriter', 'StoreWriter', 'writing_store', 'Store',
+           'is_starting_process']
 
 # %% ../../../nbs/core/storage/store.ipynb #d3617466
 import base64
@@ -41,6 +42,10 @@ _MAGIC = b"FMEMSAFE"
 _HEAD = struct.Struct("<8sQ")  # magic, version
 _TAIL = struct.Struct("<QI8s")  # the footer's length and CRC-32, magic
 _ALIGN = 64
+
+
+class StoreError(ValueError):
+    "A store is damaged, or was changed while it was open. Trying again, or skipping a row, does not help."
 
 
 def storable_type(kind: pa.DataType) -> pa.DataType:
@@ -271,8 +276,8 @@ class Store:
     def content(self) -> bytes:
         return self._bytes[False].to_pybytes()
 
-    def _damaged(self) -> ValueError:
-        return ValueError(f"The store {self.path} is truncated or damaged. Copy it again, or rebuild and save it.")
+    def _damaged(self) -> StoreError:
+        return StoreError(f"The store {self.path} is truncated or damaged. Copy it again, or rebuild and save it.")
 
     def _read_footer(self, data: mmap.mmap) -> dict[str, Any]:
         magic, version = _HEAD.unpack(data[: _HEAD.size])

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['V', 'View', 'ViewParts', 'parts_of', 'view_of', 'items_in', 'each_item', 'distinct_values']
+__all__ = ['V', 'View', 'ViewParts', 'parts_of', 'view_of', 'column_of', 'items_in', 'each_item', 'distinct_values']
 
 # %% ../../../nbs/core/storage/view.ipynb #a95cb84e
 import operator
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .columns import Positions
+from .columns import Column, Positions
 from .selection import Selection, Span, checked_position, is_position, selection_of
 from .store import Store, is_starting_process
 from .table import Block, Table
@@ -115,6 +115,13 @@ def parts_of(view: View) -> ViewParts:
 def view_of(cls: type[V], table: Table, rows: Selection | None = None, labels: list[Any] | None = None) -> V:
     "A `cls` that shows `rows` and `labels` of `table`, by default all of them."
     return cls._of(table, rows, labels)
+
+
+def column_of(view: View, label: Any) -> Column:
+    "A column of the view's table. `parts_of(view).rows` says which of its rows the view shows."
+    if label not in view._labels:
+        raise KeyError(f"There is no column {label!r}. The columns are {view._labels}.")
+    return view._table.columns[label]
 
 
 def items_in(view: View, block: Block) -> list[Any]:
