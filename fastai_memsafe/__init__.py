@@ -24,7 +24,7 @@ _CORE = {
     "SafeRandomSplitter": "core.order.splitters",
     "SafeColSplitter": "core.order.splitters",
     "WorkerError": "core.workers.faults",
-    "RAMMonitor": "core.memory.tracker",
+    "RAMMonitor": "core.memory.monitor",
     "RAMLimitError": "core.memory.tracker",
     "diagnose": "core.memory.diagnose",
     "postmortem": "core.memory.postmortem",

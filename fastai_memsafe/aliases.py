@@ -62,7 +62,7 @@ MOVED = {
     "core.model_state": "core.checkpoint.state",
     "core.callback_state": "core.checkpoint.state",
     "core.plain": "core.checkpoint.plain",
-    "core.monitor": "core.memory.tracker",
+    "core.monitor": "core.memory.monitor",
     "core.ram_watch": "core.memory.sampling",
     "core.history": "core.memory.history",
     "core.guard": "core.memory.forecast",

@@ -12,20 +12,24 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import in_child, wait_until
+from processes import Child, in_child, wait_until
 from torch.utils.data import DataLoader
 
 from benchmarks.measure import tree_memory
 from benchmarks.planted import Rows, filled
-from fastai_memsafe import RAMMonitor
+from fastai_memsafe import RAMLimitError, RAMMonitor, postmortem
 from fastai_memsafe.core.memory.causes import find_causes
+from fastai_memsafe.core.memory.facts import Facts
 from fastai_memsafe.core.memory.history import History, steady_growth
+from fastai_memsafe.core.memory.monitor import guarded_by
 from fastai_memsafe.core.memory.report import Finding, Report
 from fastai_memsafe.core.system import gpu, probes
 from fastai_memsafe.core.system.arguments import MB
 from fastai_memsafe.core.system.heap import trim_heap
+from fastai_memsafe.core.system.ranks import Ranks
 
 
 def test_the_probe_agrees_with_an_independent_reading_and_leaves_mapped_files_out():
@@ -120,7 +124,7 @@ def test_the_recorder_and_freed_memory_are_no_leak(per_batch_mb, free_share):
     for step in range(0, 500_000, 1000):
         grown = per_batch_mb * step
         history.append({"step": step, "train_step": step, "main_mb": 500 + grown, "free_heap_mb": free_share * grown})
-    assert not find_causes(history.rows, {"has_recorder": True})
+    assert not find_causes(history.rows, Facts(has_recorder=True))
 
 
 def test_the_html_is_escaped():
@@ -128,7 +132,9 @@ def test_the_html_is_escaped():
     assert not any(tag in html for tag in ("<i>", "<script>", "<u>", "<img>", "a < b"))
 
 
-@pytest.mark.parametrize("options", [{"limit": "lots"}, {"limit": 12}, {"limit": -1}, {"fname": ""}, {"fname": 3}])
+@pytest.mark.parametrize(
+    "options", [{"limit": "lots"}, {"limit": 12}, {"limit": -1}, {"fname": ""}, {"fname": 3}, {"stop_at": 95}]
+)
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         RAMMonitor(**options)
@@ -185,3 +191,63 @@ def test_memory_that_was_given_back_is_not_reported_as_held():
         return probe.read().free_heap / MB, len(pins)
 
     assert in_child(held_mb)[0] < 5
+
+
+def test_a_callers_locals_are_neither_emptied_nor_added_to():
+    def train(lr=0.1):
+        config = locals()
+        with RAMMonitor() as ram:
+            ram.report()
+        return config
+
+    def train_with_helper(lr=0.1):
+        config = (lambda: sys._getframe(1).f_locals)()
+        with RAMMonitor():
+            return config["lr"]
+
+    assert train() == {"lr": 0.1} and train_with_helper() == 0.1
+
+
+def test_step_gives_rates_for_each_batch_and_raises_before_the_limit():
+    def loop():
+        kept, limit = [], tree_memory(os.getpid())["ram"] + 200
+        ram = RAMMonitor(int(limit * MB), "ram.csv", stop_at=0.95)
+        with pytest.warns(RuntimeWarning, match="reaches the limit") as caught, ram:
+            with pytest.raises(RAMLimitError) as raised:
+                for _ in range(200):
+                    kept.append(filled(2048))
+                    ram.step()
+            with pytest.raises(RAMLimitError):  # Catching it does not switch the guard off
+                ram.step()
+            assert ram.history.step.max() == len(kept) + 1 and 0.9 * limit < ram.peak_mb < limit
+            kept.clear()
+            trim_heap()
+            ram.step()
+        return raised.value.report.findings[0], caught[0].filename
+
+    finding, filename = in_child(loop)
+    assert "2.0 MB a batch" in finding.evidence and "`kept`" in finding.evidence and filename == __file__
+    assert "finished normally" in str(postmortem("ram.csv"))
+
+
+def test_step_needs_the_block_and_stop_at_needs_step():
+    with pytest.raises(RuntimeError, match="not running"):
+        RAMMonitor().step()
+    with RAMMonitor("2MB") as ram:
+        ram.step()
+    with pytest.warns(RuntimeWarning, match="only `step") as caught, RAMMonitor("2MB", stop_at=0.9):
+        wait_until(lambda: len(caught))
+
+
+def test_a_guarded_monitor_gives_every_rank_the_error_instead_of_raising(tmp_path):
+    def loop(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=rank, world_size=2)
+        ram = RAMMonitor("2MB" if rank else None, "ram.csv", stop_at=0.95)
+        with guarded_by(ram, Ranks(together=True)) as tracker, ram:
+            ram.step()
+            return str(tracker.step()), ram.history.step.max()
+
+    first, second = (child.result() for child in [Child(loop, 0), Child(loop, 1)])
+    assert first[0] == second[0] and "on rank 1" in first[0] and second[1] == 1
+    assert all("The guard ended" in str(postmortem(name)) for name in ("ram.csv", "ram.rank1.csv"))

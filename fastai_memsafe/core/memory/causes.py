@@ -6,20 +6,19 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Facts', 'LEAK_MB', 'RECORDER_BYTES', 'format_mb', 'clock', 'main_growth', 'worker_growth', 'least_growth',
+__all__ = ['LEAK_MB', 'RECORDER_BYTES', 'format_mb', 'clock', 'main_growth', 'worker_growth', 'least_growth', 'final_share',
            'find_causes', 'summarise', 'describe_system']
 
 # %% ../../../nbs/core/memory/causes.ipynb #e314e9a4
-from typing import Any
-
 import numpy as np
 
+from . import fixes
+from .facts import Copies, Facts
 from .history import Growth, steady_growth, stepwise_growth, worker_lives
 from .report import Finding, format_duration
 from ..system.arguments import MB, format_size
 
 # %% ../../../nbs/core/memory/causes.ipynb #57dec854
-Facts = dict[str, Any]
 LEAK_MB = 12  # Allocators drift by less than this
 RECORDER_BYTES = 1024  # What fastai's Recorder keeps for each training batch
 _COPIES_MB = 16
@@ -45,8 +44,9 @@ def _describe(growth: Growth, rows: np.ndarray) -> str:
 # %% ../../../nbs/core/memory/causes.ipynb #a0935147
 def main_growth(rows: np.ndarray, facts: Facts, least: float = LEAK_MB, in_use: bool = True) -> Growth | None:
     "The growth of the main process in the last fit, or else over all fits. With `in_use`, freed memory is left out."
-    for part in (rows[rows["fit"] == rows["fit"][-1]], rows)[: 1 + (rows["fit"][0] != rows["fit"][-1])]:
-        ram = part["main_mb"] - (2 * RECORDER_BYTES / MB * part["train_step"] if facts.get("has_recorder") else 0)
+    last_fit = rows[rows["fit"] == rows["fit"][-1]]
+    for part in [last_fit] if len(last_fit) == len(rows) else [last_fit, rows]:
+        ram = part["main_mb"] - (2 * RECORDER_BYTES / MB * part["train_step"] if facts.has_recorder else 0)
         if np.ptp(ram) < least:
             continue
         for axis in ("train_step", "step") if clock(rows) == "step" else ("seconds",):
@@ -68,101 +68,99 @@ def worker_growth(rows: np.ndarray, column: str, least: float) -> Growth | None:
     return None
 
 
-_KEEPER_FIXES = {
-    "graphs": "{name}.append(loss.item())  # or tensor.detach(): a tensor with a grad_fn keeps its whole graph",
-    "sum": "{name} += loss.item()  # adding tensors chains every batch's graph together",
-    "tensors": "{name} = collections.deque(maxlen=100)  # or keep .item() summaries, or write the tensors to disk",
-    "objects": "{name} = collections.deque(maxlen=100)  # or any other bound on what it keeps",
-}
-
-
 def _main_leak(rows: np.ndarray, facts: Facts) -> Finding | None:
-    if not (growth := main_growth(rows, facts, least_growth(rows, facts))):
+    growth = main_growth(rows, facts, least_growth(rows, facts))
+    if not growth:
         return None
-    keepers = facts.get("keepers", [])
-    evidence = f"The main process grew by {_describe(growth, rows)}." + "".join(f" {k['text']}." for k in keepers)
-    fix = "kept.append(loss.item())  # keep numbers, not tensors or batches, in callbacks, metrics and caches"
-    return Finding("main-leak", evidence, _KEEPER_FIXES[keepers[0]["kind"]].format(**keepers[0]) if keepers else fix)
+    named = "".join(f" {keeper['text']}." for keeper in facts.keepers or [])
+    evidence = f"The main process grew by {_describe(growth, rows)}.{named}"
+    return Finding("main-leak", evidence, fixes.for_main_leak(facts))
 
 
 def _worker_leak(rows: np.ndarray, facts: Facts) -> Finding | None:
-    if not (growth := worker_growth(rows, "allocated_mb", least_growth(rows, facts))):
+    growth = worker_growth(rows, "allocated_mb", least_growth(rows, facts))
+    if growth:
+        evidence = f"The workers allocated and kept {_describe(growth, rows)}."
+    elif (facts.replacements or 0) > 1:  # Their lives were too short to show a trend
+        evidence = f"The workers grew until the guard replaced them, {facts.replacements:,} times."
+    else:
         return None
-    fix = "load = functools.lru_cache(maxsize=256)(load)  # bound the cache or list that a transform or dataset fills"
-    if facts.get("loader") == "SafeDL":
-        fix = 'safe_dataloaders(dblock, rows, max_worker_ram="1GB")  # or bound the cache that a transform fills'
-    return Finding("worker-leak", f"The workers allocated and kept {_describe(growth, rows)}.", fix)
+    room_mb = rows["limit_mb"][-1] - rows["main_mb"][-1]
+    return Finding("worker-leak", evidence, fixes.for_worker_leak(facts, room_mb))
 
 
 def least_growth(rows: np.ndarray, facts: Facts) -> float:
     "A short trial of a long epoch has to take smaller growth seriously."
-    return LEAK_MB / 2 if facts.get("is_trial") and (facts.get("batches") or 0) > 10 * rows["step"][-1] else LEAK_MB
+    is_short_trial = facts.ending is not None and (facts.batches or 0) > 10 * rows["step"][-1]
+    return LEAK_MB / 2 if is_short_trial else LEAK_MB
 
 # %% ../../../nbs/core/memory/causes.ipynb #eef020d2
-def _copied_holders(facts: Facts) -> list[tuple[float, str]]:
-    found, workers = [], facts.get("num_workers", 0)
-    for held in facts.get("copies", []):
-        share, final = held["share"], held.get("final_share", held["share"])
-        if final >= 0.05 and final * held["bytes"] * workers >= _COPIES_MB * MB:
-            text = f"`{held['name']}` holds {held['count']:,} {held['kind']} objects ({format_size(held['bytes'])})"
-            if share is None:
-                text += ", which each worker copies as it reads them (this system does not show the copies)"
-            else:
-                text += (
-                    f", and a worker had copied {share:.0%} of them" if share > 0.01 else ", which workers are copying"
-                )
-            if final != share:
-                text += f": about {format_size(final * held['bytes'] * workers)} in all by the end of the epoch"
-            found.append((final * held["bytes"], text + "."))
-    return sorted(found, reverse=True)
+def final_share(held: Copies) -> float:
+    "The share of a container that each worker will have copied. What was not measured counts in full."
+    return held.get("final_share", 1 if held["share"] is None else held["share"])
+
+
+def _describe_copies(held: Copies, facts: Facts) -> str:
+    share, in_all = held["share"], format_size(final_share(held) * held["bytes"] * facts.num_workers)
+    text = f"`{held['name']}` holds {held['count']:,} {held['kind']} objects ({format_size(held['bytes'])})"
+    if facts.start_method:
+        return f"{text}, and each worker that {facts.start_method} starts is sent a whole copy: {in_all} in all."
+    if share is None:
+        text += ", which each worker copies as it reads them (this system does not show the copies)"
+    elif share > 0.01:
+        text += f", and a worker had copied {share:.0%} of them"
+    else:
+        text += ", which workers are copying"
+    return f"{text}." if final_share(held) == share else f"{text}: about {in_all} in all by the end of the epoch."
 
 
 def _copy_on_write(rows: np.ndarray, facts: Facts) -> Finding | None:
+    def copied_bytes(held: Copies) -> float:
+        return final_share(held) * held["bytes"] * facts.num_workers
+
     measured = f"Copies of inherited pages reached {format_mb(rows['copied_mb'].max())} in the workers."
-    fix = "items = SharedList(items)  # or SharedFrame(df) for a DataFrame; with a DataBlock, use safe_dataloaders"
-    if holders := _copied_holders(facts):
-        if "['" in holders[0][1].partition(" holds ")[0]:
-            fix = "df = SharedFrame(df)  # with a DataBlock: dls = safe_dataloaders(dblock, df)"
-        return Finding("copy-on-write", " ".join([*(text for _, text in holders[:3]), measured]), fix)
+    large = [held for held in facts.copies or [] if final_share(held) >= 0.05 and copied_bytes(held) >= _COPIES_MB * MB]
+    if large:
+        large.sort(key=copied_bytes, reverse=True)
+        sentences = [_describe_copies(held, facts) for held in large[:3]]
+        evidence = " ".join(sentences if facts.start_method else [*sentences, measured])
+        return Finding("copy-on-write", evidence, fixes.for_copies(facts, large[0]["name"]))
     # Workers also copy the index lists, which have their own finding.
-    indices_mb = sum(listed["bytes"] for listed in facts.get("index_lists", [])) * facts.get("num_workers", 0) / MB
+    indices_mb = sum(listed["bytes"] for listed in facts.index_lists) * facts.num_workers / MB
     if growth := worker_growth(rows, "copied_mb", _UNNAMED_COPIES_MB + indices_mb):
         evidence = f"{measured} They grew by {_describe(growth, rows)}: the workers read many Python objects."
-        return Finding("copy-on-write", evidence, fix)
+        return Finding("copy-on-write", evidence, fixes.for_copies(facts))
     return None
 
 
 def _index_list(rows: np.ndarray, facts: Facts) -> Finding | None:
-    lists = sorted((i for i in facts.get("index_lists", []) if i["bytes"] >= MB), key=lambda i: -i["bytes"])
+    lists = [listed for listed in facts.index_lists if listed["bytes"] >= MB]
     if sum(listed["bytes"] * listed["copies"] for listed in lists) < _INDEX_LISTS_MB * MB:
         return None
+    lists.sort(key=lambda listed: -listed["bytes"])
     evidence = " ".join(
         f"`{listed['name']}` lists {listed['count']:,} Python ints ({format_size(listed['bytes'])})"
         + (f", and each of {listed['copies'] - 1} workers copies them." if listed["copies"] > 1 else ".")
         for listed in lists[:3]
     )
-    fix = "dls = safe_dataloaders(dblock, rows)  # with splitter=SafeRandomSplitter(); or SafeDL(dataset, shuffle=True)"
-    if facts.get("loader") != "fastai":
-        fix = "sampler = RandomSamplerWithEpochSize(dataset, len(dataset))  # and keep subsets in numpy arrays"
-    return Finding("index-list", evidence, fix)
+    return Finding("index-list", evidence, fixes.for_index_lists(facts, [listed["name"] for listed in lists]))
 
 # %% ../../../nbs/core/memory/causes.ipynb #7b319805
 def _shared_memory(rows: np.ndarray, facts: Facts) -> Finding | None:
-    size, count, free = facts.get("batch_bytes", 0), facts.get("batches_in_flight", 0), facts.get("shm_free")
-    error = facts.get("error", "").lower()
+    size, count, free = facts.batch_bytes or 0, facts.batches_in_flight or 0, facts.shm_free
+    error = (facts.error or "").lower()
     if free is not None and size * count > free:
         evidence = f"{count} batches of {format_size(size)} can be in flight, {format_size(size * count)} in all, "
         evidence += f"and /dev/shm has {format_size(free)} free."
     elif any(sign in error for sign in ("bus error", "shared memory", "unable to write to file </torch_")):
-        evidence = f"torch could not hand a batch over through /dev/shm: {facts['error']}"
+        evidence = f"torch could not hand a batch over through /dev/shm: {facts.error}"
     else:
         return None
-    fix = "dl = SafeDL(dataset, bs=bs, num_workers=n)  # needs no /dev/shm; or enlarge it: docker run --shm-size=8g"
-    return Finding("shared-memory", evidence, fix)
+    return Finding("shared-memory", evidence, fixes.for_shared_memory(facts))
 
 
 def _descriptors(rows: np.ndarray, facts: Facts) -> Finding | None:
-    limit, most = facts.get("rlimits", {}).get("NOFILE"), rows["open_files"].max()
+    limit, most = facts.rlimits.get("NOFILE"), rows["open_files"].max()
     if not limit:
         return None
     evidence = f"One process had {most:,} files open, and the limit is {limit:,}."
@@ -170,22 +168,21 @@ def _descriptors(rows: np.ndarray, facts: Facts) -> Finding | None:
     left = (limit - most) / growth.rate if growth else np.inf
     if growth and clock(rows) == "seconds":
         evidence += f" At {growth.rate:.1f} more a second it is reached in {format_duration(max(0, left))}."
-    elif growth and left <= 10 * max(facts.get("batches") or np.inf, growth.span):  # The real run may well be longer
+    elif growth and left <= 10 * max(facts.batches or np.inf, growth.span):  # The real run may well be longer
         evidence += f" At {growth.rate:.2f} more a batch it is reached in {max(0, left):,.0f} batches."
-    elif most < 0.9 * limit and "too many open files" not in facts.get("error", "").lower():
+    elif most < 0.9 * limit and "too many open files" not in (facts.error or "").lower():
         return None
-    fix = "with open(path) as file: ...  # close what a transform opens, and .clone() any tensor kept from a worker"
-    return Finding("descriptors", evidence, fix)
+    return Finding("descriptors", evidence, fixes.FOR_DESCRIPTORS)
 
 
 def _oversubscribed(rows: np.ndarray, facts: Facts) -> Finding | None:
-    workers, cpus = facts.get("num_workers", 0), facts.get("cpus", 1)
+    workers, cpus = facts.num_workers, facts.cpus or 1
     if workers <= cpus:
         return None
     evidence = f"{workers} workers share {cpus} usable cores. Each costs RAM, and more only help if they wait for I/O."
     return Finding("oversubscribed", evidence, f"num_workers={cpus}")
 
-
+# %% ../../../nbs/core/memory/causes.ipynb #4e7d0adb
 def find_causes(rows: np.ndarray, facts: Facts) -> list[Finding]:
     "The findings, with those that end a run first."
     rules = (_main_leak, _worker_leak, _copy_on_write, _shared_memory, _descriptors, _index_list, _oversubscribed)
@@ -197,12 +194,18 @@ def summarise(rows: np.ndarray, facts: Facts) -> list[str]:
     last, peak = rows[-1], rows[rows["total_mb"].argmax()]
     lines = [
         f"RAM: {format_mb(last['total_mb'])} at the last sample, {last['total_mb'] / max(last['limit_mb'], 1e-6):.0%} "
-        f"of the limit of {format_mb(last['limit_mb'])} set by {facts.get('limit_source', 'an unknown source')}.",
+        f"of the limit of {format_mb(last['limit_mb'])} set by {facts.limit_source or 'an unknown source'}.",
         f"Peak: {format_mb(peak['total_mb'])}, with {format_mb(peak['main_mb'])} in the main process and "
         f"{format_mb(peak['workers_mb'])} in workers; {format_mb(peak['shared_mb'])} of it was shared memory.",
         f"Not counted: {format_mb(rows['mapped_mb'].max())} of mapped files, which the kernel can drop.",
     ]
-    if facts.get("has_recorder"):
+    if facts.page_tables:
+        lines.append(f"Page tables took up to {format_size(facts.page_tables)} more, which counts towards the limit.")
+    if facts.replacements:
+        lines.append(f"Times that the guard replaced bloated workers: {facts.replacements:,}.")
+    if facts.workers_left:
+        lines.append(f"The guard lowered the number of workers to {facts.workers_left}.")
+    if facts.has_recorder:
         batches = last["train_step"] - rows["train_step"][rows["fit"] == last["fit"]][0]
         lines.append(f"fastai's Recorder holds about {format_size(batches * RECORDER_BYTES)}, which is expected.")
     if (idle := last["free_heap_mb"] - rows["free_heap_mb"][0]) > max(100, 0.15 * last["main_mb"]):
@@ -216,11 +219,11 @@ def summarise(rows: np.ndarray, facts: Facts) -> list[str]:
 
 
 def describe_system(rows: np.ndarray, facts: Facts) -> list[str]:
-    limits = facts.get("rlimits", {})
+    limits = facts.rlimits
     sizes = [f"RLIMIT_{name} {format_size(limits[name])}" for name in ("AS", "DATA") if name in limits]
     return [
         f"Open files: at most {rows['open_files'].max():,}"
         + (f" of {limits['NOFILE']:,} (RLIMIT_NOFILE)." if "NOFILE" in limits else "."),
         *([f"Each process also has a limit on the memory it may reserve: {', '.join(sizes)}."] if sizes else []),
-        f"RAM is {facts.get('measure', 'measured in an unknown way')}.",
+        f"RAM is {facts.measure or 'measured in an unknown way'}.",
     ]

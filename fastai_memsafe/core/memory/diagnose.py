@@ -14,20 +14,23 @@ import os
 import shutil
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from . import fixes
 from fastai_memsafe.core.memory.causes import (
-    Facts,
     describe_system,
+    final_share,
     find_causes,
     format_mb,
     least_growth,
     main_growth,
     worker_growth,
 )
-from .loader_facts import LoaderFacts, describe, own_attributes, unwrap, worker_settings
+from .facts import Copies, Facts
+from .loader_facts import LoaderFacts, own_attributes, unwrap, worker_settings
 from .report import Finding, Report, format_duration
 from .trial import Trial, try_loader
 from ..system.arguments import GB, MB, format_size, positive_number
@@ -56,38 +59,43 @@ def shm_free() -> int | None:
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 # %% ../../../nbs/core/memory/diagnose.ipynb #413e5f50
-def _projected_copies(trial: Trial, inspected: LoaderFacts) -> list[dict[str, Any]]:
-    readings = [reading for reading in trial.copies if reading["copies"]]
+def _projected_copies(trial: Trial, inspected: LoaderFacts) -> list[Copies]:
+    readings = [reading for reading in trial.copies if reading.copies]
+    if inspected.facts.start_method or not (readings or os.path.exists("/proc/self/pagemap")):
+        return inspected.whole_copies()
     if not readings:
-        cannot_see = inspected.workers and not os.path.exists("/proc/self/pagemap")
-        return [describe(holder, None) | {"final_share": 1} for holder in inspected.holders if cannot_see]
+        return []
     last = readings[-1]
-    early = min(readings[:-1] or readings, key=lambda reading: abs(reading["step"] - last["step"] / 5))
-    early_shares = {held["name"]: held["share"] for held in early["copies"]}
+    early = min(readings[:-1] or readings, key=lambda reading: abs(reading.step - last.step / 5))
+    early_shares = {held["name"]: held["share"] or 0 for held in early.copies}
     samples = {holder.name: len(holder.pages) for holder in inspected.holders}
-    copies = []
-    for held in last["copies"]:
-        held["share"] = share = max(c["share"] for r in readings for c in r["copies"] if c["name"] == held["name"])
-        before, final = early_shares.get(held["name"], share), share
-        if share < 1 and (share - before) * samples[held["name"]] >= 5 and last["step"] > early["step"]:
-            left = (inspected.batches or math.inf) - last["step"]
-            final = 1 - (1 - share) * ((1 - share) / (1 - before)) ** (left / (last["step"] - early["step"]))
-        copies.append(held | {"final_share": share if math.isclose(final, share) else final})
-    return copies
+    for held in last.copies:
+        name = held["name"]
+        share = final = max(
+            seen["share"] or 0 for reading in readings for seen in reading.copies if seen["name"] == name
+        )
+        before = early_shares.get(name, share)
+        if share < 1 and (share - before) * samples[name] >= 5 and last.step > early.step:
+            left = (inspected.batches or math.inf) - last.step
+            final = 1 - (1 - share) * ((1 - share) / (1 - before)) ** (left / (last.step - early.step))
+        held["share"] = share
+        held["final_share"] = share if math.isclose(final, share) else final
+    return last.copies
 
 
-def _projected_mb(rows: np.ndarray, facts: Facts) -> float:
-    "What the loader will have added to RAM at the end of the epoch."
-    left, least = facts["batches"] - rows["step"][-1], least_growth(rows, facts)
+def _projected_mb(rows: np.ndarray, facts: Facts, batches: int, ram: float) -> float:
+    "What the loader will have added to `ram` at the end of the epoch."
+    left, least = batches - rows["step"][-1], least_growth(rows, facts)
     growths = [main_growth(rows, facts, least), worker_growth(rows, "allocated_mb", least)]
-    copying = sum((c["final_share"] - (c["share"] or 0)) * c["bytes"] for c in facts["copies"]) * facts["num_workers"]
-    if not facts["copies"] and (unnamed := worker_growth(rows, "copied_mb", 2 * least)):
-        copying = min(unnamed.rate * left * MB, facts["ram"] * facts["num_workers"])
+    copying = sum((final_share(held) - (held["share"] or 0)) * held["bytes"] for held in facts.copies or [])
+    copying *= facts.num_workers
+    if not facts.copies and (unnamed := worker_growth(rows, "copied_mb", 2 * least)):
+        copying = min(unnamed.rate * left * MB, ram * facts.num_workers)
     # Each of fastai's workers walks the whole list of indices in the course of the epoch.
-    copying += sum(i["bytes"] * (i["copies"] - 1) for i in facts["index_lists"]) * 0.8 * left / facts["batches"]
+    copying += sum(listed["bytes"] * (listed["copies"] - 1) for listed in facts.index_lists) * 0.8 * left / batches
     return rows["total_mb"].max() + copying / MB + sum(growth.rate * left for growth in growths if growth)
 
-
+# %% ../../../nbs/core/memory/diagnose.ipynb #3cf589f1
 _ENDINGS = {
     "epoch": "a whole epoch",
     "time": "until the time was up",
@@ -97,47 +105,98 @@ _ENDINGS = {
 }
 
 
-def _describe_trial(name: str, rows: np.ndarray, facts: Facts, limit: MemoryLimit) -> list[str]:
-    last, ending = rows[-1], _ENDINGS[facts["ending"]].format(**facts)
+def _describe_trial(name: str, trial: Trial, ram: float, limit: MemoryLimit) -> list[str]:
+    rows, facts = trial.history.rows, trial.facts
+    if facts.ending == "unforked":
+        return [f"{name}: inspected but not run, since this system cannot fork. Use RAMMonitor for leaks."]
+    last, ending = rows[-1], _ENDINGS[str(facts.ending)].format(error=facts.error)
     lines = [
         f"{name}: loaded {last['step']:,} batches in {format_duration(last['seconds'])} with "
-        f"{facts['num_workers']} workers, {ending}. It added {format_mb(max(0, rows['total_mb'].max()))}."
+        f"{facts.num_workers} workers, {ending}. It added {format_mb(max(0, rows['total_mb'].max()))}."
     ]
-    if facts["batches"] and (last["step"] >= 12 or facts["ending"] == "epoch"):
-        final = facts["ram"] + max(0, _projected_mb(rows, facts)) * MB
+    if facts.batches and (last["step"] >= 12 or facts.ending == "epoch"):
+        final = ram + max(0, _projected_mb(rows, facts, facts.batches, ram)) * MB
         verdict = "over the limit" if final > limit.bytes else f"{final / limit.bytes:.0%} of the limit"
         lines.append(f"{name}: RAM is projected to be {format_size(final)} at the end of the epoch, {verdict}.")
     elif last["step"] < 12:
         lines.append(f"{name}: too few batches to see a trend. Give it longer, as in diagnose(dls, seconds=60).")
     else:
         lines.append(f"{name}: it has no length, so there is no end of the epoch to project to.")
+    if facts.start_method:
+        lines.append(
+            f"{name}: the trial forked its workers. Started by {facts.start_method}, each also takes RAM for its own "
+            "imports and its copy of the dataset's arrays. SafeDL's workers are always forked."
+        )
     return lines
 
 
-def _examine(name: str, loader: Any, deadline: float, ram: float, limit: MemoryLimit) -> tuple[np.ndarray, Facts]:
+def _examine(name: str, loader: Any, deadline: float, free: float) -> Trial:
     inspected = LoaderFacts(name, loader, samples=20_000, budget=20_000)
-    facts = {**inspected.facts, "is_trial": True, "batches": inspected.batches, "ram": ram, "rlimits": rlimits()}
-    if inspected.workers and facts["loader"] != "SafeDL":
-        prefetched = (getattr(worker_settings(loader), "prefetch_factor", None) or 2) * inspected.workers
-        facts.update(shm_free=shm_free(), batches_in_flight=min(prefetched + 1, inspected.batches or math.inf))
-    room = min(2 * GB, max(0, limit.bytes - ram) / 2)
+    facts, room = inspected.facts, min(2 * GB, free / 2)
+    facts.batches, facts.rlimits = inspected.batches, rlimits()
+    if inspected.workers and facts.loader != "SafeDL":
+        in_flight = (getattr(worker_settings(loader), "prefetch_factor", None) or 2) * inspected.workers + 1
+        facts.shm_free, facts.batches_in_flight = shm_free(), min(in_flight, inspected.batches or in_flight)
     if hasattr(os, "fork"):
         trial = try_loader(loader, inspected, max(0.1, deadline - time.monotonic()), room)
     else:
-        trial = Trial(facts={"ending": "unforked"})
+        facts.ending = "unforked"
+        trial = Trial(facts)
         trial.history.append({})
-    if trial.facts["ending"] == "error" and "shm_free" in facts and "batch_bytes" not in trial.facts:
+    if trial.facts.ending == "error" and facts.shm_free is not None and trial.facts.batch_bytes is None:
         # Perhaps not even one batch fitted in /dev/shm.
         alone = try_loader(loader, inspected, max(1, deadline - time.monotonic()), room, one_batch_alone=True)
-        facts["batch_bytes"] = alone.facts.get("batch_bytes", 0)
-    return trial.history.rows, facts | trial.facts | {"copies": _projected_copies(trial, inspected)}
+        trial.facts.batch_bytes = alone.facts.batch_bytes
+    trial.facts.copies = _projected_copies(trial, inspected)
+    trial.history.rows["limit_mb"] = free / MB  # The other columns also count from where the trial began
+    return trial
+
+# %% ../../../nbs/core/memory/diagnose.ipynb #df16ebb5
+_FAR_LONGER = 5  # A row takes about a third as long without the backward pass
 
 
+def _epoch_seconds(trial: Trial) -> float | None:
+    "How long a whole epoch takes to load, once the workers have started."
+    rows = trial.history.rows[trial.history.rows["step"] > 0]
+    if len(rows) < 2 or not trial.facts.batches:
+        return None
+    return float(np.ptp(rows["seconds"]) / np.ptp(rows["step"]) * trial.facts.batches)
+
+
+def _epoch_rows(loader: Any, trial: Trial) -> int:
+    attributes = own_attributes(loader)
+    return (trial.facts.batches or 0) * (attributes.get("bs") or attributes.get("batch_size") or 1)
+
+
+def _long_validation(loaders: list[Any], trials: list[Trial]) -> Finding | None:
+    "Both lists start with training and validation."
+    train_rows, valid_rows = map(_epoch_rows, loaders[:2], trials[:2])
+    train_seconds, valid_seconds = map(_epoch_seconds, trials[:2])
+    if not train_rows or not valid_rows:
+        return None
+    evidence = f"Each epoch trains on about {train_rows:,} rows, and then validates on about {valid_rows:,}."
+    times_longer = valid_rows / train_rows
+    if train_seconds and valid_seconds and valid_seconds > 2:  # Shorter times are mostly noise
+        evidence += f" Loading them takes {format_duration(train_seconds)} and {format_duration(valid_seconds)}."
+        times_longer = max(times_longer, valid_seconds / train_seconds)
+    if times_longer < _FAR_LONGER:
+        return None
+    all_rows = train_rows + valid_rows
+    with suppress(TypeError):  # A stream has no length
+        all_rows = len(loaders[0].dataset) + len(loaders[1].dataset)
+    return Finding("long-validation", evidence, fixes.for_long_validation(valid_rows / times_longer / all_rows))
+
+# %% ../../../nbs/core/memory/diagnose.ipynb #7ce44884
 def diagnose(
     dl_or_dls: Any,  # A fastai or torch loader, or `DataLoaders`
     seconds: float = 10,  # The longest that all the loaders together are run for
 ) -> Report:
-    "Try a loader without changing it, project its RAM to the end of the epoch, and name what makes it grow."
+    """Try a loader without changing it, project its RAM to the end of the epoch, and name what makes it grow.
+
+    Each loader runs in a forked child for at most one epoch, so its shuffle, its caches and the random generators are
+    untouched. Each of the report's `findings` has a `cause`, the measured `evidence` and a line of code as its `fix`.
+    A loader that fails raises `RuntimeError` with its traceback.
+    """
     deadline = time.monotonic() + positive_number(seconds, "seconds")
     loaders, probe = _named_loaders(dl_or_dls), probe_for(os.getpid())
     if probe.read().unseen:
@@ -146,20 +205,21 @@ def diagnose(
     limit = memory_limit(ram=int(ram))
     summary = [f"RAM now: {format_size(ram)}. The limit is {format_size(limit.bytes)}, set by {limit.source}."]
     findings: dict[str, Finding] = {}
-    all_rows = []
+    trials = []
     for number, (name, loader) in enumerate(loaders.items(), 1):
         share = 1 if number == len(loaders) else 0.7  # Most of the time goes to the training loader
         now = time.monotonic()
-        rows, facts = _examine(name, loader, now + share * (deadline - now), ram, limit)
-        found = find_causes(rows, facts)
-        if facts["ending"] == "error" and not {"shared-memory", "descriptors"} & {finding.cause for finding in found}:
-            raise RuntimeError(f"{name} failed when diagnose ran it: {facts.get('traceback', facts['error'])}")
-        if facts["ending"] == "unforked":
-            summary.append(f"{name}: inspected but not run, since this system cannot fork. Use RAMMonitor for leaks.")
-        else:
-            summary += _describe_trial(name, rows, facts, limit)
-        all_rows.append(rows)
+        trial = _examine(name, loader, now + share * (deadline - now), free=max(0, limit.bytes - ram))
+        found = find_causes(trial.history.rows, trial.facts)
+        is_explained = any(finding.cause in ("shared-memory", "descriptors") for finding in found)
+        if trial.facts.ending == "error" and not is_explained:
+            raise RuntimeError(f"{name} failed when diagnose ran it: {trial.facts.traceback or trial.facts.error}")
+        summary += _describe_trial(name, trial, ram, limit)
+        trials.append(trial)
         for finding in found:
             findings.setdefault(finding.cause, finding)
-    summary += describe_system(np.concatenate(all_rows), {"rlimits": rlimits(), "measure": probe.label})
+    if len(trials) > 1 and (too_long := _long_validation(list(loaders.values()), trials)):
+        findings[too_long.cause] = too_long
+    all_rows = np.concatenate([trial.history.rows for trial in trials])
+    summary += describe_system(all_rows, Facts(rlimits=rlimits(), measure=probe.label))
     return Report("Loader diagnosis", summary, list(findings.values()))

@@ -18,7 +18,8 @@ from typing import IO
 
 import numpy as np
 
-from .causes import LEAK_MB, Facts, clock, main_growth
+from .causes import LEAK_MB, clock, main_growth
+from .facts import Facts
 from .history import steady_growth, stepwise_growth, worker_lives
 from .report import Report
 from ..system.arguments import GB, MB
@@ -26,7 +27,11 @@ from ..system.files import atomic_file
 
 # %% ../../../nbs/core/memory/forecast.ipynb #dc00ee5b
 class RAMLimitError(RuntimeError):
-    "Training was stopped because RAM came too close to its limit. `report` says why it grew."
+    """Training was stopped because RAM came too close to its limit.
+
+    `RAMTrackerCallback` raises it after saving, and so does a `Checkpointer` with a `RAMMonitor`; `RAMMonitor.step`
+    only raises. The message includes `report`, whose findings say why RAM grew.
+    """
 
     report: Report
 

@@ -29,7 +29,7 @@ _CAPACITY, _RECENT = 2048, 512
 
 
 def reading_columns(reading: Reading) -> dict[str, float]:
-    sizes = ("main", "workers", "total", "shared", "mapped", "allocated", "copied", "free_heap")
+    sizes = ("main", "workers", "total", "shared", "mapped", "allocated", "copied", "free_heap", "page_tables")
     counts = {"children": reading.children, "open_files": reading.open_files}
     return {f"{name}_mb": getattr(reading, name) / MB for name in sizes} | counts
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['walk', 'Holder', 'object_holders', 'user_variables', 'Keepers']
 
 # %% ../../../nbs/core/memory/holders.ipynb #ebe8a361
+import dis
 import gc
 import inspect
 import mmap
@@ -21,11 +22,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from .facts import Keeper
 from ..system.arguments import MB, format_size
 
 # %% ../../../nbs/core/memory/holders.ipynb #76e341e2
@@ -52,11 +54,10 @@ def _length(thing: Any) -> int | None:
     kind = type(thing)
     if issubclass(kind, np.ndarray):
         return thing.size if thing.dtype == object else None
-    return (
-        next(base.__len__(thing) for base in _CONTAINERS if issubclass(kind, base))
-        if issubclass(kind, _CONTAINERS)
-        else None
-    )  # type: ignore[arg-type]
+    for base in _CONTAINERS:
+        if issubclass(kind, base):
+            return base.__len__(thing)  # type: ignore[arg-type]
+    return None
 
 
 def _objects_of(column: Any) -> Any:
@@ -88,7 +89,7 @@ def _members(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
         if not _is_library(thing.__module__):
             yield from ((f"{thing.__name__}.{key}", value) for key, value in vars(thing).items())
     elif kind is not ModuleType and not _is_a(thing, "torch", "Tensor"):
-        yield name, kind
+        yield f"type({name})", kind
         is_wrapper = _is_a(thing, "fastcore.foundation", "L")
         for key, value in list(object.__getattribute__(thing, "__dict__").items()):
             yield name if is_wrapper else f"{name}.{key}", value
@@ -169,16 +170,33 @@ def object_holders(roots: dict[str, Any], samples: int = 1024, budget: int = 200
     return sorted(holders.values(), key=lambda holder: -holder.bytes)[:8]
 
 # %% ../../../nbs/core/memory/holders.ipynb #1d66203e
+def _calls_locals(code: CodeType) -> bool:
+    return any(
+        step.opname == "LOAD_GLOBAL" and step.argval in ("locals", "vars") for step in dis.get_instructions(code)
+    )
+
+
+def _local_variables(frame: FrameType) -> dict[str, Any]:
+    "A copy of a running function's variables, taken without a trace."
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    # Before Python 3.13 a frame has one dictionary, which `locals()` returns and each look at `f_locals` rewrites.
+    if _calls_locals(frame.f_code):
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if sys.getrefcount(snapshot) <= 3:  # The frame's, ours and the call's: nobody else has it
+        snapshot.clear()  # Or it would keep alive whatever the caller deletes
+    return variables
+
+
 def user_variables() -> dict[str, Any]:
     "The variables of the calling code, leaving out that of libraries."
     variables: dict[str, Any] = {}
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame is not None:
         if not _is_library(str(frame.f_globals.get("__name__"))):
-            own = frame.f_locals
-            variables = {**frame.f_globals, **own, **variables}
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(own) is dict:
-                own.clear()  # Before Python 3.13 the frame keeps this copy, and with it whatever the caller deletes
+            variables = {**frame.f_globals, **_local_variables(frame), **variables}
         frame = frame.f_back
     # A star import brings a thousand functions and classes, and a notebook keeps its inputs and outputs.
     code = (FunctionType, ModuleType, type)
@@ -201,6 +219,36 @@ def _bytes_of(thing: Any) -> int:
         return thing.numel() * thing.element_size() if thing.device.type == "cpu" else 0
     return thing.nbytes if isinstance(thing, np.ndarray) else sys.getsizeof(thing, 0)
 
+# %% ../../../nbs/core/memory/holders.ipynb #84a2a204
+_STEP = ("loss", "loss_grad", "pred")  # The current batch's own graph
+
+
+def _chained_graph(name: str, tensor: Any, steps: int) -> Keeper | None:
+    nodes = _graph_size(tensor)
+    if nodes < min(20_000, max(200, 4 * steps)) or name.rpartition(".")[2] in _STEP:
+        return None
+    return Keeper(name=name, kind="sum", text=f"`{name}` keeps an autograd graph of {nodes:,} nodes or more")
+
+
+def _grown_container(name: str, container: Any, added: int, owner: Any) -> tuple[float, Keeper]:
+    "About how many bytes the `added` items hold, and what they are."
+    items = _sample(container, 16)
+    parts = _parts(items)
+    size = added * sum(map(_bytes_of, parts)) / len(items)
+    tensors = [part for part in parts if _is_a(part, "torch", "Tensor")]
+    what = "tensors" if tensors else f"items of type {type(items[-1]).__name__}"
+    keeper = Keeper(name=name, kind="objects", text=f"`{name}` has gained {added:,} {what} ({format_size(size)})")
+    if hasattr(type(owner), "accumulate"):  # It starts a new list at each validation, and needs all of it
+        keeper["kind"] = "metric"
+    elif not issubclass(type(container), list):
+        keeper["kind"] = "cache"
+    elif any(tensor.grad_fn is not None for tensor in tensors):
+        keeper["kind"] = "graphs"
+        keeper["text"] += ", each with its autograd graph"
+    elif tensors:
+        keeper["kind"] = "tensors"
+    return size, keeper
+
 
 class Keepers:
     "Notes the sizes of the containers under `roots`, to say later which have grown."
@@ -209,29 +257,17 @@ class Keepers:
         self._roots, self._skip = roots, skip
         self._before = {id(thing): _length(thing) for _, thing in walk(user_variables() | roots, skip=skip)}
 
-    def grown(self, leaked: float, steps: int) -> list[dict[str, str]]:
-        "The `name`, `kind` and `text` of what may explain `leaked` bytes over `steps` batches, likeliest first."
+    def grown(self, leaked: float, steps: int) -> list[Keeper]:
+        "What may explain `leaked` bytes over `steps` batches, likeliest first."
         found = []
-        for name, thing in walk(self._roots | user_variables() | self._roots, skip=self._skip):
-            if _is_a(thing, "torch", "Tensor") and thing.grad_fn is not None:
-                if (nodes := _graph_size(thing)) >= min(20_000, max(200, 4 * steps)) and name.rpartition(".")[
-                    2
-                ] not in _STEP:
-                    text = f"`{name}` keeps an autograd graph of {nodes:,} nodes or more"
-                    found.append((0.0, {"name": name, "kind": "sum", "text": text}))
-            elif (added := (_length(thing) or 0) - (self._before.get(id(thing)) or 0)) >= 8:
-                items = _sample(thing, 16)
-                parts = _parts(items)
-                size = added * sum(map(_bytes_of, parts)) / len(items)
-                tensors = [part for part in parts if _is_a(part, "torch", "Tensor")]
-                has_graphs = any(tensor.grad_fn is not None for tensor in tensors)
-                if has_graphs or size >= 0.2 * leaked:
-                    what = "tensors" if tensors else f"items of type {type(items[-1]).__name__}"
-                    text = f"`{name}` has gained {added:,} {what} ({format_size(size)})"
-                    text += ", each with its autograd graph" if has_graphs else ""
-                    kind = "graphs" if has_graphs else "tensors" if tensors else "objects"
-                    found.append((size, {"name": name, "kind": kind, "text": text}))
+        reached = list(walk(self._roots | user_variables() | self._roots, skip=self._skip))
+        by_name = dict(reached)
+        for name, thing in reached:
+            added = (_length(thing) or 0) - (self._before.get(id(thing)) or 0)
+            if _is_a(thing, "torch", "Tensor") and (chained := _chained_graph(name, thing, steps)):
+                found.append((0.0, chained))
+            elif added >= 8:
+                size, keeper = _grown_container(name, thing, added, owner=by_name.get(name.rpartition(".")[0]))
+                if keeper["kind"] == "graphs" or size >= 0.2 * leaked:
+                    found.append((size, keeper))
         return [keeper for _, keeper in sorted(found, key=lambda pair: -pair[0])[:3]]
-
-
-_STEP = ("loss", "loss_grad", "pred")  # The current batch's own graph

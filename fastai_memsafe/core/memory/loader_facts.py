@@ -6,20 +6,24 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['own_attributes', 'unwrap', 'worker_settings', 'is_safe_dl', 'LoaderFacts', 'describe']
+__all__ = ['own_attributes', 'unwrap', 'worker_settings', 'is_safe_dl', 'is_fastai_loader', 'LoaderFacts']
 
 # %% ../../../nbs/core/memory/loader_facts.ipynb #fc742322
+import multiprocessing
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
+
+from .facts import Copies, Facts, IndexList
 from .holders import Holder, object_holders
 from ..order.place import Placed
 from ..system.limits import usable_cpus
 
 # %% ../../../nbs/core/memory/loader_facts.ipynb #78b3fa4f
 _LISTED_INT = 40  # Bytes: the object, and the list's pointer to it
-_LISTING_SAMPLERS = ("RandomSampler", "WeightedRandomSampler", "DistributedSampler")
+_LISTING_SAMPLERS = (RandomSampler, WeightedRandomSampler, DistributedSampler)
 
 
 def own_attributes(thing: Any) -> dict[str, Any]:
@@ -41,62 +45,94 @@ def is_safe_dl(loader: Any) -> bool:
     return isinstance(loader, Placed)
 
 
+def is_fastai_loader(loader: Any) -> bool:
+    return "fake_l" in own_attributes(loader)
+
+
+def _start_method(loader: Any) -> str | None:
+    "How the loader's workers start, unless by a fork."
+    if is_safe_dl(loader):
+        return None
+    context = getattr(worker_settings(loader), "multiprocessing_context", None) or multiprocessing
+    # Asking without `allow_none` would settle the method, and the user's own `set_start_method` would then fail.
+    method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return None if method == "fork" else method
+
+
+def _application(loader: Any) -> Literal["tabular", "collab", "text"] | None:
+    "Which of fastai's applications made the loader, where that has a loader class of ours."
+    attributes = own_attributes(loader)
+    dataset = attributes.get("dataset")
+    if {"cat_names", "procs"} <= own_attributes(dataset).keys():
+        return "tabular" if getattr(type(dataset), "with_cont", True) else "collab"
+    return "text" if "seq_len" in attributes or "sort_func" in attributes else None
+
+# %% ../../../nbs/core/memory/loader_facts.ipynb #5e76341d
+def _index_list(name: str, count: int, copies: int = 1) -> IndexList:
+    return IndexList(name=name, count=count, bytes=count * _LISTED_INT, copies=copies)
+
+
 def _is_index(holder: Holder) -> bool:
     return holder.kind.startswith("int") and bool(re.search("split|idx|indices|index|sampler", holder.name))
 
 
-def _shuffle_list(name: str, loader: Any, workers: int) -> dict[str, Any] | None:
-    "The list of indices that the loader will make at each epoch."
+def _fastai_shuffle(name: str, loader: Any, workers: int) -> IndexList | None:
     attributes = own_attributes(loader)
-    if "fake_l" in attributes:
-        is_stock = "get_idxs" not in attributes and type(loader).get_idxs.__module__.startswith("fastai.")
-        if is_stock and not is_safe_dl(loader) and attributes.get("indexed") and (count := attributes.get("n")):
-            return {"name": f"{name}.get_idxs()", "count": count, "bytes": count * _LISTED_INT, "copies": 1 + workers}
+    if is_safe_dl(loader) or not attributes.get("indexed") or not attributes.get("n"):
         return None
-    sampler = getattr(attributes.get("batch_sampler"), "sampler", attributes.get("sampler"))
-    kind: Any = type(sampler)
-    if kind.__name__ in _LISTING_SAMPLERS and kind.__module__.startswith("torch."):
-        count = len(sampler)  # type: ignore[arg-type]
-        if not (kind.__name__ == "RandomSampler" and getattr(sampler, "replacement", False)):
-            return {
-                "name": f"{name}.sampler ({kind.__name__})",
-                "count": count,
-                "bytes": count * _LISTED_INT,
-                "copies": 1,
-            }
-    return None
+    # An override may return anything. fastai's own for text sorts the whole list, and others show in their last result.
+    definitions = sum("get_idxs" in vars(owner) for owner in (loader, *type(loader).__mro__))
+    last_result = next((value for key, value in attributes.items() if key.endswith("__idxs")), None)
+    if definitions == 1 or "sort_func" in attributes:
+        return _index_list(f"{name}.get_idxs()", attributes["n"], 1 + workers)
+    return _index_list(f"{name}.get_idxs()", len(last_result), 1 + workers) if isinstance(last_result, list) else None
 
 
+def _torch_shuffle(name: str, loader: Any) -> IndexList | None:
+    attributes = own_attributes(loader)
+    sampler: Any = getattr(attributes.get("batch_sampler"), "sampler", attributes.get("sampler"))
+    draws_in_chunks = isinstance(sampler, RandomSampler) and sampler.replacement
+    if draws_in_chunks or not any(getattr(type(sampler), "__iter__", 0) is kind.__iter__ for kind in _LISTING_SAMPLERS):
+        return None
+    return _index_list(f"{name}.sampler ({type(sampler).__name__})", len(sampler))
+
+# %% ../../../nbs/core/memory/loader_facts.ipynb #61857fd9
 class LoaderFacts:
     "Make this before the workers fork: looking at objects afterwards would copy their pages."
 
     def __init__(self, name: str, loader: Any, samples: int = 1024, budget: int = 2000) -> None:
         loader = unwrap(loader)
         self.workers = int(getattr(worker_settings(loader), "num_workers", 0) or 0)
-        self.batches = None
+        self.batches: int | None = None
         with suppress(TypeError):  # A stream has no length
             self.batches = len(loader)
         holders = object_holders({name: loader}, samples, budget)
         self.holders = [holder for holder in holders if not _is_index(holder)]
-        lists = [
-            {"name": h.name, "count": h.count, "bytes": h.count * _LISTED_INT, "copies": 1}
-            for h in holders
-            if _is_index(h) and "_DataLoader__idxs" not in h.name
-        ]
-        shuffle = _shuffle_list(name, loader, self.workers)
+        self.facts = Facts(loader="torch", num_workers=self.workers, cpus=usable_cpus())
+        self.facts.start_method = _start_method(loader) if self.workers else None
+        if is_fastai_loader(loader):
+            self.facts.loader = "SafeDL" if is_safe_dl(loader) else "fastai"
+            self.facts.application = _application(loader)
+            shuffle = _fastai_shuffle(name, loader, self.workers)
+        else:
+            shuffle = _torch_shuffle(name, loader)
+        kept = [_index_list(h.name, h.count) for h in holders if _is_index(h) and not h.name.endswith("__idxs")]
+        self.facts.index_lists = [shuffle, *kept] if shuffle else kept
         self.expects_copies = bool(holders or (shuffle and shuffle["copies"] > 1 and shuffle["count"] > 100_000))
-        self.facts = {
-            "loader": "SafeDL" if is_safe_dl(loader) else "fastai" if "fake_l" in own_attributes(loader) else "torch",
-            "num_workers": self.workers,
-            "cpus": usable_cpus(),
-            "index_lists": [shuffle, *lists] if shuffle else lists,
-        }
 
-    def copies(self, workers: list[int]) -> list[dict[str, Any]]:
+    def copies(self, workers: list[int]) -> list[Copies]:
         "How much of each holder these forked `workers` have copied, judging by the newest."
-        shares = [(holder, holder.copied_share(max(workers))) for holder in self.holders if workers and self.workers]
-        return [describe(holder, share) for holder, share in shares if share is not None]
+        if self.facts.start_method:
+            return self.whole_copies()
+        if not workers or not self.workers:
+            return []
+        shares = [(holder, holder.copied_share(max(workers))) for holder in self.holders]
+        return [_describe(holder, share) for holder, share in shares if share is not None]
+
+    def whole_copies(self) -> list[Copies]:
+        "For workers that are sent a pickle of the dataset, or whose copies cannot be measured."
+        return [_describe(holder, None) for holder in self.holders if self.workers]
 
 
-def describe(holder: Holder, share: float | None) -> dict[str, Any]:
-    return {"name": holder.name, "count": holder.count, "kind": holder.kind, "bytes": int(holder.bytes), "share": share}
+def _describe(holder: Holder, share: float | None) -> Copies:
+    return Copies(name=holder.name, count=holder.count, kind=holder.kind, bytes=int(holder.bytes), share=share)

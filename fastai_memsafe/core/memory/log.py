@@ -14,14 +14,14 @@ import json
 import math
 import os
 import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from .facts import Facts
 from .history import COLUMNS, History
+from ..system.messages import warn
 
 # %% ../../../nbs/core/memory/log.ipynb #023e5b03
 LOG_VERSION = 1
@@ -51,7 +51,7 @@ class LogWriter:
             self._owed = "" if self._file.read(1) == b"\n" else "\n"
         self._has_warned = False
 
-    def write(self, event: str, sample: dict[str, float], facts: dict[str, Any] | None = None) -> None:
+    def write(self, event: str, sample: dict[str, float], facts: Mapping[str, object] | None = None) -> None:
         numbers = [f"{round(sample.get(name, 0), 3 if name == 'seconds' else 2)}" for name in COLUMNS]
         quoted = '"' + json.dumps(facts).replace('"', '""') + '"' if facts else ""
         line = (self._owed + ",".join([str(LOG_VERSION), self._run, *numbers, quoted, event]) + "\n").encode()
@@ -60,7 +60,7 @@ class LogWriter:
         except OSError as error:  # A full disk must not end the training
             if not self._has_warned:
                 self._has_warned = True
-                warnings.warn(f"Lines are missing from the RAM log {self.path}: {error.strerror}.", stacklevel=2)
+                warn(f"Lines are missing from the RAM log {self.path}: {error.strerror}. Free some space on its disk.")
         else:
             self._owed = "" if written == len(line) else self._owed[written:] or "\n"
 
@@ -74,8 +74,8 @@ class LoggedRun:
     number: int
     runs: int
     history: History = field(default_factory=History)
-    facts: dict[str, Any] = field(default_factory=dict)  # Later lines overrule earlier ones
-    next_facts: dict[str, Any] = field(default_factory=dict)  # What the following run found when it started
+    facts: Facts = field(default_factory=Facts)  # Later lines overrule earlier ones
+    next_facts: Facts = field(default_factory=Facts)  # What the following run found when it started
     damaged_lines: int = 0
 
 
@@ -112,12 +112,12 @@ def read_run(path: Path, run: int) -> LoggedRun:
         current = fields[1] if fields else current
         try:
             if fields and current == next_id and fields[-1] == "start":
-                logged.next_facts = dict(json.loads(fields[-2] or "{}"))
+                logged.next_facts.learn(dict(json.loads(fields[-2] or "{}")))
             elif current == ids[run]:
                 numbers = [float(number) for number in fields[2:-2]] if fields else [math.nan]
                 if not fields or not all(map(math.isfinite, numbers)):
                     raise ValueError
-                logged.facts.update(json.loads(fields[-2] or "{}"))
+                logged.facts.learn(dict(json.loads(fields[-2] or "{}")))
                 logged.history.append(dict(zip(COLUMNS, numbers, strict=True)))
         except (ValueError, TypeError, OverflowError):
             logged.damaged_lines += 1

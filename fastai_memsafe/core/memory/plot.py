@@ -10,12 +10,15 @@ __all__ = ['plot_ram']
 
 # %% ../../../nbs/core/memory/plot.ipynb #da2b1580
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 # %% ../../../nbs/core/memory/plot.ipynb #d1c50140
-def _mark_epochs(ax: Any, rows: np.ndarray, times: np.ndarray) -> None:
+def _mark_epochs(ax: Axes, rows: np.ndarray, times: np.ndarray) -> None:
     changes = (np.diff(rows["epoch"]) != 0) | (np.diff(rows["fit"]) != 0)
     starts = np.concatenate([[0], np.flatnonzero(changes) + 1])
     starts = starts[:: math.ceil(len(starts) / 15)]
@@ -26,7 +29,7 @@ def _mark_epochs(ax: Any, rows: np.ndarray, times: np.ndarray) -> None:
     top.set_xlabel("epoch")
 
 
-def plot_ram(rows: np.ndarray, limit_source: str, ax: Any = None) -> Any:
+def plot_ram(rows: np.ndarray, limit_source: str, ax: Axes | None = None) -> Axes:
     "Draw the rows of a `History`, and return the matplotlib axes."
     if ax is None:
         import matplotlib.pyplot as plt  # Slow to import, and it picks a display

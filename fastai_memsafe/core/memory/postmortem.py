@@ -15,12 +15,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from .causes import LEAK_MB, Facts, find_causes, format_mb, summarise
+from .causes import LEAK_MB, find_causes, format_mb, summarise
+from .facts import Facts
 from .history import Growth, steady_growth, worker_lives
 from .log import LoggedRun, read_run
 from .report import Report, format_duration
 from .sampling import boot_id, counter_id
-from ..system.arguments import whole_number
+from ..system.arguments import MB, whole_number
 from ..system.limits import read_oom_counter
 
 # %% ../../../nbs/core/memory/postmortem.ipynb #fff83298
@@ -29,7 +30,7 @@ _FAILED_ALLOCATION = ("memoryerror", "cannot allocate memory", "can't allocate m
 
 
 def _is_running(facts: Facts) -> bool:
-    pid, created, boot = facts.get("process", (0, 0, None))
+    pid, created, boot = facts.process or (0, 0, None)
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         return boot == boot_id() and abs(process.create_time() - created) < 1 and process.status() != "zombie"
@@ -38,18 +39,18 @@ def _is_running(facts: Facts) -> bool:
 
 def _oom_kills(run: LoggedRun) -> int | None:
     "The kills counted during the run or, if it could not write its end, up to the next run or until now."
-    facts, counter = run.facts, run.facts.get("oom_counter")
-    if not counter or facts.get("oom_kills_before") is None:
+    facts, counter, before = run.facts, run.facts.oom_counter, run.facts.oom_kills_before
+    if not counter or before is None:
         return None
-    counted = (facts.get("oom_kills") or 0) - facts["oom_kills_before"]
-    if "outcome" in facts:
-        return max(0, counted)
+    counted = max(0, (facts.oom_kills or 0) - before)
+    if facts.outcome:
+        return counted
     later = None
-    if run.next_facts.get("oom_counter") == counter:
-        later = run.next_facts.get("oom_kills_before")
+    if run.next_facts.oom_counter == counter:
+        later = run.next_facts.oom_kills_before
     elif counter_id(Path(counter[0])) == counter:
         later = read_oom_counter(Path(counter[0]))
-    return (max(0, counted) or None) if later is None else max(0, later - facts["oom_kills_before"])
+    return (counted or None) if later is None else max(0, later - before)
 
 
 def _trend(rows: np.ndarray) -> Growth | None:
@@ -69,31 +70,48 @@ def _position(rows: np.ndarray) -> str:
     usual = (last["seconds"] - rows["seconds"][0] - waited) / max(1, last["step"] - rows["step"][0])
     return text + (f" No batch had finished for {format_duration(waited)}." if waited > max(2, 20 * usual) else "")
 
+# %% ../../../nbs/core/memory/postmortem.ipynb #a9e51a37
+def _stopped_by(rows: np.ndarray, facts: Facts) -> str | None:
+    "The signal or the setting that stopped the run. A handler of the user's may have let it go on after a signal."
+    if facts.outcome == "stopped":
+        return facts.reason
+    if facts.stop and facts.stop[1] >= rows["step"][-1] and (facts.outcome or not _is_running(facts)):
+        return facts.stop[0]
+    return None
+
+
+def _verdict_on_error(rows: np.ndarray, facts: Facts, is_short_of_ram: bool) -> tuple[str, bool]:
+    error = facts.error or "an error"
+    text, lower = f"The run ended with {error.rstrip('.')}.", error.lower()
+    if "cuda" in lower and "out of memory" in lower:
+        return f"{text} GPU memory ran out; RAM was not the cause. Try a smaller batch size.", False
+    if any(sign in lower for sign in _FAILED_ALLOCATION):
+        return f"{text} An allocation failed, so it ran out of memory.", True
+    if ("killed" in lower or "exited unexpectedly" in lower) and is_short_of_ram:
+        return f"{text} A worker was most likely killed for running out of memory.", True
+    if any(finding.cause == "shared-memory" for finding in find_causes(rows, facts)):
+        return f"{text} /dev/shm was full; the RAM limit was not the cause.", False
+    return f"{text} Memory was not the cause.", False
+
 
 def _verdict(rows: np.ndarray, facts: Facts, kills: int | None, trend: Growth | None) -> tuple[str, bool]:
     "How the run ended, and whether for lack of RAM."
     # After a worker is killed, the last samples no longer show its memory.
     final = rows[rows["seconds"] >= rows["seconds"][-1] - 2]
     coming = 2 * trend.rate if trend else 0
-    was_close = (final["total_mb"] >= _CLOSE * final["limit_mb"]).any()
-    error = facts.get("error", "")
-    if "guard" in facts:
-        return f"The guard ended the run: {facts['guard']}", True
-    if facts.get("outcome") == "finished":
+    was_close = (final["total_mb"] + (facts.page_tables or 0) / MB >= _CLOSE * final["limit_mb"]).any()
+    went_on = facts.stop is not None and facts.stop[1] < rows["step"][-1]
+    if facts.guard and not went_on:
+        return f"The guard ended the run: {facts.guard}", True
+    if reason := _stopped_by(rows, facts):
+        return (
+            f"The run was stopped early by {reason}. Memory did not end it. To go on, run it with resume=True.",
+            False,
+        )
+    if facts.outcome == "finished":
         return "The run finished normally. Memory did not end it.", False
-    if facts.get("outcome") == "stopped":
-        return f"The run was stopped early by {facts['reason']}, and can be resumed. Memory did not end it.", False
-    if facts.get("outcome") == "error":
-        text, lower = f"The run ended with {error.rstrip('.')}.", error.lower()
-        if "cuda" in lower and "out of memory" in lower:
-            return f"{text} GPU memory ran out; RAM was not the cause. Try a smaller batch size.", False
-        if any(sign in lower for sign in _FAILED_ALLOCATION):
-            return f"{text} An allocation failed, so it ran out of memory.", True
-        if ("killed" in lower or "exited unexpectedly" in lower) and (kills or was_close):
-            return f"{text} A worker was most likely killed for running out of memory.", True
-        if any(finding.cause == "shared-memory" for finding in find_causes(rows, facts)):
-            return f"{text} /dev/shm was full; the RAM limit was not the cause.", False
-        return f"{text} Memory was not the cause.", False
+    if facts.outcome == "error":
+        return _verdict_on_error(rows, facts, is_short_of_ram=bool(kills or was_close))
     if _is_running(facts):
         return "The run is still going.", False
     text = "The run was killed, or crashed, before it could write its end."
@@ -106,12 +124,17 @@ def _verdict(rows: np.ndarray, facts: Facts, kills: int | None, trend: Growth | 
     doubt = "" if kills == 0 else ", unless one allocation took all the rest at once"
     return f"{text} Memory was not the cause{doubt}: RAM was well below the limit. {advice}", False
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #d0cbb5d4
 def postmortem(
     log_path: str | Path,  # The `fname` of a `RAMTrackerCallback` or `RAMMonitor`
     run: int = -1,  # Which of the log's runs, counted as in a list
 ) -> Report:
-    "Say how a run ended, and whether memory was the cause."
+    """Say how a run ended, and whether memory was the cause.
+
+    It needs only the run's RAM log, so it works in a new process after a bare "Killed". The report says whether the
+    run finished, failed, was stopped by the guard, a named signal or the clock, was killed or is still going. It
+    adds the last batch that was seen, RAM against the limit, the trend, and `findings` with a fix for each.
+    """
     path = Path(log_path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"There is no RAM log at {path}. RAMTrackerCallback writes to learn.path / 'ram.csv'.")
@@ -135,4 +158,4 @@ def postmortem(
     if logged.damaged_lines:
         summary.append(f"Torn or damaged lines left out: {logged.damaged_lines}.")
     title = f"Postmortem of run {logged.number} (of 0 to {logged.runs - 1}) in {path}"
-    return Report(title + (f", started {facts['started']}" if "started" in facts else ""), summary, findings)
+    return Report(title + (f", started {facts.started}" if facts.started else ""), summary, findings)

@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Finding', 'Report', 'format_duration']
+__all__ = ['Finding', 'Report', 'summarise_error', 'format_duration']
 
 # %% ../../../nbs/core/memory/report.ipynb #906217e5
 import re
 import textwrap
+import traceback
 from dataclasses import dataclass
 from html import escape
 
@@ -49,6 +50,12 @@ class Report:
         )
         findings = f"<table>{rows}</table>" if rows else "<p>No findings.</p>"
         return f"<div><b>{escape(self._title)}</b><ul>{summary}</ul>{findings}</div>"
+
+
+def summarise_error(error: BaseException) -> str:
+    "The first and the last line of what Python prints below a traceback. A worker's error ends with its real cause."
+    lines = "".join(traceback.format_exception_only(type(error), error)).strip().splitlines()
+    return " ".join(dict.fromkeys([lines[0][:300], lines[-1][:300]]))
 
 
 def format_duration(seconds: float) -> str:

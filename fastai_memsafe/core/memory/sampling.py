@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['boot_id', 'counter_id', 'RAMWatch']
+__all__ = ['THREAD_NAME', 'boot_id', 'counter_id', 'held_mb', 'RAMWatch']
 
 # %% ../../../nbs/core/memory/sampling.ipynb #8d972d6a
 import os
@@ -16,17 +16,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from .causes import Facts
+from .facts import Facts, Outcome
 from .history import History, reading_columns
 from .loader_facts import LoaderFacts
 from .log import LogWriter
 from ..system.arguments import MB
 from ..system.gpu import GpuWatch
-from ..system.limits import MemoryLimits, oom_counter, read_oom_counter, rlimits
+from ..system.limits import MemoryLimit, MemoryLimits, oom_counter, read_oom_counter, rlimits
 from ..system.probes import Reading, probe_for
 from ..system.proc import read_text
 
@@ -36,11 +35,20 @@ def boot_id() -> str:
     return read_text("/proc/sys/kernel/random/boot_id").strip() or f"{platform.node()} {psutil.boot_time():.0f}"
 
 
-def counter_id(counter: Path | None) -> list[Any] | None:
+def counter_id(counter: Path | None) -> tuple[str, int, str] | None:
     "A restarted container has a new counter under the old name."
     with suppress(OSError):
-        return [str(counter), counter.parent.stat().st_ino, boot_id()] if counter else None
+        return (str(counter), counter.parent.stat().st_ino, boot_id()) if counter else None
     return None
+
+
+def held_mb(sample: dict[str, float]) -> float:
+    "What counts towards the limit."
+    return sample["total_mb"] + sample["page_tables_mb"]
+
+# %% ../../../nbs/core/memory/sampling.ipynb #64fc4cff
+THREAD_NAME = "memsafe-ram"
+_LARGE_PAGE_TABLES = 32 * MB
 
 
 class RAMWatch:
@@ -72,15 +80,16 @@ class RAMWatch:
         self.latest: dict[str, float] = {}
         self._logged: dict[str, float] = {}
         self.epoch_peak = self.cost = 0.0
-        facts.update(measure=self._probe.label, rlimits=rlimits(), started=time.strftime("%Y-%m-%d %H:%M:%S"))
-        facts.update(
-            process=[self.pid, psutil.Process().create_time(), boot_id()], oom_counter=counter_id(self._counter)
-        )
-        facts["oom_kills_before"] = facts["oom_kills"] = read_oom_counter(self._counter)
+        self._logged_facts: dict[str, object] = {}
+        facts.rlimits = rlimits()
+        facts.started = time.strftime("%Y-%m-%d %H:%M:%S")
+        facts.process = (self.pid, psutil.Process().create_time(), boot_id())
+        facts.oom_counter = counter_id(self._counter)
+        facts.oom_kills_before = facts.oom_kills = read_oom_counter(self._counter)
         if self._probe.is_due(self._probe.read()):
             self._probe.calibrate()
         self.sample()
-        self._thread = threading.Thread(target=self._watch, name="memsafe-ram", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     @property
@@ -92,54 +101,71 @@ class RAMWatch:
         started = time.thread_time()
         with self.lock:
             reading = self._probe.read()
-            limit = self._limits.tightest(int(reading.total))
-            may_be_over = (
-                self._stop_at and not self.over and reading.total + reading.unseen > self._stop_at * limit.bytes
-            )
-            if not (may_be_over and reading.unseen):
-                self._record(reading, limit.bytes, limit.source)
+            limit = self._limit_for(reading)
+            if not (reading.unseen and self._goes_over(reading, limit, margin=reading.unseen)):
+                self._record(reading, limit)
                 self.cost = time.thread_time() - started
                 if not self._calibrating.locked() and self._probe.is_due(reading):
                     self._wake.set()
                 return self.latest
+        return self.exact_sample()
+
+    def exact_sample(self) -> dict[str, float]:
         self._calibrate()
         with self.lock:
             reading = self._probe.read()
-            limit = self._limits.tightest(int(reading.total))
-            self._record(reading, limit.bytes, limit.source)
+            self._record(reading, self._limit_for(reading))
             return self.latest
 
-    def _record(self, reading: Reading, limit: int, source: str) -> None:
+    def _limit_for(self, reading: Reading) -> MemoryLimit:
+        return self._limits.tightest(int(reading.total), int(reading.page_tables))
+
+    def _goes_over(self, reading: Reading, limit: MemoryLimit, margin: float = 0) -> bool:
+        if self._stop_at is None or self.over:
+            return False
+        return reading.total + reading.page_tables + margin > self._stop_at * limit.bytes
+
+    def _record(self, reading: Reading, limit: MemoryLimit) -> None:
         sample = {"seconds": self._earlier_seconds + self.elapsed, **self.position, **reading_columns(reading)}
-        sample.update(limit_mb=limit / MB, gpu_mb=self._gpu.ours / MB, gpu_others_mb=self._gpu.others / MB)
-        is_first, self.latest, self._reading = not self.latest, sample, reading
+        sample.update(limit_mb=limit.bytes / MB, gpu_mb=self._gpu.ours / MB, gpu_others_mb=self._gpu.others / MB)
+        is_first = not self.latest
+        self.latest, self._reading = sample, reading
         self.history.append(sample)
         self.epoch_peak = max(self.epoch_peak, sample["total_mb"])
-        if self._stop_at and not self.over and reading.total > self._stop_at * limit:
+        if self._goes_over(reading, limit):
             self.over = sample
-        if is_first:
-            self.facts["limit_source"] = source
-            self._write("start", self.facts)
-        elif not self.note(limit_source=source) and self._is_worth_logging(sample):
+        has_news = self._update_facts(reading, limit)
+        if is_first or has_news:
+            self.log_news("start" if is_first else "note")
+        elif self._is_worth_logging(sample):
             self._write("sample")
+
+    def _update_facts(self, reading: Reading, limit: MemoryLimit) -> bool:
+        "Bring up to date the facts that come with each reading, and tell whether any changed."
+        facts = self.facts
+        before = (facts.limit_source, facts.measure, facts.page_tables)
+        facts.limit_source, facts.measure = limit.source, self._probe.label
+        if reading.page_tables > max(_LARGE_PAGE_TABLES, 1.1 * (facts.page_tables or 0)):
+            facts.page_tables = int(reading.page_tables)
+        return before != (facts.limit_source, facts.measure, facts.page_tables)
 
     def _is_worth_logging(self, sample: dict[str, float]) -> bool:
         "After the first minutes, a steady run writes a line every five seconds."
         has_moved = abs(sample["total_mb"] - self._logged["total_mb"]) > 0.02 * sample["total_mb"]
         return self.elapsed < 300 or has_moved or sample["seconds"] - self._logged["seconds"] >= 5
 
-    def _write(self, event: str, facts: Facts | None = None) -> None:
+    def _write(self, event: str, facts: dict[str, object] | None = None) -> None:
         self._logged = self.latest
         if self._log:
             self._log.write(event, self.latest, facts)
 
-    def note(self, **facts: Any) -> bool:
-        "Keep and log those of `facts` that are news, and tell whether there were any."
+    def log_news(self, event: str = "note") -> None:
+        "Log the `facts` that have changed. Without any, a note is left out."
         with self.lock:
-            if news := {name: value for name, value in facts.items() if self.facts.get(name) != value}:
-                self.facts.update(news)
-                self._write("note", news)
-        return bool(news)
+            news = self.facts.news_since(self._logged_facts)
+            self._logged_facts.update(news)
+            if news or event != "note":
+                self._write(event, news)
 
     def _calibrate(self) -> None:
         with self._calibrating:  # Not under `lock`: the loop must not wait for this
@@ -162,10 +188,10 @@ class RAMWatch:
             reading = self._probe.read()
         if reading.copied + reading.unseen > 1.05 * self._copies_checked_at:
             self._copies_checked_at = reading.copied
-            seen = sorted(
-                [*self.facts.get("copies", []), *self._loader.copies(reading.forked)], key=lambda c: c["share"]
-            )
-            self.note(copies=list({held["name"]: held for held in seen}.values()))
+            seen = [*(self.facts.copies or []), *self._loader.copies(reading.forked)]
+            largest = {held["name"]: held for held in sorted(seen, key=lambda held: held["share"] or 0)}
+            self.facts.copies = list(largest.values()) or None
+            self.log_news()
 
     def _watch(self) -> None:
         while not self._stop.is_set():
@@ -179,19 +205,20 @@ class RAMWatch:
                     self._calibrate()
                     self._wake.clear()
                 self.sample()
-                self.note(oom_kills=read_oom_counter(self._counter))
+                self.facts.oom_kills = read_oom_counter(self._counter)
+                self.log_news()
                 self._on_tick()
 
-    def close(self, **facts: Any) -> None:
-        "Stop the thread, and end the log with a last sample and `facts`."
+    def close(self, outcome: Outcome = "finished", reason: str | None = None, error: str | None = None) -> None:
+        "Stop the thread, and end the log with a last sample and how the run ended."
         self._stop.set()
         self._wake.set()
         self._thread.join()
         try:
             self.sample()
-            facts["oom_kills"] = read_oom_counter(self._counter)
-            self.facts.update(facts)
-            self._write("end", facts)
+            self.facts.oom_kills = read_oom_counter(self._counter)
+            self.facts.outcome, self.facts.reason, self.facts.error = outcome, reason, error
+            self.log_news("end")
         finally:
             if self._log:
                 self._log.close()

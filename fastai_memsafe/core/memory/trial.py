@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Trial', 'try_loader']
+__all__ = ['CopiesAt', 'Trial', 'try_loader']
 
 # %% ../../../nbs/core/memory/trial.ipynb #0afdb402
+import multiprocessing
 import os
 import pickle
 import signal
@@ -18,14 +19,22 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import IO, Any
+from dataclasses import dataclass, field, replace
+from typing import IO, Any, NamedTuple
 
 import psutil
+import torch
 
-from .causes import Facts
+from .facts import Copies, Ending, Facts
 from .history import History, reading_columns
-from .loader_facts import LoaderFacts, is_safe_dl, own_attributes, worker_settings
+from fastai_memsafe.core.memory.loader_facts import (
+    LoaderFacts,
+    is_fastai_loader,
+    is_safe_dl,
+    own_attributes,
+    worker_settings,
+)
+from .report import summarise_error
 from ..system.arguments import MB
 from ..system.files import scratch_file
 from ..system.probes import probe_for
@@ -55,8 +64,7 @@ def _tensor_bytes(batch: Any) -> int:
 
 def _prepare(loader: Any, on_batch: Callable[[Any], None]) -> bool:
     "Make `loader` safe to run here. Returns whether it will call `on_batch` with each batch as the workers sent it."
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
+    torch.set_num_threads(1)
     _reopen_files()
     attributes = own_attributes(loader)
     if attributes.get("_iterator") is not None:  # The caller's persistent workers, which dropping it would shut down
@@ -65,7 +73,9 @@ def _prepare(loader: Any, on_batch: Callable[[Any], None]) -> bool:
     for settings in (attributes, own_attributes(worker_settings(loader))):
         if settings.get("pin_memory"):
             settings["pin_memory"] = False
-    if "fake_l" not in attributes:
+    multiprocessing.set_start_method("fork", force=True)
+    if not is_fastai_loader(loader):
+        loader.multiprocessing_context = None
         return False
     transform, device = loader.after_batch, attributes.get("_device")
     is_on_gpu = device is not None and device.type != "cpu"
@@ -92,7 +102,7 @@ class _Run:
         self.baseline = self.probe.read().resident
         self.batch_bytes, self.calibrate_at = 0, 0.0
 
-    def send(self, kind: str, content: dict[str, Any]) -> None:
+    def send(self, kind: str, content: object) -> None:
         self.output.write(pickle.dumps((kind, content)))
         self.output.flush()
 
@@ -107,7 +117,7 @@ class _Run:
         if reading.children and (now >= self.calibrate_at or is_last or step == 3):
             self.probe.calibrate()
             reading = self.probe.read()
-            self.send("copies", {"step": step, "copies": self.inspected.copies(reading.forked)})
+            self.send("copies", (step, self.inspected.copies(reading.forked)))
             self.calibrate_at = time.monotonic() + 3 * (time.monotonic() - now)
         # Shares of pages mean little here, with the caller holding them too. What each process added is still right.
         reading.main, reading.workers = reading.resident - self.baseline, reading.allocated + reading.copied
@@ -116,7 +126,7 @@ class _Run:
         )
         return reading.total
 
-    def iterate(self, loader: Any, most_batches: int | None) -> str:
+    def iterate(self, loader: Any, most_batches: int | None) -> Ending:
         weighs_itself = _prepare(loader, self.weigh)
         self.sample(0)
         next_step, next_time = 1, 0.0
@@ -145,9 +155,8 @@ def _child(loader: Any, run: Callable[[], _Run], seconds: float, one_batch_alone
                 own_attributes(worker_settings(loader)).update(num_workers=0, timeout=0, persistent_workers=False)
             trial.send("facts", {"ending": trial.iterate(loader, 1 if one_batch_alone else None)})
         except BaseException as error:
-            summary = traceback.format_exception_only(type(error), error)[-1].strip().splitlines()
-            text = " ".join(dict.fromkeys([summary[0], summary[-1]]))
-            trial.send("facts", {"ending": "error", "error": text, "traceback": traceback.format_exc()})
+            failure = {"ending": "error", "error": summarise_error(error), "traceback": traceback.format_exc()}
+            trial.send("facts", failure)
     finally:
         os._exit(0)
 
@@ -155,14 +164,19 @@ def _child(loader: Any, run: Callable[[], _Run], seconds: float, one_batch_alone
 _GRACE_SECONDS = 1.0  # For the last sample, and for workers to clear away their temporary files
 
 
+class CopiesAt(NamedTuple):
+    step: int
+    copies: list[Copies]
+
+
 @dataclass
 class Trial:
+    facts: Facts  # With the `ending`
     history: History = field(default_factory=History)  # `main_mb` is what the loader added to the main process
-    facts: Facts = field(default_factory=dict)  # `ending` is "epoch", "time", "memory", "error" or "stuck"
-    copies: list[dict[str, Any]] = field(default_factory=list)
+    copies: list[CopiesAt] = field(default_factory=list)
 
 
-def _supervise(pid: int, deadline: float, room: float) -> Facts:
+def _supervise(pid: int, deadline: float, room: float) -> dict[str, str]:
     "Wait for the child, but not past the deadline or the room, and leave none of its processes behind."
     probe, status = probe_for(pid), None
     try:
@@ -190,7 +204,7 @@ def try_loader(
     loader: Any, inspected: LoaderFacts, seconds: float, room: float, one_batch_alone: bool = False
 ) -> Trial:
     "Run `loader` for one epoch, `seconds`, or until it has added `room` bytes."
-    deadline, trial = time.monotonic() + seconds, Trial()
+    deadline, trial = time.monotonic() + seconds, Trial(replace(inspected.facts))
     with scratch_file() as output:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
@@ -200,15 +214,15 @@ def try_loader(
         output.seek(0)
         receivers: dict[str, Callable[[Any], None]] = {
             "sample": trial.history.append,
-            "facts": trial.facts.update,
-            "copies": trial.copies.append,
+            "facts": trial.facts.learn,
+            "copies": lambda content: trial.copies.append(CopiesAt(*content)),
         }
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
                 kind, content = pickle.load(output)
                 receivers[kind](content)
-    if "ending" not in trial.facts:
-        trial.facts.update(seen_from_outside)
+    if trial.facts.ending is None:
+        trial.facts.learn(seen_from_outside)
     if not len(trial.history.rows):
         trial.history.append({})
     return trial

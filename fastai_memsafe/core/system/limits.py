@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SYSTEM_ROOT', 'MemoryLimit', 'MemoryLimits', 'memory_limit', 'oom_counter', 'read_oom_counter', 'oom_kill_count',
-           'usable_cpus', 'rlimits']
+__all__ = ['SYSTEM_ROOT', 'MemoryLimit', 'MemoryLimits', 'memory_in_use', 'memory_limit', 'oom_counter', 'read_oom_counter',
+           'oom_kill_count', 'usable_cpus', 'rlimits']
 
 # %% ../../../nbs/core/system/limits.ipynb #4bf76d52
 import math
@@ -92,16 +92,26 @@ class MemoryLimits:
         self.limit = limit
         self.groups = [group for group in _cgroup_folders("memory", root) if _cgroup_size(*group)]
 
-    def tightest(self, ram: int) -> MemoryLimit:
-        "The most RAM that we can hold, given that we hold `ram` now."
-        machine = psutil.virtual_memory()
+    def tightest(self, ram: int, page_tables: int = 0) -> MemoryLimit:
+        "The most that our RAM and page tables can take together, given what they take now."
+        machine, held = psutil.virtual_memory(), ram + page_tables
         limits = [MemoryLimit(self.limit, "the limit= argument")] if self.limit else []
         for version, folder in self.groups:
             if size := _cgroup_size(version, folder):
-                others = max(0, _cgroup_used(version, folder) - ram)
-                limits.append(MemoryLimit(max(size - others, min(ram, size), 1), f"cgroup v{version} {folder}"))
-        limits.append(MemoryLimit(min(machine.total, ram + machine.available), "the machine"))
+                ours = held if version == 2 else ram  # In version 1 page tables went with the kernel's memory
+                others = max(0, _cgroup_used(version, folder) - ours)
+                limits.append(MemoryLimit(max(size - others, min(held, size), 1), f"cgroup v{version} {folder}"))
+        limits.append(MemoryLimit(min(machine.total, held + machine.available), "the machine"))
         return min(limits, key=lambda limit: limit.bytes)
+
+
+def memory_in_use(root: Path | None = None) -> int:
+    "What our innermost cgroup holds, or the whole machine if no cgroup says."
+    for version, folder in _cgroup_folders("memory", root):
+        if used := _cgroup_used(version, folder):
+            return used
+    machine = psutil.virtual_memory()
+    return machine.total - machine.available
 
 
 def memory_limit(limit: int | None = None, ram: int | None = None, root: Path | None = None) -> MemoryLimit:

@@ -22,6 +22,7 @@ import psutil
 
 from .arguments import MB
 from .heap import trim_count, trim_heap
+from .limits import memory_in_use
 from .proc import read_text, stat_fields
 
 # %% ../../../nbs/core/system/probes.ipynb #3308b735
@@ -37,6 +38,7 @@ class Reading:
     copied: float = 0  # The part of `workers` that is copies of inherited pages
     resident: float = 0  # `main`, with the pages that it shares with outside processes counted in full
     free_heap: float = 0  # The part of `main` that was freed, and that the C allocator has not given back
+    page_tables: float = 0  # No part of the total, but the kernel cannot drop them, so they count towards a limit
     children: int = 0
     open_files: int = 0  # In the process that has the most
     unseen: float = 0  # A guess at what was copied since the last calibration, not part of the total
@@ -54,10 +56,12 @@ class _Counters(NamedTuple):
     mapped: int
     faults: int
     is_fork: bool
+    page_tables: int
 
 
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/PID/stat
 _RESIDENT = re.compile(r"RssAnon:\s*(\d+) kB\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+)")
+_PAGE_TABLES = re.compile(r"VmPTE:\s*(\d+)")
 
 
 def _rollup(pid: int) -> dict[str, int]:
@@ -66,11 +70,14 @@ def _rollup(pid: int) -> dict[str, int]:
 
 
 def _counters(pid: int) -> _Counters | None:
-    stat, resident = stat_fields(pid), _RESIDENT.search(read_text(f"/proc/{pid}/status"))
+    stat, status = stat_fields(pid), read_text(f"/proc/{pid}/status")
+    resident = _RESIDENT.search(status)
     if not stat or not resident:
         return None
     anonymous, mapped, shared = (int(size) * 1024 for size in resident.groups())
-    return _Counters(anonymous, shared, mapped, int(stat[7]), bool(int(stat[6]) & _FORKED_WITHOUT_EXEC))
+    is_fork = bool(int(stat[6]) & _FORKED_WITHOUT_EXEC)
+    page_tables = sum(map(int, _PAGE_TABLES.findall(status))) * 1024
+    return _Counters(anonymous, shared, mapped, int(stat[7]), is_fork, page_tables)
 
 
 def _children(pid: int) -> list[int]:
@@ -125,6 +132,7 @@ class Probe:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self._used_by_others = 0.0
         if pid == os.getpid():
             trim_heap()
 
@@ -133,17 +141,30 @@ class Probe:
         memory = process.memory_info()
         mapped = getattr(memory, "shared", 0)
         reading = Reading(memory.rss - mapped, mapped=mapped, resident=memory.rss - mapped)
+        shares_nothing = []
         for member in [process, *process.children(recursive=True)]:
             with suppress(psutil.Error, OSError):
                 reading.open_files = max(reading.open_files, member.num_fds() if psutil.POSIX else 0)
-                if member is not process:
-                    resident = member.memory_info().rss
-                    reading.allocated += resident
-                    reading.children += 1
-                    with suppress(psutil.AccessDenied):
-                        resident = member.memory_full_info().uss
-                    reading.workers += resident
+                if member is process:
+                    continue
+                resident = private = member.memory_info().rss
+                with suppress(psutil.AccessDenied):
+                    private = member.memory_full_info().uss
+                    shares_nothing.append(private >= 0.98 * resident)
+                reading.allocated += resident
+                reading.workers += private
+                reading.children += 1
+        if not reading.children:
+            self._used_by_others = max(0, memory_in_use() - reading.main)
+        elif reading.workers and shares_nothing and all(shares_nothing):
+            self._go_by_usage(reading)
         return reading
+
+    def _go_by_usage(self, reading: Reading) -> None:
+        self.label = "approximate: the usage of the cgroup or the machine, as this system calls every page private"
+        used = memory_in_use()
+        reading.main = min(reading.main, used)
+        reading.workers = min(reading.workers, max(0, used - self._used_by_others - reading.main))
 
     def is_due(self, reading: Reading) -> bool:
         "Whether a calibration is both useful and affordable now."
@@ -215,6 +236,7 @@ class PssProbe(Probe):
             mapped=max(member.mapped for member in [main, *workers.values()]),
             resident=main.anonymous + main.shared,
             free_heap=self._heap.size(main.anonymous) if self._heap else 0,
+            page_tables=sum(member.page_tables for member in [main, *workers.values()]),
             children=len(workers),
             open_files=max(map(_open_files, [self.pid, *workers])),
             forked=[pid for pid, now in workers.items() if now.is_fork],
