@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['why_no_workers', 'default_worker_count', 'default_worker_ram', 'supervised_batches']
+__all__ = ['why_no_workers', 'default_worker_count', 'PoolOptions', 'supervised_batches']
 
 # %% ../../../nbs/core/workers/pool.ipynb #fdd05fbe
 import multiprocessing
@@ -14,15 +14,22 @@ import os
 import signal
 import sys
 import time
-import warnings
 import weakref
-from collections.abc import Generator
+from collections import Counter
+from collections.abc import Collection, Generator
+from dataclasses import dataclass
 from typing import Any
 
+from ..storage.permutation import derive_seed
 from ..system.arguments import MB, format_size
 from ..system.limits import memory_limit, oom_kill_count, usable_cpus
-from .faults import Failure, Judge, WorkerError
-from .worker import NO_ITEM, SLOTS, Job, Worker, failure_from
+from ..system.messages import warn
+from . import relief
+from .failures import Failure, Request
+from .faults import Judge
+from .gauge import Leaving
+from .waiting import LOOK_SECONDS, do_chores, pause
+from .worker import NO_ITEM, Job, Seat, Task, Worker
 
 # %% ../../../nbs/core/workers/pool.ipynb #d8ea9cbb
 def _ranks_on_machine() -> int:
@@ -39,166 +46,259 @@ def default_worker_count() -> int:
     return 0 if why_no_workers() else min(16, max(1, usable_cpus() // _ranks_on_machine()))
 
 
-def default_worker_ram(n_workers: int) -> int:
-    "Together, the workers on this machine may take half of the memory limit."
-    return max(256 * MB, memory_limit().bytes // (2 * n_workers * _ranks_on_machine()))
-
-
-_live_pools: weakref.WeakSet[_Pool] = weakref.WeakSet()
 _crowds_warned_of: set[int] = set()
 
 
 def _warn_if_oversubscribed() -> None:
-    total, cores = sum(len(pool.workers) for pool in _live_pools if pool.owner == os.getpid()), usable_cpus()
+    total, cores = relief.worker_total(), usable_cpus()
     if total > cores and total > max(_crowds_warned_of, default=0):
         _crowds_warned_of.add(total)
-        warnings.warn(
+        warn(
             f"{total} loader workers are running on {cores} usable cores, which costs RAM and rarely adds speed. "
-            "Lower num_workers.",
-            stacklevel=2,
+            "Lower num_workers."
         )
 
 # %% ../../../nbs/core/workers/pool.ipynb #290f797a
-def _close_workers(workers: list[Worker], owner: int) -> None:
-    if os.getpid() == owner:  # A forked child holds a copy of this list, but the workers are not its own.
-        for worker in workers:
+_PREFETCH = 2  # One batch being made while one waits
+_MOST_PREFETCH = 64  # Each takes a descriptor, and the requests must never fill a worker's socket.
+_FORK_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 0.8)
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    seed: int = 0  # From which each worker's own is derived
+    prefetch: int | None = None  # Batches that each worker makes ahead
+    pin_memory: bool = False
+    written_files: Collection[int] = ()  # As for a `Task`
+
+
+@dataclass
+class _Errand:
+    "A request that a worker has."
+
+    worker: Worker
+    slot: int
+    n_parts: int | None = None  # Known once the outcome is in the slot
+
+
+def _close_workers(workers: dict[int, Worker], owner: int) -> None:
+    if os.getpid() == owner:  # A forked child holds a copy of these, but the workers are not its own.
+        for worker in workers.values():
             worker.kill()
         while workers:
-            workers.pop().close()
+            workers.popitem()[1].close()
 
 
+def _cause_of_death(code: int | None, oom_kills_before: int | None, oom_kills: int | None) -> str:
+    if code is None or code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    if name != "SIGKILL":
+        suspicion = "not the out-of-memory killer"
+    elif oom_kills_before is None or oom_kills is None:
+        suspicion = "the out-of-memory killer is the likely cause"
+    elif oom_kills > oom_kills_before:
+        suspicion = "the out-of-memory killer is the likely cause: the cgroup counted a kill"
+    else:
+        suspicion = "probably not the out-of-memory killer: the cgroup counted no kill"
+    return f"was killed by {name} ({suspicion})"
+
+# %% ../../../nbs/core/workers/pool.ipynb #6417f34a
 class _Pool:
+    "Runs requests in workers, which it forks as they are needed, or in this process when it has none."
+
     def __init__(
-        self, job: Job, numbers: range, judge: Judge, n_workers: int, stall_seconds: float, max_ram: int
+        self,
+        task: Task,
+        numbers: range,
+        judge: Judge,
+        n_workers: int,
+        stall_seconds: float,
+        max_ram: int | None,
+        options: PoolOptions,
     ) -> None:
-        self.job, self.numbers, self.judge, self.n_workers = job, numbers, judge, n_workers
-        self.stall_seconds, self.max_ram = stall_seconds, max_ram
-        self.owner, self.oom_kills, self.warned_of_bloat = os.getpid(), oom_kill_count(), False
-        self.workers: list[Worker] = []
-        self.pending: set[int] = set()  # Asked for, and not yet announced
-        self.announced: dict[int, int] = {}  # In their slots: batch number to parts
-        self.outcomes: dict[int, Any] = {}  # Taken out of their slots early, or hopeless
-        self.close = weakref.finalize(self, _close_workers, self.workers, self.owner)
+        self.task, self.numbers, self.judge, self.options = task, numbers, judge, options
+        self.n_workers, self.stall_seconds, self.max_ram = n_workers, stall_seconds, max_ram
+        self.prefetch = min(options.prefetch or _PREFETCH, _MOST_PREFETCH)
+        self.seats = list(range(relief.most_workers(min(n_workers, len(numbers)))))  # The ids that are in use
+        self.workers: dict[int, Worker] = {}  # By id
+        self.forks = Counter[int]()  # By id
+        self.errands: dict[int, _Errand] = {}  # By batch
+        self.outcomes: dict[int, Any] = {}  # Taken out of their slots early, or lost with their worker
+        self.asked_to = 0  # No batch before this one needs asking for
+        self.warned_of_bloat = False
+        self._finalizer = weakref.finalize(self, _close_workers, self.workers, os.getpid())
+        if self.seats:
+            self.oom_kills, self.memory = oom_kill_count(), memory_limit().bytes
+            relief.running_pools.add(self)
+            relief.share_out()
 
-    def start(self) -> None:
-        while len(self.workers) < self.n_workers:
-            self.workers.append(Worker(self.job, self.max_ram))
-        _live_pools.add(self)
-        _warn_if_oversubscribed()
-        for number in self.numbers[: self.n_workers * SLOTS]:
-            self._ask(number)
+    def close(self) -> None:
+        self._finalizer()
+        if self in relief.running_pools:
+            relief.running_pools.discard(self)
+            relief.share_out()
 
-    def _seat(self, number: int) -> tuple[Worker, int]:
-        return self.workers[number % self.n_workers], number // self.n_workers % SLOTS
+    @property
+    def size(self) -> int:
+        return len(self.seats)
 
-    def _ask(self, number: int) -> None:
-        worker, slot = self._seat(number)
-        self.pending.add(number)
-        worker.ask(number, slot, self.judge.left_out.get(number, ()))
+    def growths(self) -> list[int]:
+        return [worker.growth for worker in self.workers.values()]
+
+    def end_workers(self) -> None:
+        for worker in self.workers.values():
+            worker.kill()
+        for worker in list(self.workers.values()):
+            self._retire(worker)
+
+    def follow_limits(self) -> None:
+        del self.seats[relief.most_workers(self.size) :]
+        for worker in self.workers.values():
+            worker.limit(self._bound(), relief.allowed_ram())
+
+    def _bound(self) -> int:
+        "By default, the workers of all loaders on this machine may together take half of the memory limit."
+        return self.max_ram or max(256 * MB, self.memory // (2 * max(1, relief.worker_total()) * _ranks_on_machine()))
+
+    def _fork(self, seat_id: int) -> None:
+        "Fill a seat or, if the system keeps refusing, give up all that are empty."
+        # A replacement has another seed, or it would repeat the draws of a generator that we cannot reseed.
+        seat = Seat(seat_id, self.n_workers, derive_seed(self.options.seed, seat_id, self.forks[seat_id]) >> 2)
+        self.forks[seat_id] += 1
+        for seconds in (0, *_FORK_PAUSES):
+            pause(seconds)
+            if seat_id not in self.seats:  # The RAM guard has acted during the pause.
+                return
+            try:
+                self.workers[seat_id] = Worker(self.task, seat, self.prefetch)
+            except OSError as error:
+                refusal = str(error)
+            else:
+                self.workers[seat_id].limit(self._bound(), relief.allowed_ram())
+                return
+        self.seats = sorted(self.workers)
+        outcome = f"with {self.size} of them" if self.seats else "without workers, and so without worker_init_fn or wif"
+        warn(
+            f"The system refuses to start a loader worker ({refusal}). This epoch goes on {outcome}. Check the limits "
+            "on processes, open files and memory, or lower num_workers."
+        )
+
+    def _free_worker(self, number: int) -> Worker | None:
+        "The worker whose turn batch `number` is, or else any with a free slot."
+        while self.seats:
+            seat_id = self.seats[number % self.size]
+            if seat_id not in self.workers:
+                self._fork(seat_id)
+            elif self.workers[seat_id].free_slots:
+                return self.workers[seat_id]
+            else:
+                return next((worker for worker in self.workers.values() if worker.free_slots), None)
+        return None
+
+    def _ask(self, request: Request) -> bool:
+        worker = self._free_worker(request.number)
+        if worker is not None:
+            self.errands[request.number] = _Errand(worker, worker.ask(request))
+        return worker is not None
+
+    def ask_ahead(self, first: int, count: int) -> None:
+        "Keep the workers busy with `count` batches from `first` on."
+        while (number := max(first, self.asked_to)) < min(first + count, self.numbers.stop):
+            self.asked_to = number + 1
+            if number not in self.errands and number not in self.outcomes and not self._ask(Request(number)):
+                self.asked_to = min(self.asked_to, number)
+                return
 
     def _read(self, number: int) -> Any:
-        worker, slot = self._seat(number)
-        return worker.slots[slot].read(self.announced.pop(number))
+        errand = self.errands.pop(number)
+        assert errand.n_parts is not None
+        errand.worker.free_slots.append(errand.slot)
+        return errand.worker.slots[errand.slot].read(errand.n_parts, self.options.pin_memory)
 
-    def _replace(self, number: int) -> None:
-        "Give the batches of the worker that has `number` to a new one, with new slots."
-        seat = number % self.n_workers
-        for finished in [n for n in self.announced if n % self.n_workers == seat]:
-            self.outcomes[finished] = self._read(finished)
-        old, self.workers[seat] = self.workers[seat], Worker(self.job, self.max_ram)
-        old.kill()
-        for waiting in sorted(n for n in self.pending if n % self.n_workers == seat):
-            self._ask(waiting)
-        old.close()
+    def _retire(self, worker: Worker) -> None:
+        "End `worker`, and keep the batches that it has announced. The others will be asked for again."
+        worker.kill()
+        for number, errand in list(self.errands.items()):
+            if errand.worker is worker and errand.n_parts is None:
+                del self.errands[number]
+            elif errand.worker is worker:
+                self.outcomes[number] = self._read(number)
+        self.asked_to = 0
+        self.workers.pop(worker.seat.id).close()
 
     def _lose(self, number: int, what: str, stack: str) -> None:
-        worker, _ = self._seat(number)
+        worker = self.errands[number].worker
         batch, item = worker.doing
-        blamed = batch if batch in self.pending else number
-        place = "outside any item" if item == NO_ITEM else f"on item {item}"
-        if error := self.judge.verdict(blamed, Failure(None if item == NO_ITEM else item, f"the worker {what}", stack)):
-            self.pending.discard(blamed)
-            self.outcomes[blamed] = error
-        else:
-            news = f"Loader worker {worker.pid} {what} {place}. It is being replaced and its batches redone."
-            warnings.warn(f"{news}\n{stack}".rstrip(), stacklevel=2)
-        self._replace(number)
+        self._retire(worker)
+        index = None if item == NO_ITEM else item
+        self.outcomes[number if batch == NO_ITEM else batch] = Failure(index, f"the worker {what}", stack)
+        place = "outside any item" if index is None else f"on item {self.judge.name(index)}"
+        warn(
+            f"Loader worker {worker.pid} {what} {place}. It is being replaced and its batches redone.\n{stack}".rstrip()
+        )
 
-    def _cause_of_death(self, worker: Worker) -> str:
-        code = worker.exit_code()
-        if code is None or code >= 0:
-            return f"exited with code {code}"
-        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-        before, self.oom_kills = self.oom_kills, oom_kill_count()
-        if name != "SIGKILL":
-            suspicion = "not the out-of-memory killer"
-        elif before is None or self.oom_kills is None:
-            suspicion = "the out-of-memory killer is the likely cause"
-        elif self.oom_kills > before:
-            suspicion = "the out-of-memory killer is the likely cause: the cgroup counted a kill"
-        else:
-            suspicion = "probably not the out-of-memory killer: the cgroup counted no kill"
-        return f"was killed by {name} ({suspicion})"
+    def _note(self, worker: Worker, number: int, n_parts: int, leaving: int) -> None:
+        self.errands[number].n_parts = n_parts
+        if leaving:
+            self._retire(worker)
+        if leaving == Leaving.NEAR_ALLOWANCE:
+            relief.note_departure()
+        elif leaving and not self.warned_of_bloat:
+            self.warned_of_bloat = True
+            warn(
+                f"Loader workers grow past max_worker_ram ({format_size(self._bound())}) and are being replaced. "
+                "The batches are unaffected. `diagnose(dl)` can name what grows."
+            )
 
     def _wait_for(self, number: int) -> None:
-        "Wait until the worker that has `number` announces a batch, dies or stalls."
-        worker, _ = self._seat(number)
-        interval, idle, doing = min(0.1, self.stall_seconds / 4), 0.0, worker.doing
+        "Wait until the worker that has `number` announces a batch, dies, stalls or is ended by the RAM guard."
+        worker = self.errands[number].worker
+        interval, idle, doing = min(LOOK_SECONDS, self.stall_seconds / 4), 0.0, worker.doing
         while idle < self.stall_seconds:
             started = time.monotonic()
             try:
                 notice = worker.notice(interval)
             except EOFError:
-                self._lose(number, self._cause_of_death(worker), worker.stack())
+                code, before = worker.exit_code(), self.oom_kills
+                self.oom_kills = oom_kill_count()
+                self._lose(number, _cause_of_death(code, before, self.oom_kills), worker.stack())
                 return
             if notice is not None:
-                self._note(*notice)
+                self._note(worker, *notice)
                 return
             # A long gap means that this process was suspended too, which is not the worker's fault.
-            idle = idle + min(time.monotonic() - started, 2 * interval) if worker.doing == doing else 0.0
+            idle = idle + min(time.monotonic() - started, 4 * interval) if worker.doing == doing else 0.0
             doing = worker.doing
-        self._lose(number, f"made no progress for stall_seconds={self.stall_seconds:g}", worker.request_stack())
+            do_chores()
+            if number not in self.errands:
+                return
+        stack = worker.request_stack()
+        worker.kill_descendants()
+        self._lose(number, f"made no progress for stall_seconds={self.stall_seconds:g}", stack)
 
-    def _note(self, number: int, n_parts: int, excess: int) -> None:
-        self.pending.discard(number)
-        self.announced[number] = n_parts
-        if excess:
-            if not self.warned_of_bloat:
-                self.warned_of_bloat = True
-                warnings.warn(
-                    f"Loader workers grow past max_worker_ram ({format_size(self.max_ram)}) and are being replaced. "
-                    "The batches are unaffected. `diagnose(dl)` can name what grows.",
-                    stacklevel=2,
-                )
-            self._replace(number)
+    def _collect(self, number: int) -> None:
+        "Take one step towards the outcome of an errand."
+        if self.errands[number].n_parts is None:
+            self._wait_for(number)
+        else:
+            self.outcomes[number] = self._read(number)
 
-    def result(self, number: int) -> Any:
-        while True:
-            while number in self.pending:
-                self._wait_for(number)
-            outcome = self.outcomes.pop(number) if number in self.outcomes else self._read(number)
-            if isinstance(outcome, WorkerError):
-                raise outcome
-            if not isinstance(outcome, Failure):
-                break
-            if error := self.judge.verdict(number, outcome):
-                raise error
-            self._ask(number)
-        if (following := number + self.n_workers * SLOTS) in self.numbers:
-            self._ask(following)
-        return outcome
+    def run(self, request: Request) -> Any:
+        "What `request` gives, or a `Failure`. A first try has usually been asked for already."
+        number = request.number
+        while number not in self.outcomes:
+            if number in self.errands or self._ask(request):
+                self.ask_ahead(number + 1, self.size * self.prefetch - 1)
+                if number in self.errands:
+                    self._collect(number)
+            elif self.errands:  # With fewer workers, later batches can hold every slot.
+                self._collect(min(self.errands))
+            else:
+                return self.task.attempt(request, [NO_ITEM])
+        return self.outcomes.pop(number)
 
-
-def _make_here(job: Job, number: int, judge: Judge) -> Any:
-    while True:
-        current = [NO_ITEM]
-        try:
-            return job.make(number, (), current)
-        except Exception as cause:
-            if error := judge.verdict(number, failure_from(cause, current[0])):
-                raise error from cause
-
-
+# %% ../../../nbs/core/workers/pool.ipynb #a0737af8
 def supervised_batches(
     job: Job,
     numbers: range,  # The batches to make
@@ -206,19 +306,21 @@ def supervised_batches(
     n_workers: int,  # 0 makes them in this process
     stall_seconds: float,
     max_ram: int | None,  # For each worker; by default it follows from the memory limit
+    options: PoolOptions | None = None,
 ) -> Generator[Any, None, None]:
     "What `job` makes for each of `numbers`. The workers start at the first batch and end with the iterator."
     if n_workers and (reason := why_no_workers()):
-        warnings.warn(f"Loading without workers, since {reason}. Pass num_workers=0 to say so yourself.", stacklevel=2)
+        warn(f"Loading without workers, since {reason}. Pass num_workers=0 to say so yourself.")
         n_workers = 0
-    pool = None
+    options = options or PoolOptions()
+    task = Task(job, judge.witnesses.load if judge.witnesses else None, options.written_files)
+    pool = _Pool(task, numbers, judge, n_workers, stall_seconds, max_ram, options)
     try:
-        if n_workers := min(n_workers, len(numbers)):
-            pool = _Pool(job, numbers, judge, n_workers, stall_seconds, max_ram or default_worker_ram(n_workers))
-            pool.start()
+        if pool.size:
+            _warn_if_oversubscribed()
         for number in numbers:
-            yield pool.result(number) if pool else _make_here(job, number, judge)
-            judge.forget(number)
+            made = judge.batch(number, pool.run, stall_seconds)
+            pool.ask_ahead(number + 1, pool.size * pool.prefetch)
+            yield made
     finally:
-        if pool:
-            pool.close()
+        pool.close()

@@ -30,6 +30,10 @@ def memory_file() -> IO[bytes]:
 
 # %% ../../../nbs/core/workers/transport.ipynb #b27870c6
 class _Pickler(pickle.Pickler):
+    def __init__(self, stream: IO[bytes], buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(stream, protocol=5, buffer_callback=buffers.append)
+        self.of_tensors: set[int] = set()  # The ids of those `buffers` that hold a tensor, and not an array
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
@@ -41,20 +45,21 @@ class _Pickler(pickle.Pickler):
         plain = plain.resolve_conj().resolve_neg()
         if not plain.permute(sorted(range(plain.ndim), key=plain.stride, reverse=True)).is_contiguous():
             plain = plain.contiguous()
-        raw = plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
+        raw = pickle.PickleBuffer(plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
+        self.of_tensors.add(id(raw))
         layout = (plain.dtype, tuple(plain.shape), plain.stride())
-        return _rebuild_tensor, (pickle.PickleBuffer(raw), *layout, type(value), vars(value))  # type: ignore[arg-type]
+        return _rebuild_tensor, (raw, *layout, type(value), vars(value))
 
 
 def _rebuild_tensor(
-    raw: Any,
+    raw: torch.Tensor,
     dtype: torch.dtype,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     cls: type,
     attributes: dict[str, Any],
 ) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype).set_(torch.from_numpy(np.asarray(raw)).untyped_storage(), 0, shape, strides)
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(raw.untyped_storage(), 0, shape, strides)
     if cls is not torch.Tensor:
         tensor = tensor.as_subclass(cls)
     tensor.__dict__ = attributes
@@ -68,6 +73,11 @@ def _aligned_bytes(size: int) -> np.ndarray:
     return spare[start : start + size]
 
 
+def _pinned_bytes(size: int) -> torch.Tensor:
+    # The tensor must own this storage: that is how torch knows not to reuse it while a copy to the GPU is under way.
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
 class Slot:
     "Room for one batch. Made before the fork, written by the worker, and read once the worker has said so."
 
@@ -79,29 +89,38 @@ class Slot:
     def write(self, value: Any) -> int:
         "Put `value` in the slot, and return the number of parts for `read`."
         stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+        pickler = _Pickler(stream, buffers)
+        pickler.dump(value)
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        sizes = np.array([part.nbytes for part in parts], np.int64)
-        needed = sizes.nbytes + int(sizes.sum())
+        sizes = [part.nbytes for part in parts]
+        header = np.array([sizes, [False, *(id(buffer) in pickler.of_tensors for buffer in buffers)]], np.int64)
+        needed = header.nbytes + sum(sizes)
         if self._mapping is None or needed > self.capacity:
             # Reserving the room makes a lack of it an error here, not a SIGBUS at the write.
             os.posix_fallocate(self._file.fileno(), 0, needed)
             self._mapping, self.capacity = mmap.mmap(self._file.fileno(), needed), needed
         self._mapping.seek(0)
-        for part in (sizes.data, *parts):
+        for part in (header.data, *parts):
             self._mapping.write(part)
         return len(parts)
 
-    def _read_bytes(self, start: int, size: int) -> np.ndarray:
-        part, done = _aligned_bytes(size), 0
-        while done < size:
+    def _fill(self, part: np.ndarray, start: int) -> np.ndarray:
+        done = 0
+        while done < len(part):
             done += os.preadv(self._file.fileno(), [part[done:].data], start + done)
         return part
 
-    def read(self, n_parts: int) -> Any:
-        start, parts = 8 * n_parts, []
-        for size in self._read_bytes(0, start).view(np.int64).tolist():
-            parts.append(self._read_bytes(start, size))
+    def read(self, n_parts: int, pin_memory: bool = False) -> Any:
+        start = 2 * 8 * n_parts
+        sizes, are_tensors = self._fill(np.empty(start, np.uint8), 0).view(np.int64).reshape(2, -1).tolist()
+        parts: list[Any] = []
+        for size, is_tensor in zip(sizes, are_tensors, strict=True):
+            if is_tensor and pin_memory:
+                parts.append(_pinned_bytes(size))
+                self._fill(parts[-1].numpy(), start)
+            else:
+                part = self._fill(_aligned_bytes(size), start)
+                parts.append(torch.from_numpy(part) if is_tensor else part)
             start += size
         return pickle.loads(parts[0].data, buffers=parts[1:])
 

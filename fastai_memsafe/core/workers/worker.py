@@ -6,36 +6,46 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['NO_ITEM', 'SLOTS', 'Job', 'failure_from', 'Worker']
+__all__ = ['NO_ITEM', 'Job', 'Task', 'Seat', 'Worker']
 
 # %% ../../../nbs/core/workers/worker.ipynb #70b5d8e9
-import ctypes
-import faulthandler
 import gc
 import mmap
 import multiprocessing
 import os
+import select
 import signal
-import sys
+import threading
 import time
-import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import psutil
-import pyarrow as pa
-import torch
 
-from ..system.heap import allocated_bytes
-from ..system.proc import read_text, stat_fields
-from .faults import Failure
+from .failures import Failure, Request, failure_from
+from .gauge import Leaving, MemoryGauge
+from fastai_memsafe.core.workers.inherited import (
+    OpenFile,
+    files_being_read,
+    flush_streams,
+    take_own_offsets,
+    unlock_streams,
+)
+from fastai_memsafe.core.workers.settling import (
+    HELD_AT_FORK,
+    become_torch_worker,
+    end_with_parent,
+    set_up_memory,
+    set_up_signals,
+)
 from .transport import Slot, memory_file
 
 # %% ../../../nbs/core/workers/worker.ipynb #ef6191a8
 NO_ITEM = -1
-SLOTS = 2  # One batch being made while one waits: this bounds the prefetch
 
 
 class Job(Protocol):
@@ -44,133 +54,158 @@ class Job(Protocol):
     def make(self, number: int, left_out: Sequence[int], current: Any) -> Any: ...
 
 
-def failure_from(error: BaseException, index: int) -> Failure:
-    summary = f"it raised {type(error).__name__}: {str(error)[:500]}"
-    return Failure(None if index == NO_ITEM else index, summary, "".join(traceback.format_exception(error)), True)
+@dataclass(frozen=True)
+class Task:
+    "A job, and what else its workers need."
+
+    job: Job
+    load_witness: Callable[[int, Any], object] | None = None
+    written_files: Collection[int] = ()  # Descriptors that the job reads, although they are open for writing too
+
+    def attempt(self, request: Request, current: Any) -> Any:
+        "What was asked for, or a `Failure`."
+        try:
+            if request.witness is None or self.load_witness is None:
+                return self.job.make(request.number, request.left_out, current)
+            self.load_witness(request.witness, current)
+            return None
+        except Exception as error:
+            return failure_from(error, None if current[0] == NO_ITEM else current[0])
+
+
+class Seat(NamedTuple):
+    "What `get_worker_info()` says in a worker."
+
+    id: int
+    n_workers: int
+    seed: int
 
 # %% ../../../nbs/core/workers/worker.ipynb #273e8aa1
-class _MemoryGauge:
-    def __init__(self, bound: int) -> None:
-        self.bound, self.private, self.due = bound, 0, 0.0
-        self.allocated_at_start = allocated_bytes()
-        self.touched = self._touched()
-
-    def _touched(self) -> int:
-        # A copied page leaves the allocated count as it was, but it takes a fault.
-        faults = int(fields[7]) if (fields := stat_fields()) else 0
-        return allocated_bytes() + faults * mmap.PAGESIZE
-
-    def excess(self, slot_bytes: int) -> int:
-        "The private memory if it is past the bound, or else 0."
-        touched, started = self._touched(), time.monotonic()
-        if started < self.due and self.private + touched - self.touched <= self.bound:
-            return 0
-        try:
-            dirty = read_text("/proc/self/smaps_rollup").split("Private_Dirty:")[1].split()[0]
-            self.private = int(dirty) * 1024 - slot_bytes
-        except IndexError:
-            self.private = allocated_bytes() - self.allocated_at_start
-        self.touched, self.due = touched, started + 100 * (time.monotonic() - started)
-        return self.private if self.private > self.bound else 0
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_forking = threading.Lock()  # No other loader may fork while a lifeline is not yet listed in `_workers`.
+_was_refused = False
 
 
-def _settle_in(parent: int, stack_file: int) -> None:
-    gc.freeze()  # A collection would write to every inherited object, and so copy the parent's heap.
-    gc.enable()
-    libc = ctypes.CDLL(None)
-    set_parent_death_signal = 1
-    libc.prctl(set_parent_death_signal, int(signal.SIGKILL), 0, 0, 0)
-    if os.getppid() != parent:
-        os._exit(0)
-    with suppress(AttributeError):  # glibc only: reuse a batch's memory, since fresh pages cost more than filling them
-        trim_threshold, mmap_max = -1, -4
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**28)
-    # Arrow's own allocator drops and retakes memory on a timer, in huge pages. Some of its calls ignore this choice.
-    pa.set_memory_pool(pa.system_memory_pool())
-    disable_huge_pages = 41
-    libc.prctl(disable_huge_pages, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's to handle.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    faulthandler.enable(stack_file)
-    faulthandler.register(signal.SIGUSR2, stack_file, all_threads=False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD_AT_FORK)
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+def _let_go_in_child() -> None:
+    global _forking
+    _forking = threading.Lock()
+    for worker in list(_workers):
+        worker.let_go()
+    _workers.clear()
 
 
-_HELD_AT_FORK = {getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)
 
-# %% ../../../nbs/core/workers/worker.ipynb #4cbd1996
+
+def _fork(process: multiprocessing.process.BaseProcess) -> None:
+    global _was_refused
+    collecting = gc.isenabled()
+    gc.disable()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, HELD_AT_FORK)
+    try:
+        if _was_refused:  # multiprocessing leaks four descriptors for each refusal, so see first if it is over.
+            os.waitpid(os.fork() or os._exit(0), 0)
+        _was_refused = True
+        process.start()
+        _was_refused = False
+    finally:
+        if collecting:
+            gc.enable()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+# %% ../../../nbs/core/workers/worker.ipynb #dc37f321
+_ITEM, _BATCH, _BOUND, _ALLOWANCE, _GROWTH = range(5)  # The numbers that a worker and its parent share
+_UNLIMITED = 2**62
+
+
 class Worker:
-    "A forked process that makes the batches it is asked for."
+    "A forked process that makes the batches it is asked for. An `OSError` means that the system refused one."
 
-    def __init__(self, job: Job, max_ram: int) -> None:
-        self.slots = [Slot() for _ in range(SLOTS)]
-        self._stack_file = memory_file()
-        self._progress = memoryview(mmap.mmap(-1, 16)).cast("q")  # the current item, the current batch
-        self._progress[0] = self._progress[1] = NO_ITEM
-        self._channel, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(
-            target=self._serve, args=(job, max_ram, theirs, os.getpid()), daemon=True
-        )
-        collecting = gc.isenabled()
-        gc.disable()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_AT_FORK)
-        try:
-            self._process.start()
-        finally:
-            theirs.close()
-            if collecting:
-                gc.enable()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self.pid: int = self._process.pid or 0
+    def __init__(self, task: Task, seat: Seat, n_slots: int) -> None:
+        self.seat, self.pid = seat, 0
+        self.free_slots = list(range(n_slots))
+        self._shared = memoryview(mmap.mmap(-1, 5 * 8)).cast("q")
+        self._shared[_ITEM] = self._shared[_BATCH] = NO_ITEM
+        self.limit(_UNLIMITED, None)
+        with _forking, ExitStack() as held, ExitStack() as only_for_child:
+            self.slots = [held.enter_context(closing(Slot())) for _ in range(n_slots)]
+            self._stack_file = held.enter_context(memory_file())
+            self._channel, theirs = multiprocessing.Pipe()
+            held.enter_context(self._channel)
+            only_for_child.enter_context(theirs)
+            # The parent keeps the worker's end too, so that the lifeline still works after the worker's death.
+            watched, self._lifeline = (held.enter_context(end) for end in multiprocessing.Pipe(duplex=False))
+            arguments = (task, theirs, watched.fileno(), os.getpid(), files_being_read(task.written_files))
+            self._process = multiprocessing.get_context("fork").Process(target=self._serve, args=arguments, daemon=True)
+            _workers.add(self)
+            _fork(self._process)
+            self._held = held.pop_all()
+        self.pid = self._process.pid or 0
+        self._poll = select.poll()
+        self._poll.register(self._channel, select.POLLIN)
 
-    def _serve(self, job: Job, max_ram: int, channel: Connection, parent: int) -> None:
-        _settle_in(parent, self._stack_file.fileno())
+    def let_go(self) -> None:
+        "In a forked child, close what is the parent's. A worker that has no pid yet may be this very child."
+        self._lifeline.close()
         self._channel.close()
-        gauge, progress = _MemoryGauge(max_ram), self._progress
-        try:
-            job.start_worker()
-        except Exception:
-            os.write(self._stack_file.fileno(), traceback.format_exc().encode())
-            os._exit(1)
-        while True:
+        if self.pid:
+            self._held.close()
+
+    def _serve(self, task: Task, channel: Connection, lifeline: int, parent: int, files: list[OpenFile]) -> None:
+        set_up_memory()
+        end_with_parent(lifeline, parent)
+        unlock_streams()
+        take_own_offsets(files)
+        set_up_signals(self._stack_file.fileno())
+        become_torch_worker(*self.seat)
+        gauge, shared = MemoryGauge(), self._shared
+        failed_start, leaving = _start(task.job), Leaving.NO
+        while not leaving:
             try:
-                number, slot, left_out = channel.recv()
+                slot, *fields = channel.recv()
             except (EOFError, OSError):
                 return
-            progress[1] = number
-            try:
-                n_parts = self.slots[slot].write(job.make(number, left_out, progress))
-            except Exception as error:
-                n_parts = self.slots[slot].write(failure_from(error, progress[0]))
-            progress[0] = progress[1] = NO_ITEM
-            excess = gauge.excess(sum(slot.capacity for slot in self.slots))
-            for stream in (sys.stdout, sys.stderr):  # Workers end by SIGKILL, which flushes nothing.
-                with suppress(Exception):
-                    _flush_plain(stream)
-            channel.send((number, n_parts, excess))
-            if excess:
-                return
+            request = Request(*fields)
+            shared[_BATCH] = request.number
+            failed_start = failed_start and _start(task.job)
+            n_parts = _write(self.slots[slot], failed_start or task.attempt(request, shared))
+            shared[_ITEM] = shared[_BATCH] = NO_ITEM
+            leaving = gauge.after_batch(shared[_BOUND], shared[_ALLOWANCE], sum(slot.capacity for slot in self.slots))
+            shared[_GROWTH] = gauge.growth
+            flush_streams()  # Workers end by SIGKILL, which flushes nothing.
+            channel.send((request.number, n_parts, int(leaving)))
 
     @property
     def doing(self) -> tuple[int, int]:
         "The current batch and item, each `NO_ITEM` if there is none."
-        return self._progress[1], self._progress[0]
+        return self._shared[_BATCH], self._shared[_ITEM]
 
-    def ask(self, number: int, slot: int, left_out: Sequence[int]) -> None:
+    @property
+    def growth(self) -> int:
+        "The bytes that it has gained since its first batch."
+        return self._shared[_GROWTH]
+
+    def limit(self, bound: int, allowance: int | None) -> None:
+        "Have it leave once its private memory is past `bound`, or before that passes `allowance`."
+        self._shared[_BOUND] = min(bound, _UNLIMITED)
+        self._shared[_ALLOWANCE] = _UNLIMITED if allowance is None else min(int(allowance), _UNLIMITED)
+
+    def ask(self, request: Request) -> int:
+        "Send `request`, and return the slot that its outcome will be in."
+        slot = self.free_slots.pop()
         with suppress(OSError):  # If it is dead, `notice` will say so.
-            self._channel.send((number, slot, left_out))
+            self._channel.send((slot, *request))
+        return slot
 
     def notice(self, timeout: float) -> tuple[int, int, int] | None:
-        "The next (batch, parts, memory past the bound), or None after `timeout`. EOFError means that it is dead."
+        "The next (batch, parts, `Leaving`), or None after `timeout`. EOFError means that it is dead."
         try:
-            if self._channel.poll(timeout):
+            if self._poll.poll(1000 * timeout):
                 return self._channel.recv()
         except OSError as error:
             raise EOFError from error
-        if not self._process.is_alive() and not self._channel.poll(0):  # Its own children can hold the channel open.
+        if not self._process.is_alive() and not self._poll.poll(0):  # Its own children can hold the channel open.
             raise EOFError
         return None
 
@@ -192,25 +227,45 @@ class Worker:
         stack = ""
         for _ in range(12):
             time.sleep(0.02)
-            if (latest := self.stack()) == stack and stack:
+            latest = self.stack()
+            if stack and latest == stack:
                 break
             stack = latest
         return stack or "It gave no stack, so it is probably blocked in the kernel."
 
+    def kill_descendants(self) -> None:
+        "Reach also those that have left the worker's process group. This reads the whole table of processes."
+        with suppress(psutil.Error):
+            for descendant in psutil.Process(self.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
+
     def kill(self) -> None:
+        "Kill it, and the programs that it has started."
+        self._lifeline.close()
         self._process.kill()
 
     def close(self) -> None:
         self.kill()
         if self.exit_code() is not None:  # One that is stuck in the kernel is left for multiprocessing to reap.
             self._process.close()
-        self._channel.close()
-        self._stack_file.close()
-        for slot in self.slots:
-            slot.close()
+        self._held.close()
+        _workers.discard(self)
 
 
-def _flush_plain(stream: Any) -> None:
-    # A notebook's stream talks to a thread of the parent, and flushing it can wait for seconds.
-    if hasattr(stream, "buffer"):
-        stream.flush()
+def _start(job: Job) -> Failure | None:
+    try:
+        job.start_worker()
+    except Exception as error:
+        failure = failure_from(error, None)
+        return replace(failure, what=f"while a worker was set up, {failure.what}")
+    return None
+
+
+def _write(slot: Slot, outcome: Any) -> int:
+    if not isinstance(outcome, Failure):
+        try:
+            return slot.write(outcome)
+        except Exception as error:
+            outcome = failure_from(error, None)
+    return slot.write(replace(outcome, cause=None))  # Not every exception can be pickled.
