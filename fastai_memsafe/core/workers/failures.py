@@ -18,6 +18,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from ..storage.store import StoreError
+
 # %% ../../../nbs/core/workers/failures.ipynb #1d338229
 class Request(NamedTuple):
     "One try at batch `number`, or a check on its behalf that another item can be loaded."
@@ -84,5 +86,8 @@ def _kind_of(error: BaseException) -> Kind:
 
 
 def failure_from(error: BaseException, index: int | None) -> Failure:
+    for link in _chain(error):
+        if isinstance(link, StoreError):
+            return Failure(index, str(link), kind=Kind.DAMAGED, cause=error)
     what = f"it raised {type(error).__name__}: {str(error)[:500]}"
     return Failure(index, what, "".join(traceback.format_exception(error)), _kind_of(error), error)

@@ -105,7 +105,7 @@ class Judge:
         "Return when the batch is to be tried again."
         index = failure.index
         if failure.kind is Kind.DAMAGED:
-            raise WorkerError(f"Batch {case.number} could not be read: {failure.what}") from failure.cause
+            raise WorkerError(failure.what) from failure.cause
         if failure.when < self._outage_ended:  # Made ahead, during an outage that is over
             return
         if index is not None and index in self.skipped and index not in case.left_out:
@@ -176,6 +176,9 @@ class Judge:
             if witness == accused or witness in self.skipped:
                 continue
             outcome = case.run(Request(case.number, witness=witness))
+            if isinstance(outcome, Failure) and outcome.kind is Kind.DAMAGED:
+                raise WorkerError(outcome.what) from outcome.cause
+            # A witness is a batch of one, which some collate functions refuse.
             if isinstance(outcome, Failure) and (outcome.index is not None or outcome.kind is not Kind.OTHER):
                 enough -= 1
                 if enough == 0 or outcome.kind is Kind.LOST:
