@@ -37,6 +37,7 @@ _FASTAI_2 = {
     "RAMTrackerCallback": ("callbacks.ram_tracker", "RAMTrackerCallback"),
     "PeriodicSaveCallback": ("callbacks.periodic_save", "PeriodicSaveCallback"),
     "write_preds": ("applications.predictions", None),
+    "SafeInterpretation": ("applications.interpretation", None),
 }
 
 
