@@ -20,6 +20,7 @@ website:
       - docs/troubleshooting.md
       - docs/data.md
       - docs/files.md
+      - docs/predictions.md
       - docs/workers.md
       - docs/resume.md
       - docs/memory.md
