@@ -34,6 +34,7 @@ _FASTAI_2 = {
     "SafeDL": ("data.loader", "SharedItemList"),
     "safe_dataloaders": ("data.datablock", "SharedItemList"),
     "SafeImageDataLoaders": ("applications.vision", "SharedImageList"),
+    "SafeTextDataLoaders": ("applications.text_loaders", "SharedItemList"),
     "RAMTrackerCallback": ("callbacks.ram_tracker", "RAMTrackerCallback"),
     "PeriodicSaveCallback": ("callbacks.periodic_save", "PeriodicSaveCallback"),
     "write_preds": ("applications.predictions", None),

@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['PRIVATE_NAMES', 'Body', 'require', 'is_stock', 'find_encodes', 'can_resolve_dispatch', 'dispatches_as_usual',
-           'loader_hooks', 'TypedLoader', 'type_transforms', 'HookedLists', 'run_stage', 'stage_runner',
-           'set_stage_runner', 'write_table_row', 'calling_learner', 'callbacks_of', 'is_finding_lr', 'ranks_of']
+__all__ = ['PRIVATE_NAMES', 'Body', 'require', 'is_stock', 'find_encodes', 'can_resolve_dispatch', 'wrapped_function',
+           'dispatches_as_usual', 'loader_hooks', 'TypedLoader', 'type_transforms', 'loader_type_of', 'HookedLists',
+           'run_stage', 'stage_runner', 'set_stage_runner', 'write_table_row', 'calling_learner', 'callbacks_of',
+           'is_finding_lr', 'ranks_of']
 
 # %% ../nbs/compat.ipynb #b51cb2e5
 import sys
@@ -23,7 +24,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder
 from fastai.data.block import DataBlock
-from fastai.data.core import TfmdDL, TfmdLists
+from fastai.data.core import FilteredBase, TfmdDL, TfmdLists
 from fastai.learner import Learner
 from fasttransform import Transform, explode_types
 from plum import NotFoundLookupError
@@ -36,6 +37,7 @@ PRIVATE_NAMES: dict[str, dict[type, tuple[str, ...]]] = {
     "show the epochs before a resume": {ProgressCallback: ("_write_stats",)},
     "load batches": {TfmdDL: ("_methods", "_one_pass")},
     "read a DataBlock": {DataBlock: ("_combine_type_tfms",), TfmdLists: ("_new", "_after_item")},
+    "read a Datasets": {FilteredBase: ("_dl_type",)},
 }
 
 
@@ -96,6 +98,14 @@ def can_resolve_dispatch() -> bool:
     return works
 
 
+def wrapped_function(tfm: object) -> object:
+    "The function that a `Pipeline` has made into the transform `tfm`, or None."
+    if type(tfm) is not Transform:
+        return None
+    functions = {method.implementation for method in getattr(vars(tfm).get("encodes"), "methods", ())}
+    return functions.pop() if len(functions) == 1 else None
+
+
 def dispatches_as_usual(tfm: object) -> bool:
     "Whether calling what `find_encodes` finds is the same as calling `tfm`."
     return can_resolve_dispatch() and is_stock(tfm, Transform, *_CALLING_METHODS)
@@ -123,6 +133,12 @@ def type_transforms(dblock: DataBlock) -> list[Any]:
     "The transforms of each element of a sample, its getter first."
     require("read a DataBlock")
     return list(dblock._combine_type_tfms())
+
+
+def loader_type_of(datasets: FilteredBase) -> type:
+    "The type of loader that a `Datasets` or a `TfmdLists` builds by default."
+    require("read a Datasets")
+    return datasets._dl_type
 
 
 class HookedLists(TfmdLists):

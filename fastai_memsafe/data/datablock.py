@@ -6,31 +6,33 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['safe_dataloaders']
+__all__ = ['Split', 'split_rows', 'block_loaders', 'safe_dataloaders']
 
 # %% ../../nbs/data/datablock.ipynb #9446ae5f
 import inspect
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from fastai.callback.data import WeightedDL
 from fastai.data.block import DataBlock
-from fastai.data.core import DataLoaders, Datasets, TfmdDL
+from fastai.data.core import DataLoaders, Datasets, TfmdLists
 from fastcore.foundation import L
 
-from ..compat import type_transforms
+from ..compat import loader_type_of, type_transforms
 from ..core.frame import SharedFrame
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
 from ..core.storage.selection import Selection, selection_of
 from ..core.storage.shared_list import SharedList
+from ..core.storage.table import Row
 from ..core.storage.view import View
 from .lists import SafeLists
-from .loader import SafeDL
+from .registry import safe_loader_type, set_up
+from .splits import origin_of
 
-# %% ../../nbs/data/datablock.ipynb #372b525a
+# %% ../../nbs/data/datablock.ipynb #73001225
 def _shared(items: Any) -> View:
     if isinstance(items, View):
         return items
@@ -39,65 +41,161 @@ def _shared(items: Any) -> View:
     if isinstance(items, (Sequence, np.ndarray, pd.Series, torch.Tensor)) and not isinstance(items, (str, bytes)):
         return SharedList(items)
     raise TypeError(
-        f"A {type(items).__name__} cannot be the items of a DataBlock here. Pass a DataFrame, a list, a SharedFrame "
-        "or a SharedList. TabularPandas and iterable datasets are not supported; for a map-style dataset, use SafeDL."
+        f"A {type(items).__name__} cannot be the items here. Pass a DataFrame, a list, a SharedFrame, a SharedList, "
+        "an Arrow table or a Hugging Face Dataset. For a map-style dataset use SafeDL, and in place of TabularPandas "
+        "use SafeTabularDataLoaders.from_df. Other iterable datasets are not supported."
     )
 
+# %% ../../nbs/data/datablock.ipynb #b61602d2
+class Split(NamedTuple):
+    parts: Sequence[Selection]  # The training rows, the validation rows, and any others
+    is_unseeded: bool  # Whether a seed that the user did not set decided them
 
-def _fastai_splitter_settings(splitter: Any) -> Mapping[str, Any]:
-    "fastai's splitters are closures, which hold their arguments."
+
+def _splitter_settings(splitter: Any) -> Mapping[str, Any]:
+    if isinstance(splitter, SafeRandomSplitter):
+        return vars(splitter)
+    # fastai's splitters are closures, which hold their arguments.
     is_fastai = inspect.isfunction(splitter) and splitter.__module__ == "fastai.data.transforms"
     return inspect.getclosurevars(splitter).nonlocals if is_fastai else {}
 
 
-def _split(splitter: Any, items: Any) -> tuple[list[Selection], bool]:
-    "The splits, and whether a seed that the user did not set decided them."
-    settings = vars(splitter) if isinstance(splitter, SafeRandomSplitter) else _fastai_splitter_settings(splitter)
+def split_rows(splitter: Any, items: Any) -> Split:
+    settings = _splitter_settings(splitter)
     if set(settings) == {"col", "on"} and isinstance(items, SharedFrame):  # `ColSplitter` insists on a DataFrame.
         splitter = SafeColSplitter(**settings)
-    unseeded = any(name in settings and settings[name] is None for name in ("seed", "random_state"))
-    return [selection_of(split, len(items)) for split in splitter(items)], unseeded
+    is_unseeded = any(name in settings and settings[name] is None for name in ("seed", "random_state"))
+    return Split(L([selection_of(part, len(items)) for part in splitter(items)]), is_unseeded)
 
+# %% ../../nbs/data/datablock.ipynb #26b3b6fd
+def _fitted_lists(items: View, tfms: Any, split: Split, kwargs: Mapping[str, Any]) -> SafeLists:
+    tl = SafeLists(items, tfms, splits=split.parts)
+    tl.split_is_unseeded = split.is_unseeded
+    tl.skips_bad_items = kwargs.get("on_bad_item") == "skip"
+    set_up(tl)
+    return tl
 
-def _safe_loader_type(dl_type: type) -> type:
-    if issubclass(dl_type, SafeDL):
-        return dl_type
-    if dl_type is TfmdDL:
-        return SafeDL
-    if (dl_type.__module__, dl_type.__name__) == ("fastai.text.data", "SortedDL"):
-        from fastai_memsafe.applications.text import SafeSortedDL
-
-        return SafeSortedDL
-    kind = "Language-model loaders" if dl_type.__name__ == "LMDataLoader" else "Loaders of this type"
-    raise TypeError(f"{kind} ({dl_type.__name__}) are not supported. Use `dblock.dataloaders`, or a SafeDL subclass.")
-
-
-def safe_dataloaders(
-    dblock: DataBlock,
-    source: Any,  # A DataFrame, list, SharedFrame or SharedList, or whatever the block's `get_items` takes
-    **kwargs: Any,  # As for `dblock.dataloaders` and `SafeDL`; `epoch_size` applies to training only
-) -> DataLoaders:
-    "`dblock.dataloaders(source, **kwargs)` in flat RAM, with loaders of type `SafeDL`."
-    if not isinstance(dblock, DataBlock):
-        raise TypeError(
-            f"safe_dataloaders takes a DataBlock first, not a {type(dblock).__name__}. TabularPandas is not supported."
+# %% ../../nbs/data/datablock.ipynb #18a55f61
+def _weights_from(wgts: Any, train: Any) -> np.ndarray:
+    source, rows = origin_of(train)
+    wgts = np.ones(len(rows)) if wgts is None else np.asarray(wgts, np.float64)
+    if wgts.shape != (len(rows),):
+        raise ValueError(
+            f"wgts needs one entry for each of the {len(rows):,} training rows, and has the shape {wgts.shape}. "
+            "To give one for each row of the source, or a column's label, pass weights= instead."
         )
+    positions = np.asarray(rows)
+    # A split may hold a row several times, and each of them is drawn by the row's weight.
+    repeats = np.bincount(positions, minlength=len(source))
+    return np.bincount(positions, wgts, len(source)) / np.maximum(repeats, 1)
+
+
+def _loaders(datasets: Datasets | SafeLists, dl_type: type, kwargs: Mapping[str, Any]) -> DataLoaders:
+    kwargs = dict(kwargs)
+    for_train, *for_others = map(dict, kwargs.pop("dl_kwargs", None) or [{}] * datasets.n_subsets)
+    wgts = for_train.pop("wgts", kwargs.pop("wgts", None))
+    is_weighted = any({**kwargs, **for_train}.get(name) is not None for name in ("weights", "balance_by"))
+    if wgts is not None and is_weighted:
+        raise ValueError("wgts= is fastai's way to say weights=, so it cannot be combined with that or balance_by=.")
+    if wgts is not None or (dl_type is WeightedDL and not is_weighted):
+        for_train["weights"] = _weights_from(wgts, datasets.train)
+    return datasets.dataloaders(dl_type=safe_loader_type(dl_type), dl_kwargs=[for_train, *for_others], **kwargs)
+
+# %% ../../nbs/data/datablock.ipynb #e679b433
+def block_loaders(dblock: DataBlock, items: View, split: Split, **kwargs: Any) -> DataLoaders:
+    "The loaders of `dblock`, for items that are found and split already."
     kwargs = {**dblock.dls_kwargs, **kwargs}
-    dl_type = _safe_loader_type(kwargs.pop("dl_type", None) or dblock.dl_type)
+    dl_type = kwargs.pop("dl_type", None) or dblock.dl_type
+    safe_loader_type(dl_type)  # Refused before the set-up, which may be long
+    if kwargs.get("verbose"):
+        print(f"Found {len(items)} items, in datasets of sizes {','.join(str(len(part)) for part in split.parts)}")
+    tls = [_fitted_lists(items, tfms, split, kwargs) for tfms in type_transforms(dblock)]
+    datasets = Datasets(tls=L(tls), n_inp=dblock.n_inp)
+    return _loaders(datasets, dl_type, dict(after_item=dblock.item_tfms, after_batch=dblock.batch_tfms, **kwargs))
+
+
+def _items_and_split(dblock: DataBlock, source: Any, splitter: Any) -> tuple[View, Split]:
     items = dblock.get_items(source) if dblock.get_items else source
     shared = _shared(items)
-    splits, unseeded = _split(dblock.splitter or SafeRandomSplitter(), items)
-    del items
-    if kwargs.get("verbose"):
-        print(f"Found {len(shared)} items, in datasets of sizes {','.join(str(len(split)) for split in splits)}")
-    tls = [SafeLists(shared, tfms, splits=splits) for tfms in type_transforms(dblock)]
-    for tl in tls:
-        tl.split_is_unseeded = unseeded
-        tl.skips_bad_items = kwargs.get("on_bad_item") == "skip"
-        if "fastai.text.core" in sys.modules:  # Otherwise there is no tokenizer, and no need for a slow import.
-            from fastai_memsafe.applications.text import tokenize_items
+    return shared, split_rows(splitter or dblock.splitter or SafeRandomSplitter(), items)
 
-            tokenize_items(tl)
-        tl.setup()
-    datasets = Datasets(tls=L(tls), n_inp=dblock.n_inp, dl_type=dl_type)
-    return datasets.dataloaders(after_item=dblock.item_tfms, after_batch=dblock.batch_tfms, **kwargs)
+# %% ../../nbs/data/datablock.ipynb #34a3c38c
+def _lists_of(datasets: Datasets | TfmdLists) -> list[TfmdLists]:
+    tls = list(datasets.tls) if isinstance(datasets, Datasets) else [datasets]
+    for part in (datasets, *tls):
+        if type(part) not in (Datasets, TfmdLists, SafeLists):
+            raise TypeError(
+                f"{type(part).__name__} is a subclass, whose own methods would be lost here. Build it over a "
+                "SharedFrame or a SharedList, and call its `dataloaders(dl_type=SafeDL)`."
+            )
+    return tls
+
+
+def _shared_lists(tls: list[TfmdLists]) -> list[View]:
+    views: dict[int, View] = {}
+    for tl in tls:
+        if id(tl.items) not in views:
+            views[id(tl.items)] = _shared(tl.items)
+    return [views[id(tl.items)] for tl in tls]
+
+
+def _taken_over(tls: list[TfmdLists]) -> list[SafeLists]:
+    lists = []
+    for tl, items in zip(tls, _shared_lists(tls), strict=True):
+        splits = [selection_of(part, len(items)) for part in tl.splits]
+        types = tl.types and [pd.Series if kind is Row else kind for kind in tl.types]  # `predict` is given a Series.
+        lists.append(SafeLists(items, tl.tfms, splits=splits, types=types))
+        lists[-1].choose_row_class()
+    return lists
+
+
+def _split_and_fitted(tls: list[TfmdLists], splitter: Any, kwargs: Mapping[str, Any]) -> list[SafeLists]:
+    if any(tl.types is not None or not isinstance(tl.splits[0], slice) for tl in tls):
+        raise ValueError(
+            "With splitter=, build the Datasets or TfmdLists with do_setup=False and without splits=. Otherwise its "
+            "transforms are fitted on other rows than the training rows."
+        )
+    split = split_rows(splitter, tls[0].items)
+    views = _shared_lists(tls)
+    return [_fitted_lists(items, list(tl.tfms.fs), split, kwargs) for tl, items in zip(tls, views, strict=True)]
+
+
+def _mid_level_loaders(datasets: Datasets | TfmdLists, splitter: Any, kwargs: dict[str, Any]) -> DataLoaders:
+    dl_type = kwargs.pop("dl_type", None) or loader_type_of(datasets)
+    safe_loader_type(dl_type)
+    tls = _lists_of(datasets)
+    lists = _taken_over(tls) if splitter is None else _split_and_fitted(tls, splitter, kwargs)
+    ours = Datasets(tls=L(lists), n_inp=datasets.n_inp) if isinstance(datasets, Datasets) else lists[0]
+    return _loaders(ours, dl_type, kwargs)
+
+# %% ../../nbs/data/datablock.ipynb #8607c5e1
+def safe_dataloaders(
+    dblock: DataBlock | Datasets | TfmdLists,  # What you would call `dataloaders` on
+    source: Any = None,  # For a DataBlock: a table, a list, or whatever its `get_items` takes
+    *,
+    splitter: Any = None,  # Splits the items, in place of the DataBlock's splitter or of a Datasets' `splits`
+    **kwargs: Any,  # As for `dblock.dataloaders` and `SafeDL`; `epoch_size` and the weights apply to training only
+) -> DataLoaders:
+    """`dblock.dataloaders(source, **kwargs)` in flat RAM, with loaders of type `SafeDL`.
+
+    The items move to a mapped file, unless they are a `SharedFrame` or a `SharedList` already. A table is a DataFrame,
+    an Arrow stream or a Hugging Face `Dataset`. The vocabulary and the batches are those that fastai gives for the
+    same rows. An argument that cannot be honoured is an error.
+
+    A `Datasets` or a `TfmdLists` holds its items, so it takes no `source`. Build it with `do_setup=False` and pass
+    `splitter` here, and it is split and set up in flat RAM too.
+    """
+    if isinstance(dblock, (Datasets, TfmdLists)):
+        if source is not None:
+            raise TypeError(
+                f"A {type(dblock).__name__} holds its items, so it takes no source. Name the other arguments."
+            )
+        return _mid_level_loaders(dblock, splitter, kwargs)
+    if not isinstance(dblock, DataBlock):
+        raise TypeError(
+            f"safe_dataloaders takes a DataBlock, a Datasets or a TfmdLists first, not a {type(dblock).__name__}. "
+            "In place of TabularPandas, use SafeTabularDataLoaders."
+        )
+    if source is None and not dblock.get_items:
+        raise TypeError("A DataBlock needs a source: call safe_dataloaders(dblock, source).")
+    return block_loaders(dblock, *_items_and_split(dblock, source, splitter), **kwargs)

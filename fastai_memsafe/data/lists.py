@@ -9,8 +9,7 @@ from __future__ import annotations
 __all__ = ['SafeLists']
 
 # %% ../../nbs/data/lists.ipynb #95cb08bb
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,8 @@ from ..core.storage.view import View, distinct_values, each_item
 from ..core.workers.faults import skip_cap
 from .fast_path import column_read_by, resolved_steps
 from .job import preview_item
-from .splits import SplitRows
+from .labels import is_missing, labels_of_column, warn_of_empty_label
+from .splits import SplitRows, origin_of
 
 # %% ../../nbs/data/lists.ipynb #8bd8b7c0
 def _shared_test_items(items: Any) -> Any:
@@ -40,6 +40,17 @@ def _shared_test_items(items: Any) -> Any:
         return SharedFrame(items)
     is_long_list = isinstance(items, (list, L)) and len(items) > 1000
     return SharedList(items) if is_long_list and isinstance(items[0], (str, Path)) else items
+
+
+_NO_LIST = (
+    "A row's list of labels is missing. If it has no labels, give it an empty list or empty text. "
+    'Otherwise leave it out, or pass on_bad_item="skip".'
+)
+
+
+def _check_label_list(labels: Any) -> None:
+    if is_missing(labels):
+        raise ValueError(_NO_LIST)
 
 
 # Exports of version 1 hold these attributes with an underscore.
@@ -84,47 +95,88 @@ class SafeLists(SplitRows, HookedLists):
     def __iter__(self) -> Iterator[Any]:
         return self._outputs(forgiving=False) if isinstance(self.items, View) else super().__iter__()
 
-    def _outputs(self, forgiving: bool) -> Iterator[Any]:
+    def _outputs(self, forgiving: bool, check: Callable[[Any], None] | None = None) -> Iterator[Any]:
         steps = resolved_steps(self.tfms.fs, self.tfms.split_idx)
         for index, x in enumerate(self._raw_items()):
             try:
                 for step in steps:
                     x = step(x)
+                if check is not None:
+                    check(x)
             except Exception as error:
                 if forgiving and (self.skips_bad_items or isinstance(error, SkipItemException)):
                     continue
-                error.args = (*error.args, f"at item {index}: {preview_item(self, index)}")
+                error.args = (*error.args, f"at item {index}{self._in_source(index)}: {preview_item(self, index)}")
                 raise
             yield x
 
-    def _distinct_outputs(self) -> Iterable[Any]:
-        "What the pipeline gives, with repeats left out where that is cheap."
-        tfms = self.tfms.fs
-        label = column_read_by(tfms[0], self.items) if len(tfms) == 1 else None
-        if label is not None and (values := distinct_values(self.items, label)) is not None:
-            with suppress(TypeError, AttributeError):  # Such as a gap where text is split: the scan names the row.
-                return [tfms[0]({tfms[0].cols[0]: value}) for value in values]
-        outputs = self._outputs(forgiving=True)
+    def _in_source(self, index: int) -> str:
+        origin = origin_of(self)
+        return "" if origin.rows[index] == index else f" (row {origin.rows[index]} of the source)"
+
+    def _scan(self, check: Callable[[Any], None] | None = None) -> Iterable[Any]:
+        outputs = self._outputs(forgiving=True, check=check)
         return progress_bar(outputs, total=len(self), leave=False) if len(self) > 10_000 else outputs
+
+    def _column_read(self) -> Any:
+        "The column's label, if the transforms that are set up so far only read one column."
+        return column_read_by(self.tfms.fs[0], self.items) if len(self.tfms.fs) == 1 else None
+
+    def _distinct_labels(self) -> list[Any]:
+        "Each label that the pipeline gives, in the order they first appear."
+        column = self._column_read()
+        values = None if column is None else distinct_values(self.items, column)
+        if values is None:
+            labels = self._scan()
+        else:
+            reader = self.tfms.fs[0]
+            labels = (reader({reader.cols[0]: value}) for value in values)
+        return [label for label in dict.fromkeys(labels) if label is not pd.NA]  # fastai drops NaN likewise.
+
+    def _distinct_multi_labels(self) -> set[Any]:
+        "Each label in the lists that the pipeline gives."
+        column = self._column_read()
+        if column is not None:
+            reader = self.tfms.fs[0]
+            has_affixes = reader.label_delim is None and (reader.pref or reader.suff)
+            labels = None if has_affixes else labels_of_column(self.items, column, reader.label_delim)
+            if labels is not None:
+                return labels
+            if reader.label_delim is not None and not self.skips_bad_items:
+                self._refuse_missing_cells(column)
+        return set(chain.from_iterable(self._scan(_check_label_list)))
+
+    def _refuse_missing_cells(self, column: Any) -> None:
+        for index, row in enumerate(each_item(self.items)):
+            if is_missing(row[column]):
+                raise ValueError(f"{_NO_LIST} At item {index}{self._in_source(index)}: {preview_item(self, index)}")
 
     def _setup_source(self, tfm: Any, train_setup: bool) -> Any:
         "What `tfm` is set up on: for fastai's own encoders, a short list that gives the same vocabulary."
         if type(tfm) not in (Categorize, MultiCategorize) or tfm.vocab is not None:
             return self
-        outputs = (self.train if train_setup else self)._distinct_outputs()
+        rows = self.train if train_setup else self
         if type(tfm) is Categorize:
-            return [label for label in dict.fromkeys(outputs) if label is not pd.NA]  # fastai drops NaN likewise.
-        return [set(chain.from_iterable(outputs))]
+            labels = rows._distinct_labels()
+            warn_of_empty_label(labels, several=False)
+            return labels
+        multi_labels = rows._distinct_multi_labels()
+        warn_of_empty_label(multi_labels, several=True)
+        return [multi_labels]
 
-    def setup(self, train_setup: bool = True) -> None:
-        tfms = list(self.tfms.fs)
-        if len(self) and isinstance(row := self.items.iloc[0], Row):
-            # A getter annotated with `pd.Series` would silently pass over any other class of row.
+    def choose_row_class(self) -> None:
+        "A getter annotated with `pd.Series` would silently pass over any other class of row."
+        row = self.items.iloc[0] if len(self) else None
+        if isinstance(row, Row):
             self.wants_series = not can_resolve_dispatch() or any(
                 find_encodes(tfm, row)[0] != find_encodes(tfm, row.to_series())[0]
-                for tfm in tfms
+                for tfm in self.tfms.fs
                 if not isinstance(tfm, Pipeline) and hasattr(tfm, "encodes")
             )
+
+    def setup(self, train_setup: bool = True) -> None:
+        self.choose_row_class()
+        tfms = list(self.tfms.fs)
         self.tfms.fs.clear()
         for tfm in tfms:
             self.tfms.add(tfm, self._setup_source(tfm, train_setup), train_setup)
