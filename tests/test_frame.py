@@ -203,7 +203,7 @@ def test_damaged_and_newer_stores_are_refused():
         (content[:100], "truncated"),
         (b"", "truncated"),
         (content[:100] + content[200:], "truncated"),
-        (content[:8] + b"\x02" + content[9:], "version 2.*Upgrade"),
+        (content[:8] + b"\x03" + content[9:], "version 3.*Upgrade"),
         (b"a,b\n" * 100, "from_files"),
     ]
     for damaged, message in cases:

@@ -18,8 +18,9 @@ import numpy as np
 import pandas as pd
 
 from .reading.convert import read_files
+from .storage.rows import Block, Row, refuse_write
 from .storage.selection import Shuffled, Span, is_position
-from .storage.table import Block, Row, Table, refuse_write, write_dataframe
+from .storage.table import Table, write_dataframe
 from .storage.view import View
 from .system.arguments import whole_number
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from ..core.order.plan import BatchPlan
 from ..core.storage.columns import Positions
+from ..core.storage.pages import DiskWatch
 from ..core.storage.view import View, parts_of
 
 # %% ../../nbs/data/positions.ipynb #042dd9a4
@@ -20,10 +21,27 @@ class BatchPositions:
     "The positions in their tables of the rows that `plan` takes from each of `views`."
 
     def __init__(self, plan: BatchPlan, views: Sequence[View]) -> None:
-        selections = [parts_of(view).rows for view in views]
-        self._keys = [id(rows) for rows in selections]
-        self._plans = {id(rows): plan.through(rows) for rows in selections}
+        self._views = [parts_of(view) for view in views]
+        self._plans = {view.rows: plan.through(view.rows) for view in self._views}
+        self._n_batches = len(plan)
+        self._disk = DiskWatch()
+        self._last: int | None = None
+
+    def _find(self, number: int) -> list[Positions]:
+        found = {rows: plan.indices(number) for rows, plan in self._plans.items()}
+        return [found[view.rows] for view in self._views]
 
     def of(self, number: int) -> list[Positions]:
-        found = {key: plan.indices(number) for key, plan in self._plans.items()}
-        return [found[key] for key in self._keys]
+        positions = self._find(number)
+        # A worker's batches are evenly spaced, so its last two tell the next.
+        following = number if self._last is None else 2 * number - self._last
+        self._last = number
+        if positions and number < following < self._n_batches and self._disk.is_cold(len(positions[0])):
+            self._ask_for(following)
+        return positions
+
+    def _ask_for(self, number: int) -> None:
+        for view, positions in zip(self._views, self._find(number), strict=True):
+            if not isinstance(positions, range):  # The kernel reads ahead of a scan by itself.
+                for label in view.labels:
+                    view.table.columns[label].ask_for(positions)

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Column, Positions
+from .columns import Column, Positions, series_of
 from .view import View, column_of, parts_of
 
 # %% ../../../nbs/core/storage/access.ipynb #5726781b
@@ -30,7 +30,7 @@ def series_blocks(view: View, label: Hashable) -> Iterator[pd.Series]:
     column, start = column_of(view, label), 0
     for stored in column.pieces(parts_of(view).rows.blocks()):
         array = column.as_pandas(stored)
-        yield pd.Series(array, pd.RangeIndex(start, start + len(array)), dtype=array.dtype, name=label, copy=False)
+        yield series_of(array, pd.RangeIndex(start, start + len(array)), label)
         start += len(array)
 
 

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['as_array', 'as_slice', 'Selection', 'Span', 'Shuffled', 'ReadAhead', 'Listed', 'is_position', 'checked_position',
-           'selection_of']
+__all__ = ['Positions', 'as_array', 'as_slice', 'Selection', 'Span', 'Shuffled', 'ReadAhead', 'Listed', 'is_position',
+           'checked_position', 'selection_of']
 
 # %% ../../../nbs/core/storage/selection.ipynb #20431e8c
 import operator
@@ -19,11 +19,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Positions
 from .permutation import BLOCK, Permutation
 from .store import Store, is_starting_process, writing_store
 
 # %% ../../../nbs/core/storage/selection.ipynb #b6b7bb82
+Positions = range | np.ndarray
+
+
 def as_array(positions: Positions) -> np.ndarray:
     return np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
 
@@ -157,6 +159,8 @@ class Listed(Selection):
         return len(self.rows)
 
     def take(self, positions: Positions) -> Positions:
+        if isinstance(self._source, Store):
+            self._source.file.check_unchanged()
         return self.rows[as_slice(positions) if isinstance(positions, range) else positions]
 
     def __reduce__(self) -> tuple[Any, ...]:

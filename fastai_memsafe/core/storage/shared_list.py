@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import pandas as pd
 
-from .columns import write_objects
+from .encoding import write_objects
 from .store import writing_store
 from .table import Block, Table, table_meta
 from .view import View, parts_of
@@ -37,7 +37,10 @@ class SharedList(View):
         # A tensor's rows are views, and each would pickle the whole tensor.
         items = [row.clone() for row in items] if hasattr(items, "untyped_storage") else list(items)
         with writing_store() as writer:
-            writer.meta = {**table_meta(len(items), ["item"], [write_objects(writer, items, "item")]), "holds": "list"}
+            writer.meta = {
+                **table_meta(len(items), ["item"], [write_objects(writer, lambda: [items], "item")]),
+                "holds": "list",
+            }
         self._show(Table(writer.store))
 
     def _items(self, block: Block) -> list[Any]:

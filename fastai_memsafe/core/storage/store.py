@@ -6,263 +6,47 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['STORE_VERSION', 'StoreError', 'storable_type', 'ArrayWriter', 'StoreWriter', 'writing_store', 'Store',
-           'is_starting_process']
+__all__ = ['Store', 'is_starting_process', 'StoreWriter', 'writing_store']
 
 # %% ../../../nbs/core/storage/store.ipynb #d3617466
 import base64
-import json
-import mmap
 import os
-import struct
-import weakref
-import zlib
-from array import array as integers
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing import context, reduction
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
+from .arrays import Layout, StoredArray
+from .pages import StoreError as StoreError
+from .pages import StoreFile
+from .writer import ArraysWriter
+from .writer import storable_type as storable_type
 from ..system.arguments import MB
-from fastai_memsafe.core.system.files import (
-    atomic_file,
-    explain_full_disk,
-    scratch_file,
-    scratch_folder,
-    start_writeback,
-)
+from ..system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
 
 # %% ../../../nbs/core/storage/store.ipynb #f6c9086f
-STORE_VERSION = 1
-_MAGIC = b"FMEMSAFE"
-_HEAD = struct.Struct("<8sQ")  # magic, version
-_TAIL = struct.Struct("<QI8s")  # the footer's length and CRC-32, magic
-_ALIGN = 64
-
-
-class StoreError(ValueError):
-    "A store is damaged, or was changed while it was open. Trying again, or skipping a row, does not help."
-
-
-def storable_type(kind: pa.DataType) -> pa.DataType:
-    "`kind` as a store holds it: with 64-bit offsets, so that text can pass 2 GB, and dictionaries spelt out."
-    types = pa.types
-    if types.is_dictionary(kind):
-        return storable_type(kind.value_type)
-    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        return pa.large_string()
-    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind):
-        return pa.large_binary()
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return pa.large_list(storable_type(kind.value_type))
-    if types.is_struct(kind):
-        return pa.struct([(field.name, storable_type(field.type)) for field in kind])
-    if types.is_primitive(kind) or types.is_null(kind) or types.is_decimal(kind) or types.is_fixed_size_binary(kind):
-        return kind
-    raise TypeError(f"Values of the Arrow type {kind} cannot be stored. Convert the column or leave it out.")
-
-
-def _is_variable_width(kind: pa.DataType) -> bool:
-    return kind in (pa.large_string(), pa.large_binary())
-
-# %% ../../../nbs/core/storage/store.ipynb #1f5d3d9d
-class _Buffer:
-    "A growing run of bytes."
-
-    def __init__(self) -> None:
-        self.size = 0
-        self.start = 0
-        self.spilled = integers("q")  # The start and size of each piece in the scratch file
-
-
-class _Bits:
-    "Packs booleans into a buffer, across pieces that end in mid-byte."
-
-    def __init__(self, writer: StoreWriter) -> None:
-        self.writer, self.buffer = writer, writer.new_buffer()
-        self.pending = np.zeros(0, bool)
-
-    def append(self, bits: np.ndarray) -> None:
-        bits = np.concatenate([self.pending, bits])
-        whole = len(bits) // 8 * 8
-        self.writer.write(self.buffer, np.packbits(bits[:whole], bitorder="little"))
-        self.pending = bits[whole:].copy()
-
-
-class ArrayWriter:
-    "Joins pieces into one Arrow array."
-
-    def __init__(self, writer: StoreWriter, kind: pa.DataType) -> None:
-        self.writer, self.type = writer, storable_type(kind)
-        self.length = self.nulls = 0
-        self.validity, self.bits = _Bits(writer), _Bits(writer)
-        self.offsets, self.data = writer.new_buffer(), writer.new_buffer()
-        self.has_offsets = _is_variable_width(self.type) or pa.types.is_large_list(self.type)
-        self.children = [ArrayWriter(writer, self.type.field(i).type) for i in range(self.type.num_fields)]
-        self.last_offset = 0
-        if self.has_offsets:
-            writer.write(self.offsets, np.zeros(1, np.int64))
-
-    def append(self, piece: pa.Array | pa.ChunkedArray) -> None:
-        for chunk in piece.chunks if isinstance(piece, pa.ChunkedArray) else [piece]:
-            if len(chunk):
-                self._append(chunk if chunk.type == self.type else chunk.cast(self.type))
-
-    def _append(self, piece: pa.Array) -> None:
-        n, first, buffers = len(piece), piece.offset, piece.buffers()
-        self.length += n
-        self.nulls += piece.null_count
-        if pa.types.is_null(self.type):
-            return
-        self.validity.append(piece.is_valid().to_numpy(zero_copy_only=False) if piece.null_count else np.ones(n, bool))
-        if self.has_offsets:
-            offsets = np.frombuffer(buffers[1], np.int64, n + 1, first * 8)
-            start, size = int(offsets[0]), int(offsets[-1] - offsets[0])
-            self.writer.write(self.offsets, offsets[1:] + (self.last_offset - start))
-            self.last_offset += size
-            if self.children:
-                self.children[0].append(piece.values.slice(start, size))
-            elif size:
-                self.writer.write(self.data, buffers[2].slice(start, size))
-        elif pa.types.is_struct(self.type):
-            for i, child in enumerate(self.children):
-                child.append(piece.field(i))
-        elif pa.types.is_boolean(self.type):
-            self.bits.append(piece.fill_null(False).to_numpy(zero_copy_only=False))
-        else:
-            width = self.type.bit_width // 8
-            self.writer.write(self.data, buffers[1].slice(first * width, n * width))
-
-    def close(self, place: Callable[[_Buffer], list[int]]) -> dict[str, Any]:
-        "Put the buffers in the file, in Arrow's order, and describe them."
-        buffers = [place(self.validity.buffer) if self.nulls and not pa.types.is_null(self.type) else None]
-        if self.has_offsets:
-            buffers.append(place(self.offsets))
-        if pa.types.is_boolean(self.type):
-            buffers.append(place(self.bits.buffer))
-        elif not pa.types.is_nested(self.type) and not pa.types.is_null(self.type):
-            buffers.append(place(self.data))
-        children = [child.close(place) for child in self.children]
-        return {"length": self.length, "nulls": self.nulls, "buffers": buffers, "children": children}
-
-# %% ../../../nbs/core/storage/store.ipynb #4ab7e48a
-class StoreWriter:
-    "Collects arrays and a JSON description, `meta`. `writing_store` makes one, and sets `store` at the end."
-
-    store: Store
-
-    def __init__(self, file: IO[bytes], spill: IO[bytes]) -> None:
-        self.file, self.spill = file, spill
-        self.arrays: list[ArrayWriter] = []
-        self.meta: dict[str, Any] = {}
-        self._buffers: list[_Buffer] = []
-        self._direct: _Buffer | None = None
-        self._spill_size = 0
-        file.write(_HEAD.pack(_MAGIC, STORE_VERSION))
-
-    def new_array(self, kind: pa.DataType) -> int:
-        "Start an array, and return its number in `arrays` and in the store."
-        self.arrays.append(ArrayWriter(self, kind))
-        return len(self.arrays) - 1
-
-    def new_buffer(self) -> _Buffer:
-        self._buffers.append(_Buffer())
-        return self._buffers[-1]
-
-    def write(self, buffer: _Buffer, data: Any) -> None:
-        size = memoryview(data).nbytes
-        buffer.size += size
-        if buffer is self._direct:
-            self.file.write(data)
-            if buffer.size // (32 * MB) != (buffer.size - size) // (32 * MB):
-                start_writeback(self.file)
-        elif size:
-            self.spill.seek(self._spill_size)
-            self.spill.write(data)
-            buffer.spilled.extend((self._spill_size, size))
-            self._spill_size += size
-            if self._direct is None and self._spill_size > 8 * MB:
-                largest = max(self._buffers, key=lambda b: b.size)
-                self._place(largest)
-                self._direct = largest
-
-    def _place(self, buffer: _Buffer) -> list[int]:
-        if buffer is not self._direct:
-            self.file.write(bytes(-self.file.tell() % _ALIGN))
-            buffer.start = self.file.tell()
-            for start, size in zip(buffer.spilled[::2], buffer.spilled[1::2], strict=True):
-                self.spill.seek(start)
-                for done in range(0, size, MB):
-                    self.file.write(self.spill.read(min(MB, size - done)))
-        return [buffer.start, buffer.size]
-
-    def close(self) -> None:
-        # The last bits go first: once another buffer is placed, the direct one can grow no more.
-        for array in self.arrays:
-            _flush_bits(array)
-        schema = pa.schema([(str(i), array.type) for i, array in enumerate(self.arrays)])
-        footer = json.dumps(
-            {
-                "types": base64.b64encode(schema.serialize()).decode(),
-                "arrays": [array.close(self._place) for array in self.arrays],
-                "meta": self.meta,
-                "footer_at": self.file.tell(),
-            }
-        ).encode()
-        self.file.write(footer + _TAIL.pack(len(footer), zlib.crc32(footer), _MAGIC))
-        self.file.flush()
-        # Pages not yet written back count as the private memory of whichever process maps them.
-        os.fsync(self.file.fileno())
-
-
-def _flush_bits(array: ArrayWriter) -> None:
-    for bits in (array.validity, array.bits):
-        bits.append(np.zeros(-len(bits.pending) % 8, bool))
-    for child in array.children:
-        _flush_bits(child)
-
-
-@contextmanager
-def writing_store(path: str | Path | None = None) -> Iterator[StoreWriter]:
-    "Write a store at `path`, atomically, or a temporary one that lasts as long as something uses it."
-    folder = scratch_folder() if path is None else Path(path).parent
-    with explain_full_disk(folder), ExitStack() as stack:
-        file = stack.enter_context(scratch_file() if path is None else atomic_file(path))
-        writer = StoreWriter(file, stack.enter_context(scratch_file(folder)))
-        yield writer
-        writer.close()
-        writer.arrays.clear()  # They refer back to the writer, and that cycle would keep a dropped store on the disk.
-        writer.store = Store(os.dup(file.fileno()), None if path is None else Path(path).absolute())
-
-# %% ../../../nbs/core/storage/store.ipynb #e3114fe0
 class Store:
-    "The arrays and `meta` of the store open at `descriptor`, which it now owns."
+    "The arrays and `meta` of the store open at `descriptor`, which it now owns. A trusted one was just written."
 
-    def __init__(self, descriptor: int, path: Path | None) -> None:
+    def __init__(self, descriptor: int, path: Path | None, is_trusted: bool = False) -> None:
         self.descriptor, self.path = descriptor, path
-        weakref.finalize(self, os.close, descriptor).atexit = False
-        self.size = os.fstat(descriptor).st_size
-        if self.size < _HEAD.size + _TAIL.size:
-            raise self._damaged()
-        in_order, at_random = (mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) for _ in range(2))
-        if hasattr(mmap, "MADV_RANDOM"):
-            at_random.madvise(mmap.MADV_RANDOM)
-        self._bytes = {False: pa.py_buffer(in_order), True: pa.py_buffer(at_random)}
-        footer = self._read_footer(at_random)
+        self.file = StoreFile(descriptor, path, is_trusted)
+        footer = self.file.footer
         self.meta: dict[str, Any] = footer["meta"]
-        self._layouts = footer["arrays"]
-        self._types = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(footer["types"]))).types
+        self.types: list[pa.DataType] = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(footer["types"]))).types
+        self._layouts: list[Layout] = footer["arrays"]
+        self._stored: dict[int, StoredArray] = {}
 
     @classmethod
-    def open(cls, path: str | Path) -> Store:
-        path = Path(path).absolute()
+    def open(cls, path: str | Path, is_trusted: bool = False) -> Store:
+        path = Path(path).expanduser().absolute()
         if not path.is_file():
             raise FileNotFoundError(f"There is no store file at {path}. Pass the path that was given to `save`.")
-        return cls(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), path)
+        return cls(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), path, is_trusted)
 
     @classmethod
     def from_content(cls, content: bytes) -> Store:
@@ -274,45 +58,33 @@ class Store:
             return cls(os.dup(file.fileno()), None)
 
     def content(self) -> bytes:
-        return self._bytes[False].to_pybytes()
+        self.file.check_unchanged()
+        return self.file.in_order.to_pybytes()
 
-    def _damaged(self) -> StoreError:
-        return StoreError(f"The store {self.path} is truncated or damaged. Copy it again, or rebuild and save it.")
+    def layout(self, number: int) -> Layout:
+        "What the footer says of an array."
+        return self._layouts[number]
 
-    def _read_footer(self, data: mmap.mmap) -> dict[str, Any]:
-        magic, version = _HEAD.unpack(data[: _HEAD.size])
-        if magic != _MAGIC:
-            raise ValueError(f"{self.path} is not a saved store. Read data files with `SharedFrame.from_files`.")
-        if version > STORE_VERSION:
-            raise ValueError(
-                f"The store {self.path} has format version {version}, and this fastai_memsafe reads up to "
-                f"{STORE_VERSION}. Upgrade fastai_memsafe."
-            )
-        length, checksum, magic = _TAIL.unpack(data[-_TAIL.size :])
-        start = self.size - _TAIL.size - length
-        if magic != _MAGIC or start < 0 or zlib.crc32(text := data[start : start + length]) != checksum:
-            raise self._damaged()
-        footer = json.loads(text)
-        if footer["footer_at"] != start:
-            raise self._damaged()
-        return footer
+    def stored(self, number: int) -> StoredArray:
+        "An array, to read some of its rows."
+        if number not in self._stored:
+            self._stored[number] = StoredArray(self.file, self.types[number], self._layouts[number])
+        return self._stored[number]
 
-    def array(self, number: int, at_random: bool = False) -> pa.Array:
-        "An array over the mapped file. Nothing is copied."
-        return _mapped_array(self._bytes[at_random], self._types[number], self._layouts[number])
+    def was_cold(self, number: int) -> bool:
+        return number in self._stored and self._stored[number].was_cold
+
+    def array(self, number: int) -> pa.Array:
+        "A whole array over the mapped file, verified."
+        return self.stored(number).slice(0, self._layouts[number]["length"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not is_starting_process():
             raise TypeError("A store can be pickled only for a starting process. Pickle the frame instead.")
-        if hasattr(reduction, "DupFd"):
-            return _inherit_store, (reduction.DupFd(self.descriptor), self.path)
-        return Store.from_content, (self.content(),)
-
-
-def _mapped_array(data: pa.Buffer, kind: pa.DataType, layout: dict[str, Any]) -> pa.Array:
-    buffers = [None if place is None else data.slice(*place) for place in layout["buffers"]]
-    children = [_mapped_array(data, kind.field(i).type, child) for i, child in enumerate(layout["children"])]
-    return pa.Array.from_buffers(kind, layout["length"], buffers, layout["nulls"], children=children or None)
+        if not hasattr(reduction, "DupFd"):
+            return Store.from_content, (self.content(),)
+        self.file.check_unchanged()
+        return _inherit_store, (reduction.DupFd(self.descriptor), self.path, self.file.is_trusted)
 
 
 def is_starting_process() -> bool:
@@ -320,5 +92,28 @@ def is_starting_process() -> bool:
     return context.get_spawning_popen() is not None
 
 
-def _inherit_store(handle: Any, path: Path | None) -> Store:
-    return Store(handle.detach(), path)
+def _inherit_store(handle: Any, path: Path | None, is_trusted: bool) -> Store:
+    return Store(handle.detach(), path, is_trusted)
+
+# %% ../../../nbs/core/storage/store.ipynb #480aada0
+class StoreWriter(ArraysWriter):
+    "What `writing_store` gives. It has the `store` at the end."
+
+    store: Store
+
+
+@contextmanager
+def writing_store(path: str | Path | None = None) -> Iterator[StoreWriter]:
+    "Write a store at `path`, atomically, or a temporary one that lasts as long as something uses it."
+    path = None if path is None else Path(path).expanduser()
+    folder = scratch_folder() if path is None else path.parent
+    with explain_full_disk(folder), ExitStack() as stack:
+        file = stack.enter_context(scratch_file() if path is None else atomic_file(path))
+        checksums = stack.enter_context(tempfile.SpooledTemporaryFile(MB, dir=str(folder)))
+        writer = StoreWriter(file, stack.enter_context(scratch_file(folder)), checksums)
+        yield writer
+        writer.close()
+        if path is None:
+            writer.store = Store(os.dup(file.fileno()), None, is_trusted=True)
+    if path is not None:  # Only now, since Windows cannot rename an open file
+        writer.store = Store.open(path, is_trusted=True)

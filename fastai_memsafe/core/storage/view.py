@@ -19,9 +19,11 @@ import numpy as np
 import pyarrow as pa
 
 from .columns import Column, Positions
+from .header import Header
+from .rows import Block
 from .selection import Selection, Span, checked_position, is_position, selection_of
 from .store import Store, is_starting_process
-from .table import Block, Table
+from .table import Table
 
 # %% ../../../nbs/core/storage/view.ipynb #b3f2666d
 V = TypeVar("V", bound="View")
@@ -32,7 +34,7 @@ class View:
 
     _table: Table
     _rows: Selection
-    _labels: list[Any]
+    _labels: Header
     _holds = "frame"  # Kept in a saved store, so that a list is not opened as a frame
 
     @classmethod
@@ -43,7 +45,7 @@ class View:
 
     def _show(self, table: Table, rows: Selection | None = None, labels: list[Any] | None = None) -> None:
         rows = Span(range(table.n)) if rows is None else rows
-        vars(self).update(_table=table, _rows=rows, _labels=table.labels if labels is None else labels)
+        vars(self).update(_table=table, _rows=rows, _labels=table.labels if labels is None else table.header(labels))
 
     def _pick(self: V, key: Any) -> V:
         return self._of(self._table, self._rows.select(selection_of(key, len(self))), self._labels)
@@ -105,7 +107,7 @@ def _unpickle(cls: type[V], content: bytes) -> V:
 class ViewParts(NamedTuple):
     table: Table
     rows: Selection  # The table's rows that the view shows
-    labels: list[Any]
+    labels: Header
 
 
 def parts_of(view: View) -> ViewParts:
@@ -119,9 +121,7 @@ def view_of(cls: type[V], table: Table, rows: Selection | None = None, labels: l
 
 def column_of(view: View, label: Any) -> Column:
     "A column of the view's table. `parts_of(view).rows` says which of its rows the view shows."
-    if label not in view._labels:
-        raise KeyError(f"There is no column {label!r}. The columns are {view._labels}.")
-    return view._table.columns[label]
+    return view._labels.column(label)
 
 
 def items_in(view: View, block: Block) -> list[Any]:
@@ -136,10 +136,12 @@ def each_item(view: View) -> Iterator[Any]:
 def distinct_values(view: View, label: Any) -> list[Any] | None:
     "The values of a column in the order they first appear, or None if Arrow cannot compare them."
     column = view._table.column(label)
-    if pa.types.is_nested(column.in_order.type) or pa.types.is_null(column.in_order.type):
+    if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
         return None
-    in_all = len(column.in_order.unique()) if 8 * len(view) >= len(column) else None
-    seen = column.in_order[:0]
+    in_all = None
+    if 8 * len(view) >= len(column) and column.rows is None:
+        in_all = len(column.arrow(range(len(column))).unique())
+    seen = column.arrow(range(0))
     for block in view._rows.blocks():
         seen = pa.concat_arrays([seen, column.arrow(block)]).unique()
         if len(seen) == in_all:

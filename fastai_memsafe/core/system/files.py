@@ -11,10 +11,14 @@ __all__ = ['is_in_ram', 'scratch_folder', 'scratch_file', 'explain_full_disk', '
 # %% ../../../nbs/core/system/files.ipynb #5c0bc420
 import ctypes
 import errno
-import glob
 import os
+import re
+import socket
+import sys
 import tempfile
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -22,6 +26,9 @@ from pathlib import Path
 from typing import IO
 
 import psutil
+
+if sys.platform != "win32":
+    import fcntl
 
 # %% ../../../nbs/core/system/files.ipynb #a4724459
 @cache
@@ -58,6 +65,49 @@ def explain_full_disk(folder: str | Path) -> Iterator[None]:
         ) from error
 
 # %% ../../../nbs/core/system/files.ipynb #5d29dd33
+_PARTIAL = re.compile(r"\.(?P<target>.+)\.(?P<pid>\d+)\.(?P<host>[0-9a-f]{8})?[0-9a-f]{8}\.partial")
+_LONG_IDLE_SECONDS = 3600
+_being_written: set[str] = set()
+
+
+def _host_tag() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    "Lock `file` until it is closed, where there are locks. False if another holds the lock."
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _may_be_writing(pid: int, leftover: Path) -> bool:
+    if pid == os.getpid():
+        return leftover.name in _being_written
+    try:
+        return psutil.Process(pid).create_time() < leftover.stat().st_mtime + 2  # Both clocks are coarse.
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
+
+
+def _remove_leftovers(target: Path) -> None:
+    for leftover in target.parent.glob(".*.partial"):
+        name = _PARTIAL.fullmatch(leftover.name)
+        with suppress(OSError):  # Such as another user's file, or one that is gone by now
+            if name is None or _may_be_writing(int(name["pid"]), leftover):
+                continue
+            # A shared disk may not show us the locks of another machine.
+            is_idle = time.time() - leftover.stat().st_mtime > _LONG_IDLE_SECONDS
+            if name["host"] == _host_tag() or name["target"] == target.name or is_idle:
+                with open(leftover, "r+b") as file:
+                    is_abandoned = _try_lock(file)
+                if is_abandoned:
+                    leftover.unlink()
+
+# %% ../../../nbs/core/system/files.ipynb #2cd0fe4f
 def sync_folder(folder: Path) -> None:
     "Make a rename in `folder` last through a power cut, on systems that can."
     with suppress(OSError):
@@ -82,17 +132,17 @@ def atomic_file(path: str | Path) -> Iterator[IO[bytes]]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-        writer = leftover.name.split(".")[-3]
-        if writer.isdigit() and not psutil.pid_exists(int(writer)):
-            leftover.unlink(missing_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{uuid.uuid4().hex[:8]}.partial")
+    _remove_leftovers(path)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.{_host_tag()}{uuid.uuid4().hex[:8]}.partial")
+    _being_written.add(partial.name)
     try:
         with explain_full_disk(path.parent), open(partial, "w+b") as file:
+            _try_lock(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
         sync_folder(path.parent)
     finally:
+        _being_written.discard(partial.name)
         partial.unlink(missing_ok=True)
