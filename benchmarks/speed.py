@@ -90,7 +90,7 @@ def _random_batches(n: int, fetch: Callable[[np.ndarray], Any]) -> Callable[[], 
 def _fetch(frame: SharedFrame) -> Callable[[], None]:
     """As a loader reads a batch for two `ColReader`s. Pages are touched first, as they are for the peers in RAM."""
     for label in USED:
-        frame._table.column(label).at_random.validate(full=True)
+        deque(frame._table.column(label).pieces([np.arange(len(frame))]), maxlen=0)
     return _random_batches(len(frame), lambda positions: list(map(frame._block(positions).__getitem__, USED)))
 
 

@@ -20,6 +20,7 @@ from fastai_memsafe import (
     SharedFrame,
     SharedList,
 )
+from fastai_memsafe.core.storage.digests import column_digests
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -44,6 +45,15 @@ def test_store_version_1():
     pd.testing.assert_frame_equal(SharedFrame.open(FORMATS / "frame-v1.frame").to_pandas(), stored_table())
     pd.testing.assert_frame_equal(pickle.loads((FORMATS / "frame-v1.pkl").read_bytes()).to_pandas(), stored_table())
     assert list(SharedList.open(FORMATS / "list-v1.frame")) == [Path("a.png"), Path("b.png")]
+
+
+def test_store_version_2():
+    frame = SharedFrame.open(FORMATS / "frame-v2.frame")
+    pd.testing.assert_frame_equal(frame.to_pandas(), stored_table())
+    # Checkpoints keep these digests, so the same values must give them for ever.
+    kept, fresh = column_digests(frame), column_digests(SharedFrame(stored_table()))
+    assert all(kept[label] == fresh[label] for label in kept if not kept[label].is_pickled)
+    assert [vector.dtype for vector in SharedFrame.open(FORMATS / "vectors-v2.frame")["e"]] == [np.float32] * 2
 
 
 def test_checkpoint_version_1(capsys):

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import Child, in_child, wait_until
 
-from fastai_memsafe import SharedFrame, SharedList, WorkerError, safe_dataloaders
+from fastai_memsafe import SafeRandomSplitter, SharedFrame, SharedList, WorkerError, safe_dataloaders
 from fastai_memsafe.core.storage import pages
 from fastai_memsafe.core.storage.digests import column_digests
 from fastai_memsafe.core.storage.store import StoreError, writing_store
@@ -44,7 +44,8 @@ def buffer_start(frame, label, buffer):
 
 
 def loader(frame, **options):
-    dblock = DataBlock((TransformBlock, TransformBlock), getters=[ColReader("number"), ColReader("text")])
+    getters = [ColReader("number"), ColReader("text")]
+    dblock = DataBlock((TransformBlock, TransformBlock), getters=getters, splitter=SafeRandomSplitter(0.01, seed=0))
     return safe_dataloaders(dblock, frame, **{"bs": 64, "seed": 0, "num_workers": 0, **options}).train
 
 
