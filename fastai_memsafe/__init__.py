@@ -35,6 +35,8 @@ _FASTAI_2 = {
     "safe_dataloaders": ("data.datablock", "SharedItemList"),
     "SafeImageDataLoaders": ("applications.vision", "SharedImageList"),
     "SafeTextDataLoaders": ("applications.text_loaders", "SharedItemList"),
+    "SafeTabularDataLoaders": ("applications.tabular.loaders", None),
+    "SafeCollabDataLoaders": ("applications.tabular.collab", None),
     "RAMTrackerCallback": ("callbacks.ram_tracker", "RAMTrackerCallback"),
     "PeriodicSaveCallback": ("callbacks.periodic_save", "PeriodicSaveCallback"),
     "write_preds": ("applications.predictions", None),
