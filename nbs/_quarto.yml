@@ -20,6 +20,7 @@ website:
       - docs/troubleshooting.md
       - docs/data.md
       - docs/files.md
+      - docs/tabular.md
       - docs/predictions.md
       - docs/text.md
       - docs/workers.md
