@@ -19,9 +19,9 @@ def queries(n):
     )
 
 
-def write_folder(n=48):
+def write_folder(n=48, root="corpus"):
     """Laid out as the IMDb reviews are."""
-    path = Path("corpus", "reviews")
+    path = Path(root, "reviews")
     for row in queries(n).itertuples():
         part = ("train", "train", "test", "unsup")[row.id % 4]
         folder = path / part if part == "unsup" else path / part / row.category
