@@ -131,7 +131,7 @@ class SafeLists(SplitRows, HookedLists):
         else:
             reader = self.tfms.fs[0]
             labels = (reader({reader.cols[0]: value}) for value in values)
-        return [label for label in dict.fromkeys(labels) if label is not pd.NA]  # fastai drops NaN likewise.
+        return list(dict.fromkeys(labels))
 
     def _distinct_multi_labels(self) -> set[Any]:
         "Each label in the lists that the pipeline gives."
@@ -157,7 +157,10 @@ class SafeLists(SplitRows, HookedLists):
             return self
         rows = self.train if train_setup else self
         if type(tfm) is Categorize:
-            labels = rows._distinct_labels()
+            # fastai drops NaN likewise, and cannot sort None. The loader names the rows that have them.
+            labels = [label for label in rows._distinct_labels() if label is not pd.NA]
+            if tfm.sort:
+                labels = [label for label in labels if label is not None]
             warn_of_empty_label(labels, several=False)
             return labels
         multi_labels = rows._distinct_multi_labels()
