@@ -6,29 +6,103 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['deliver']
+__all__ = ['reads_into_pinned', 'Delivery', 'deliver']
 
 # %% ../../nbs/data/delivery.ipynb #e5934da2
-import warnings
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 from fastai.data.core import TfmdDL
-from fastai.torch_core import apply, to_device
+from fastai.torch_core import to_device
+from fastcore.foundation import L
+from fasttransform import Pipeline, Transform, retain_type
 
+from ..core.order.owned import OwnedGenerators
 from ..core.order.randomness import own_randomness
+from ..core.system.messages import warn
+from .holdings import batch_generators, encoders_of
 
 # %% ../../nbs/data/delivery.ipynb #41a9e395
+def _rebuilt(batch: Any, change: Callable[[Any], Any]) -> Any:
+    "`batch` with `change` applied to each of its direct parts. fastai's `apply` breaks on a named tuple."
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return type(batch)(*map(change, batch))
+    if isinstance(batch, (tuple, list, L)):
+        return type(batch)([change(part) for part in batch])
+    if isinstance(batch, MutableMapping):
+        clone = copy.copy(batch)
+        clone.update({key: change(part) for key, part in batch.items()})
+        return clone
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(record, field.name, change(getattr(batch, field.name)))  # It may be frozen.
+        return record
+    return batch
+
+
+def _pinned(batch: Any) -> Any:
+    # A tensor that is pinned already is not copied.
+    return retain_type(batch.pin_memory(), batch) if hasattr(batch, "pin_memory") else _rebuilt(batch, _pinned)
+
+
+def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return to_device(batch, device, non_blocking=non_blocking)
+    return _rebuilt(batch, lambda part: _moved(part, device, non_blocking))
+
+
+def reads_into_pinned(dl: TfmdDL) -> bool:
+    return bool(dl.pin_memory) and torch.cuda.is_initialized()
+
+# %% ../../nbs/data/delivery.ipynb #df797073
+_MODULES_THAT_NEVER_DRAW = ("fastai.data.", "fastai.tabular.", "fastai.text.", "fastai.vision.core", "fastai_memsafe.")
+
+
+def _may_draw(tfm: object) -> bool:
+    if not isinstance(tfm, Transform):
+        return True
+    modules = [type(tfm).__module__, *(getattr(encoder, "__module__", "") for encoder in encoders_of(tfm))]
+    return not all(str(module).startswith(_MODULES_THAT_NEVER_DRAW) for module in modules)
+
+
+class Delivery:
+    "Delivers the batches of one iteration of `dl`."
+
+    def __init__(self, dl: TfmdDL) -> None:
+        self.dl = dl
+        self._pins = bool(dl.pin_memory) and torch.cuda.is_available()
+        if dl.pin_memory and not self._pins:
+            warn("pin_memory=True has no effect without a CUDA device.")
+        self._tfms: list[object] = []
+        self._generators: OwnedGenerators | None = None  # None if no transform draws
+
+    def __call__(self, batch: Any, seed: int) -> Any:
+        "`batch` on the loader's device, after batch transforms that draw from `seed`."
+        dl, device = self.dl, self.dl.device
+        if self._pins:
+            batch = _pinned(batch)
+        # Walking a batch costs more than making a light one, and it leaves the CPU only if a transform moved it.
+        if device is not None and (device.type != "cpu" or torch.cuda.is_initialized()):
+            batch = _moved(batch, device, non_blocking=self._pins and device.type == "cuda")
+        self._follow_transforms()
+        if self._generators is None:
+            return dl.after_batch(batch) if self._tfms else batch
+        with own_randomness(seed, device), self._generators.drawing_from(seed):
+            return dl.after_batch(batch)
+
+    def _follow_transforms(self) -> None:
+        # A callback may change them in mid-epoch.
+        after_batch = self.dl.after_batch
+        tfms = list(after_batch.fs.items) if type(after_batch) is Pipeline else [after_batch]
+        if tfms != self._tfms:
+            self._tfms = tfms
+            self._generators = batch_generators(self.dl) if any(map(_may_draw, tfms)) else None
+
+
 def deliver(dl: TfmdDL, batch: Any, seed: int) -> Any:
-    "`batch` on the loader's device, after batch transforms that draw from `seed`."
-    if dl.pin_memory and torch.cuda.is_available():
-        batch = apply(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, batch)
-    elif dl.pin_memory:
-        warnings.warn("pin_memory=True has no effect without a CUDA device.", stacklevel=2)
-    # Walking a batch costs more than making a light one, and it leaves the CPU only if a transform moved it.
-    if dl.device is not None and (dl.device.type != "cpu" or torch.cuda.is_initialized()):
-        batch = to_device(batch, dl.device)
-    if not getattr(dl.after_batch, "fs", True):
-        return batch
-    with own_randomness(seed, dl.device):
-        return dl.after_batch(batch)
+    "Deliver a single batch."
+    return Delivery(dl)(batch, seed)

@@ -6,27 +6,66 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['batch_seed', 'LoaderJob', 'preview_item']
+__all__ = ['Result', 'batch_seed', 'LoaderJob', 'name_item', 'preview_item']
 
 # %% ../../nbs/data/job.ipynb #d069ce9c
-import os
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Generator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from fastai.data.core import TfmdDL
+from torch.utils.data import get_worker_info
 
+from ..compat import is_stock
 from ..core.order.plan import BatchPlan
 from ..core.order.randomness import own_randomness, seed_generators
+from ..core.storage.columns import Positions
 from ..core.storage.permutation import derive_seed
 from ..core.storage.selection import Span, as_array
 from ..core.workers.faults import Judge, skip_cap
-from ..core.workers.pool import supervised_batches
-from .makers import BatchMaker, Current
+from ..core.workers.outages import Witnesses
+from ..core.workers.pool import PoolOptions, supervised_batches
+from ..core.workers.settling import set_worker_info
+from .delivery import reads_into_pinned
+from .holdings import item_holdings
+from .makers import BatchMaker, Current, Made
 from .positions import BatchPositions
+from .splits import origin_of
 
-# %% ../../nbs/data/job.ipynb #f1e542ba
+# %% ../../nbs/data/job.ipynb #63bf2a62
+def _call_hooks(dl: TfmdDL) -> None:
+    "Call the loader's `wif` as fastai does, and then its `worker_init_fn` as torch does."
+    info = get_worker_info()
+    assert info is not None
+    show_dataset = partial(set_worker_info, info.id, info.num_workers, info.seed)
+    dl.num_workers, dl.offs = info.num_workers, info.id
+    attributes = getattr(dl.dataset, "__dict__", None)
+    if attributes is None or "d" in attributes:
+        show_dataset(dl.fake_l)
+        dl.wif()
+    else:
+        show_dataset(dl.dataset)
+        attributes["d"] = dl
+        try:
+            dl.wif()
+        finally:
+            del attributes["d"]
+    show_dataset(dl.dataset)
+    if dl.worker_init_fn is not None:
+        dl.worker_init_fn(info.id)
+
+# %% ../../nbs/data/job.ipynb #52b9d34b
+Result = tuple[Any, np.ndarray, list[int]]  # The batch (None if no item is left), its indices, and those skipped
+
+# For each loader, items that loaded lately: an outage may begin before the first batch of an epoch.
+_sound_items: weakref.WeakKeyDictionary[TfmdDL, defaultdict[object, deque[int]]] = weakref.WeakKeyDictionary()
+
+
 def batch_seed(epoch_seed: int, number: int, rank: int) -> int:
     return derive_seed(epoch_seed, number, rank)
 
@@ -36,37 +75,74 @@ class LoaderJob:
 
     def __init__(self, dl: TfmdDL, maker: BatchMaker, plan: BatchPlan, seed: int, skipped: dict[int, None]) -> None:
         self.dl, self.maker, self.plan, self.seed, self.skipped = dl, maker, plan, seed, skipped
-        self._parent = os.getpid()
+        self._is_in_worker = False
         self._indices = plan.through(Span(range(len(dl.dataset))))
         self._positions = BatchPositions(plan, maker.views)
+        self._generators, self._files = item_holdings(dl)
 
     def start_worker(self) -> None:
-        self.dl.wif()
+        self._is_in_worker = True
+        _call_hooks(self.dl)
+        if self.dl.worker_init_fn is not None or not is_stock(self.dl, TfmdDL, "wif"):  # They often make generators.
+            self._generators = item_holdings(self.dl).generators
 
-    def make(self, number: int, left_out: Sequence[int], current: Current) -> tuple[Any, np.ndarray, list[int]]:
-        "The batch (None if no item is left), the indices it holds, and the indices that were skipped."
+    def _made(self, indices: Positions, positions: Sequence[Positions], seed: int, current: Current) -> Made:
+        if self._is_in_worker:
+            seed_generators(seed)
+            self._generators.reseed(seed)
+            return self.maker.make(indices, positions, current)
+        with own_randomness(seed), self._generators.drawing_from(seed):
+            return self.maker.make(indices, positions, current)
+
+    def make(self, number: int, left_out: Sequence[int], current: Current) -> Result:
         indices, positions, dropped = self._indices.indices(number), self._positions.of(number), []
         if bad := [*self.skipped, *left_out]:
             indices = as_array(indices)
             is_bad = np.isin(indices, bad)
             indices, dropped = indices[~is_bad], indices[is_bad].tolist()
             positions = [as_array(rows)[~is_bad] for rows in positions]
-        seed = batch_seed(self.seed, number, self.plan.rank)
-        if in_worker := os.getpid() != self._parent:
-            seed_generators(seed)
-        with nullcontext() if in_worker else own_randomness(seed):
-            batch, places = self.maker.make(indices, positions, current)
+        batch, places = self._made(indices, positions, batch_seed(self.seed, number, self.plan.rank), current)
         indices = as_array(indices)
         if places:
             indices, dropped = np.delete(indices, places), dropped + indices[places].tolist()
         return batch, indices, dropped
 
-    def results(self, numbers: range, n_workers: int) -> Generator[tuple[Any, np.ndarray, list[int]], None, None]:
+    def _load_one(self, index: int, current: Current) -> None:
+        plan = BatchPlan(Span(range(index, index + 1)), 1, False)
+        self._made(plan.indices(0), BatchPositions(plan, self.maker.views).of(0), self.seed, current)
+
+    def results(self, numbers: range, n_workers: int) -> Generator[Result, None, None]:
         "What `make` gives for each of `numbers`, under the loader's rules for faults."
         dl = self.dl
+        # An item that loads in this process proves nothing about a worker, which cannot use CUDA, say.
+        sound = _sound_items.setdefault(dl, defaultdict(deque))[n_workers > 0, dl.n]
+        witnesses = Witnesses(self._load_one, dl.n, sound)
         cap = skip_cap(dl.n) if dl.on_bad_item == "skip" else 0
-        judge = Judge(self.skipped, cap, lambda index: preview_item(dl.dataset, index))
-        return supervised_batches(self, numbers, judge, n_workers, dl.stall_seconds, dl.max_worker_ram)
+        if getattr(type(dl), "serves_rows", True):
+            judge = Judge(
+                self.skipped, cap, partial(preview_item, dl.dataset), partial(name_item, dl.dataset), witnesses
+            )
+        else:
+            judge = Judge(self.skipped, cap, lambda index: f"{type(dl).__name__}'s item {index}", str, witnesses)
+        seed = derive_seed(self.seed, -1, self.plan.rank)
+        options = PoolOptions(seed, dl.prefetch_factor, reads_into_pinned(dl), self._files)
+        batches = supervised_batches(self, numbers, judge, n_workers, dl.stall_seconds, dl.max_worker_ram, options)
+        with closing(batches):
+            for result in batches:
+                witnesses.note(result[1])
+                yield result
+
+# %% ../../nbs/data/job.ipynb #fde9ae96
+def name_item(dataset: Any, index: int) -> str:
+    "`index`, and where the user finds that item if that is another number."
+    with suppress(IndexError, TypeError):  # A source need not have a length.
+        source, rows = origin_of(dataset)
+        row = rows[index]
+        if row != index or len(rows) != len(source):
+            return f"{index} (row {row} of your data, before the split)"
+        if isinstance(source, (pd.DataFrame, pd.Series)) and str(source.index[row]) != str(row):
+            return f"{index} (the row labelled {_shorten(source.index[row], 60)} in your frame)"
+    return str(index)
 
 # %% ../../nbs/data/job.ipynb #2f705961
 def preview_item(dataset: Any, index: int) -> str:
