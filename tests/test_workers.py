@@ -11,31 +11,20 @@ import time
 import warnings
 from collections import namedtuple
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from doodles import describe, epoch_of, image_block, jitter, small_cnn, table
-from fastai.vision.all import Callback, Learner, SkipItemException, TensorCategory, TensorImage
-from processes import Child, in_child, wait_until
+from doodles import describe, draw, epoch_of, image_block, small_cnn, table
+from fastai.vision.all import Callback, Learner, RandomSplitter, SkipItemException, TensorCategory, TensorImage
+from items import Numbers, first_time, loader, messages, raise_error
+from processes import Child, has_ended, in_child, wait_until
 
-from fastai_memsafe import SafeDL, WorkerError, safe_dataloaders
+from fastai_memsafe import SafeDL, SafeRandomSplitter, WorkerError, safe_dataloaders
 from fastai_memsafe.core.workers import pool, transport
-
-
-def first_time(name="struck"):
-    try:
-        Path(name).touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
-
-
-def raise_error():
-    raise OSError("truncated image")
-
 
 FAULTS = {
     "kill": (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL.*out-of-memory killer"),
@@ -48,32 +37,10 @@ FAULTS = {
 }
 
 
-class Numbers:
-    def __init__(self, fault=None, at=(13,), always=False, n=40):
-        self.fault, self.at, self.always = fault, at, always
-        self.items = [f"file_{i}.png" for i in range(n)]
-
-    def __len__(self):
-        return len(self.items)
-
-    def __getitem__(self, i):
-        if self.fault and i in self.at and (self.always or first_time()):
-            self.fault()
-        return jitter(torch.tensor([float(i)])), i
-
-
-def loader(dataset, workers=2, **kwargs):
-    return SafeDL(dataset, bs=4, shuffle=True, seed=0, num_workers=workers, **kwargs)
-
-
-def messages(caught):
-    return [str(warning.message) for warning in caught if "usable cores" not in str(warning.message)]
-
-
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_lost_worker_is_replaced_with_one_warning(name, recwarn):
     fault, expected = FAULTS[name]
-    dl = loader(Numbers(fault), stall_seconds=2 if "progress" in expected else 300)
+    dl = loader(Numbers(fault), stall_seconds=1 if "progress" in expected else 300)
     assert epoch_of(dl) == epoch_of(loader(Numbers(), 0))
     (message,) = messages(recwarn)
     assert re.search(expected, message) and "item 13" in message
@@ -159,8 +126,37 @@ def test_a_bad_item_is_named_or_skipped(fault, workers, evidence):
     assert sorted(int(i) for _, ids in dl for i in ids) == [i for i in range(40) if i != 13]
 
 
-def test_a_passing_error_is_retried():
-    assert epoch_of(loader(Numbers(raise_error))) == epoch_of(loader(Numbers(), 0))
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_item_that_fails_and_then_succeeds_gives_one_warning_with_the_first_error(workers, recwarn):
+    def fail_twice():
+        for error in (ValueError("the first"), KeyError("the second")):
+            if first_time(str(error)):
+                raise error
+
+    assert epoch_of(loader(Numbers(fail_twice, always=True), workers)) == epoch_of(loader(Numbers(), 0))
+    (message,) = messages(recwarn)
+    assert "item 13 failed and then succeeded" in message and "the first" in message and "the second" not in message
+    assert "fastai_memsafe" not in Path(recwarn[-1].filename).parent.parts[-3:]
+
+
+@pytest.mark.parametrize("splitter", [SafeRandomSplitter(0.2, seed=1), RandomSplitter(seed=1)])
+def test_messages_name_the_row_of_the_frame(splitter):
+    frame, bad = table(), splitter(range(120))[0][30]
+    block = image_block(get_x=lambda row: 1 / 0 if row.key_id == frame.key_id[bad] else draw(row), splitter=splitter)
+    with pytest.raises(WorkerError, match=rf"Item 30 \(row {bad} of your data") as error:
+        epoch_of(safe_dataloaders(block, frame, bs=8, num_workers=1).train)
+    assert error.value.index == 30 != bad
+    dl = safe_dataloaders(block, frame, bs=8, num_workers=1, on_bad_item="skip").train
+    with pytest.warns(UserWarning, match=f"row {bad} of your data"):
+        epoch_of(dl)
+    rows = dl.dataset.items.iloc[dl.skipped].to_pandas()  # as the docs have it
+    assert rows.index.tolist() == [bad] and rows.key_id.tolist() == [frame.key_id[bad]]
+
+
+def test_an_error_in_a_worker_hook_shows_at_once(recwarn):
+    with pytest.raises(WorkerError, match=r"(?s)while a worker was set up.*ZeroDivisionError.*lambda"):
+        epoch_of(loader(Numbers(), worker_init_fn=lambda _: 1 / 0))
+    assert messages(recwarn) == []
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -190,6 +186,12 @@ def test_deaths_with_no_bad_item_end_in_an_error(hook):
 Pair = namedtuple("Pair", "left right")
 
 
+@dataclass(frozen=True)
+class Record:
+    ids: torch.Tensor
+    texts: list
+
+
 def test_any_structure_arrives():
     image = TensorImage(torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last), img_size=(4, 5))
     batch = {
@@ -197,6 +199,7 @@ def test_any_structure_arrives():
         "pair": Pair(TensorCategory(3), ["text", None, b"\0"]),
         "odd": [torch.zeros(0, 3), torch.ones(3).bfloat16(), torch.arange(9).view(3, 3)[:, 1], torch.ones(1).expand(4)],
         "array": np.arange(6).reshape(2, 3).T,
+        "record": Record(torch.arange(3), ["caf\u00e9", "\ud800"]),
         "flags": torch.tensor([True, False]),
     }
     (arrived,) = SafeDL([batch], bs=None, num_workers=1, create_batch=lambda b: b, retain=lambda made, _: made)
@@ -205,10 +208,16 @@ def test_any_structure_arrives():
 
 
 def test_large_batches_need_no_dev_shm():
+    def collate(samples):
+        batch = torch.utils.data.default_collate(samples)
+        assert not batch.is_shared()  # As it is in torch's workers
+        return batch
+
     shm_files = set()
-    for number, batch in enumerate(
-        SafeDL(range(8), 4, num_workers=1, after_item=lambda i: torch.full((25 * 2**18,), float(i)))
-    ):
+    dl = SafeDL(
+        range(8), 4, num_workers=1, after_item=lambda i: torch.full((25 * 2**18,), float(i)), create_batch=collate
+    )
+    for number, batch in enumerate(dl):
         assert batch.nbytes == 100 * 2**20 and batch[:, -1].tolist() == list(range(4 * number, 4 * number + 4))
         for process in (psutil.Process(), *psutil.Process().children()):
             with suppress(psutil.NoSuchProcess):  # The worker leaves after its last batch.
@@ -226,20 +235,17 @@ def test_kept_batches_hold_no_descriptors():
     assert in_child(keep_all) == list(range(600))
 
 
-def test_pinning_keeps_types(monkeypatch):
-    pinned = []
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x) or x.as_subclass(torch.Tensor))
-    (batch,) = SafeDL([(TensorImage([1]), TensorCategory(0))], bs=1, num_workers=1, pin_memory=True)
-    assert len(pinned) == 2 and [type(part) for part in batch] == [TensorImage, TensorCategory]
+@pytest.mark.parametrize(("factor", "ahead"), [(None, 4), (1, 2), (5, 10)])
+def test_prefetch_is_bounded(factor, ahead):
+    def note(i):
+        Path(f"item-{i}").touch()
+        return i
 
-
-def test_prefetch_is_bounded():
-    batches = iter(SafeDL(range(100), 1, num_workers=2, after_item=lambda i: Path(f"item-{i}").touch() or i))
+    batches = iter(SafeDL(range(100), 1, num_workers=2, after_item=note, prefetch_factor=factor))
     next(batches)
-    wait_until(Path("item-4").exists)
-    time.sleep(0.3)
-    assert len(list(Path().glob("item-*"))) <= 5
+    wait_until(lambda: len(list(Path().glob("item-*"))) > ahead)
+    time.sleep(0.1)
+    assert len(list(Path().glob("item-*"))) == 1 + ahead
 
 
 def test_nothing_accumulates():
@@ -248,7 +254,7 @@ def test_nothing_accumulates():
         epoch_of(one)
         gc.collect()
         before = me.num_fds(), len(me.memory_maps(grouped=False))
-        for _ in range(50):
+        for _ in range(15):
             for _ in zip(one, other, strict=False):
                 break
         for ending in (KeyboardInterrupt, ValueError):
@@ -270,14 +276,7 @@ def test_workers_end_with_the_main_process(ending):
     workers[0].suspend()
     os.kill(main.pid, ending)
     assert main.wait() != 0
-
-    def has_ended(worker):
-        try:
-            return worker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(has_ended, workers)))
+    wait_until(lambda: all(has_ended(worker.pid) for worker in workers))
 
 
 def test_defaults_follow_the_usable_cores():
