@@ -6,24 +6,29 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SafeRandomSplitter', 'SafeColSplitter']
+__all__ = ['SafeRandomSplitter', 'SafeColSplitter', 'SafeFoldSplitter']
 
 # %% ../../../nbs/core/order/splitters.ipynb #f3b6934f
-from collections.abc import Iterator, Sized
+from collections.abc import Hashable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..frame import SharedFrame
+from .folds import ROWS_AT_ONCE, Keys, grouped_folds, random_folds, stratified_folds
 from .randomness import seed_or_drawn
 from ..storage.permutation import BLOCK, derive_seed
 from ..storage.selection import Listed, Selection, Shuffled
 from ..system.arguments import whole_number
 
-# %% ../../../nbs/core/order/splitters.ipynb #2e6356a2
+# %% ../../../nbs/core/order/splitters.ipynb #dfd69d42
 class SafeRandomSplitter:
-    "Split at random. For the same seed it picks other rows than fastai's `RandomSplitter`."
+    """Split at random, in no memory.
+
+    Call it with anything that has a length, and it gives the positions of the training rows and of the validation
+    rows. For the same seed it picks other rows than fastai's `RandomSplitter`.
+    """
 
     def __init__(
         self,
@@ -41,9 +46,12 @@ class SafeRandomSplitter:
         seed = derive_seed(seed_or_drawn(self.seed), int.from_bytes(b"split", "big"))
         return Shuffled(n, seed, cut, n), Shuffled(n, seed, 0, cut)
 
-# %% ../../../nbs/core/order/splitters.ipynb #0876f535
+# %% ../../../nbs/core/order/splitters.ipynb #c5b7414e
 class SafeColSplitter:
-    "Split by a column, as fastai's `ColSplitter` does."
+    """Split a DataFrame or a SharedFrame by a column, into the rows that fastai's `ColSplitter` gives.
+
+    Long lists of rows go to a temporary file. A column of text or with missing values needs `on`.
+    """
 
     def __init__(
         self,
@@ -74,3 +82,66 @@ class SafeColSplitter:
         if not isinstance(items, (pd.DataFrame, SharedFrame)):
             raise TypeError(f"SafeColSplitter needs a DataFrame or a SharedFrame, not a {type(items).__name__}.")
         return Listed.from_blocks(self._rows(items, False)), Listed.from_blocks(self._rows(items, True))
+
+# %% ../../../nbs/core/order/splitters.ipynb #bb60ea84
+class SafeFoldSplitter:
+    """One fold of a cross-validation as the validation set, and the other folds for training.
+
+    With the same rows and settings, the folds cover every row once. They differ by at most one row in size and, with
+    `stratify`, in each class. With `group`, no group is in two folds, and sizes and classes are as even as whole
+    groups allow. Both sets are in the order of the rows. They are not the folds that scikit-learn picks.
+    """
+
+    def __init__(
+        self,
+        fold: int,  # The fold for validation, from 0 to `n_folds - 1`
+        n_folds: int = 5,  # How many folds there are
+        stratify: Hashable | None = None,  # The label of a column whose values each fold gets in equal shares
+        group: Hashable | None = None,  # The label of a column whose equal values must stay in one fold
+        seed: int = 0,  # Decides the folds, and so must be the same for all of them
+    ) -> None:
+        self.n_folds = whole_number(n_folds, "n_folds", least=2)
+        self.fold = whole_number(fold, "fold", least=0)
+        if self.fold >= self.n_folds:
+            raise ValueError(f"{n_folds} folds are numbered from 0 to {n_folds - 1}, so there is no fold {fold}.")
+        for argument, label in (("stratify", stratify), ("group", group)):
+            if not pd.api.types.is_hashable(label):
+                raise TypeError(
+                    f"`{argument}` is the label of one column, not a {type(label).__name__}. "
+                    "Add the values as a column with `assign`, and pass its label."
+                )
+        self.stratify, self.group = stratify, group
+        self.seed = whole_number(seed, "seed", least=0)
+
+    def _keys(self, items: Sized, label: Hashable | None, argument: str, seed: int) -> Keys | None:
+        if label is None:
+            return None
+        if not isinstance(items, (pd.DataFrame, SharedFrame)):
+            raise TypeError(f"`{argument}` needs a DataFrame or a SharedFrame, not a {type(items).__name__}.")
+        return Keys(items, label, argument, seed)
+
+    def _folds(self, items: Sized) -> Iterator[np.ndarray]:
+        seed = derive_seed(self.seed, int.from_bytes(b"folds", "big"))
+        classes = self._keys(items, self.stratify, "stratify", seed)
+        groups = self._keys(items, self.group, "group", seed)
+        if groups is not None:
+            return grouped_folds(groups, classes, self.n_folds, seed)
+        if classes is not None:
+            return stratified_folds(classes, self.n_folds, seed)
+        return random_folds(len(items), self.n_folds, seed)
+
+    def __call__(self, items: Sized) -> tuple[Selection, Selection]:
+        if len(items) < self.n_folds:
+            raise ValueError(f"{len(items)} rows are too few for {self.n_folds} folds. Lower `n_folds`.")
+        blocks = enumerate(self._folds(items))
+        valid = Listed.from_blocks(np.flatnonzero(folds == self.fold) + i * ROWS_AT_ONCE for i, folds in blocks)
+        return Listed.from_blocks(_other_rows(valid.rows, len(items))), valid
+
+
+def _other_rows(taken: np.ndarray, n: int) -> Iterator[np.ndarray]:
+    "The rows below `n` that are not in `taken`, which is sorted."
+    for start in range(0, n, ROWS_AT_ONCE):
+        stop = min(start + ROWS_AT_ONCE, n)
+        is_free = np.ones(stop - start, bool)
+        is_free[taken[slice(*np.searchsorted(taken, [start, stop]))] - start] = False
+        yield np.flatnonzero(is_free) + start

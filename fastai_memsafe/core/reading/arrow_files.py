@@ -54,6 +54,29 @@ def _plain_values(values: pa.Array) -> pa.Array | list[Any]:
     return (values.dictionary_decode() if pa.types.is_dictionary(values.type) else values).cast(kind)
 
 
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    "Polars writes text as views, which Arrow can cast but not always measure or take from."
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return storable_type(kind)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_without_views(kind.key_type), _without_views(kind.item_type))
+    if pa.types.is_nested(kind) and kind.num_fields == 1 and _without_views(kind.value_type) != kind.value_type:
+        return pa.large_list(_without_views(kind.value_type))
+    return kind
+
+
+def _schema_without_views(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([field.with_type(_without_views(field.type)) for field in schema])
+
+
+def _cast_views(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    return batch if batch.schema == schema else batch.cast(schema)
+
+
 def _check_storable(name: str, field: pa.Field) -> None:
     extension = getattr(field.type, "extension_name", (field.metadata or {}).get(b"ARROW:extension:name", b"").decode())
     try:
@@ -87,9 +110,11 @@ class _ParquetFile:
         self.schema = self.file.schema_arrow
 
     def batches(self, names: list[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
-        done, rows = 0, 16
+        done, rows, schema = 0, 16, None
         for group in range(self.file.num_row_groups):
             for batch in self.file.iter_batches(rows, [group], names, use_threads=False):
+                schema = schema or _schema_without_views(batch.schema)
+                batch = _cast_views(batch, schema)
                 done, rows = done + len(batch), next_chunk_rows(len(batch), _spelt_out_bytes(batch))
                 self.file.reader.set_batch_size(rows)
                 yield batch, done / max(self.file.metadata.num_rows, 1)
@@ -109,12 +134,14 @@ class _FeatherFile:
         return ((self.file.get_batch(i), i / self.file.num_record_batches) for i in range(self.file.num_record_batches))
 
     def batches(self, names: list[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
-        rows = 16
+        rows, schema = 16, None
         for whole, share in self._whole_batches():
             whole = whole.select(names)
             whole.validate(full=True)  # Nothing else checks the offsets of a damaged file.
+            schema = schema or _schema_without_views(whole.schema)
             while len(whole):
-                batch, whole = whole.slice(0, rows), whole.slice(min(rows, len(whole)))
+                batch = _cast_views(whole.slice(0, rows), schema)
+                whole = whole.slice(len(batch))
                 rows = next_chunk_rows(len(batch), _spelt_out_bytes(batch))
                 yield batch, share
 
@@ -156,7 +183,8 @@ def read_arrow(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
             }
             return Batch(source.name, "arrow", len(rows), columns, partial(_place, source.name, first), share)
 
-        yield as_batch(pa.record_batch([pa.nulls(0, field.type) for field in fields], pa.schema(fields)), 0, 0)
+        schema = _schema_without_views(pa.schema(fields))
+        yield as_batch(pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema), 0, 0)
         first = 0
         for rows, share in reader.batches([field.name for field in fields]):
             yield as_batch(rows, first, share if file is source.file else source.share_read())

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['CACHE_VERSION', 'is_cache_file', 'open_if_fresh', 'cached_store']
+__all__ = ['CACHE_VERSION', 'is_cache_file', 'check_cache_argument', 'fingerprint', 'open_if_fresh', 'cached_store']
 
 # %% ../../../nbs/core/reading/cache.ipynb #9d552fdf
 import hashlib
@@ -14,15 +14,17 @@ import json
 import os
 import re
 import sys
-import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, Timeout
+
 from ..storage.store import Store
-from ..system.files import is_in_ram
+from ..system.files import is_in_ram, scratch_file
+from ..system.messages import warn
 
 # %% ../../../nbs/core/reading/cache.ipynb #7b64f82a
 CACHE_VERSION = 1  # Raise it whenever the same files would give other rows.
@@ -33,7 +35,12 @@ def is_cache_file(path: str) -> bool:
     return bool(re.fullmatch(r"rows-[0-9a-f]{20}\.(frame|lock)", os.path.basename(path)))
 
 
-def _fingerprint(path: str) -> list[Any]:
+def check_cache_argument(cache: object) -> None:
+    if cache is not None and not isinstance(cache, (str, os.PathLike)):
+        raise TypeError(f"`cache` must be the path of a folder, not {cache!r}.")
+
+
+def fingerprint(path: str) -> list[Any]:
     "Size and time tell most changes. The two ends of the file catch a rewrite that kept both."
     with open(path, "rb") as file:
         facts, checksum = os.fstat(file.fileno()), zlib.crc32(file.read(_SAMPLE_BYTES))
@@ -49,49 +56,66 @@ def open_if_fresh(path: Path, note: dict[str, Any]) -> Store | None:
     return None
 
 
+def _acquire(lock: BaseFileLock, folder: Path) -> None:
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        print(f"Waiting for another process to convert the files into {folder}", file=sys.stderr)
+        lock.acquire()
+
+
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    "Be the only writer of the store at `path`."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        scratch_file(path.parent).close()
     except OSError as error:
         raise type(error)(
             f"The cache {path.parent} has no up-to-date conversion of these files, and cannot be written to "
             f"({error.strerror}). Pass a writable folder as `cache`."
         ) from error
+    lock = FileLock(path.with_suffix(".lock"))
     try:
         # Where there are no locks, each process converts for itself, which is slower but as safe.
-        with suppress(ImportError, OSError):
-            import fcntl
-
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                print(f"Waiting for another process to convert the files into {path.parent}", file=sys.stderr)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            for leftover in path.parent.glob(f".{path.stem}.frame.*.partial"):
-                leftover.unlink()
+        with suppress(NotImplementedError, OSError):
+            _acquire(lock, path.parent)
+            _remove_partial_files(path)
         yield
     finally:
-        os.close(descriptor)
+        lock.release()
 
 
+def _remove_partial_files(path: Path) -> None:
+    for leftover in path.parent.glob(f".{path.name}.*.partial"):
+        leftover.unlink(missing_ok=True)
+
+
+def _clear_killed_conversions(folder: Path) -> None:
+    "A half-written store whose lock is free has lost its writer, whichever request it was for."
+    for leftover in folder.glob(".rows-*.frame.*.partial"):
+        path = folder / f"{leftover.name.split('.')[1]}.frame"
+        with suppress(NotImplementedError, OSError), FileLock(path.with_suffix(".lock"), timeout=0):
+            _remove_partial_files(path)
+
+# %% ../../../nbs/core/reading/cache.ipynb #336549f9
 def cached_store(
     folder: str | Path,
-    request: Any,  # JSON that says what was asked for
-    files: list[str],
+    request: object,  # JSON that says what was asked for
+    sources: list[Any],  # JSON that changes when the files do, such as the `fingerprint` of each
     convert: Callable[[Path, Any], Store],  # Writes the store at a path, with a note
 ) -> Store:
-    "The store for `request`, converted now only if `files` have changed."
+    "The store for `request`, converted now only if its `sources` have changed."
     folder = Path(folder).expanduser()
     key = hashlib.sha256(json.dumps([CACHE_VERSION, request]).encode()).hexdigest()[:20]
     path = folder / f"rows-{key}.frame"
-    note = {"cache_version": CACHE_VERSION, "sources": [_fingerprint(file) for file in files]}
+    note = {"cache_version": CACHE_VERSION, "sources": sources}
+    _clear_killed_conversions(folder)
     if (store := open_if_fresh(path, note)) is not None:
         return store
-    with _locked(path.with_suffix(".lock")):
+    with _locked(path):
         if (store := open_if_fresh(path, note)) is not None:
             return store
         if is_in_ram(str(folder.absolute())):
-            warnings.warn(f"The cache {folder} is in RAM (tmpfs). Choose a folder on a disk.", stacklevel=4)
+            warn(f"The cache {folder} is in RAM (tmpfs). Choose a folder on a disk.")
         return convert(path, note)

@@ -10,8 +10,7 @@ __all__ = ['read_files']
 
 # %% ../../../nbs/core/reading/convert.ipynb #8fa701b5
 import os
-import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
@@ -20,66 +19,96 @@ from typing import Any
 import pyarrow as pa
 
 from .arrow_files import read_arrow
-from .cache import cached_store, is_cache_file
+from .cache import cached_store, check_cache_argument, fingerprint, is_cache_file
 from .csv_files import read_csv
-from .infer_types import JSON, TEXT, GivenType, InferredType, arrow_type, check_decimal_marks
+from .guess_cells import Guess, guess_columns
+from fastai_memsafe.core.reading.infer_types import (
+    JSON,
+    MAX_WARNINGS,
+    TEXT,
+    GivenType,
+    InferredType,
+    arrow_type,
+    check_decimal_marks,
+)
 from .json_files import read_json
-from .sources import Batch, brief, find_files, open_sources, patterns_of, table_suffix
+from .options import TextOptions, brief, check_width, checked_names
+from .progress import Progress
+from .sources import Batch, find_files, open_sources, patterns_of, table_suffix
 from ..storage.store import Store
 from ..storage.table import write_batches
-from ..system.arguments import MB
 from ..system.heap import trim_heap
+from ..system.messages import warn
 
 # %% ../../../nbs/core/reading/convert.ipynb #35a74377
 _READERS = {"csv": read_csv, "json": read_json, "arrow": read_arrow}
-_BAR_FROM_MB = 8
+_NO_HEADER_FIX = "If the files have no header, pass `names`."
+_FORMATS_OF_OPTION = {"sep": {"csv"}, "names": {"csv"}, "encoding": {"csv", "json"}}
 
 
-def _read_file(path: str, wanted: list[str] | None) -> Generator[Batch, None, None]:
-    with open_sources(path) as sources:
+def _read_file(path: str, wanted: list[str] | None, options: TextOptions | None = None) -> Generator[Batch, None, None]:
+    with open_sources(path, options) as sources:
         for source in sources:
             yield from _READERS[source.format()](source, wanted)
 
 
-def _read_all(files: list[str], wanted: list[str] | None, comment: str) -> Generator[Batch, None, None]:
-    sizes = [os.path.getsize(file) / MB for file in files]
-    total, done, shown, bar = int(sum(sizes)), 0.0, 0, None
-    if total >= _BAR_FROM_MB:
-        from fastprogress.fastprogress import progress_bar  # A slow import, which small files need not wait for
-
-        bar = progress_bar(range(total), leave=False)
-        bar.comment = comment
-        bar.update(0)
+def _read_all(
+    files: list[str], wanted: list[str] | None, options: TextOptions, comment: str
+) -> Generator[Batch, None, None]:
+    sizes = [os.path.getsize(file) for file in files]
+    progress, done = Progress(sum(sizes), comment), 0
     for file, size in zip(files, sizes, strict=True):
-        with closing(_read_file(file, wanted)) as batches:
+        with closing(_read_file(file, wanted, options)) as batches:
             for batch in batches:
                 yield batch
-                if bar is not None and shown < (now := int(done + size * batch.share_read)) < total:
-                    bar.update(shown := now)
+                progress.show(done + size * batch.share_read)
         done += size
-    if bar is not None:
-        bar.update(total)
+    progress.finish()
+
+
+def _check_options_apply(options: TextOptions, files: list[str], formats: set[str]) -> None:
+    for option in options.given():
+        if not formats & _FORMATS_OF_OPTION[option]:
+            meant_for = " and ".join(sorted(_FORMATS_OF_OPTION[option])).upper().replace("AND", "and")
+            raise ValueError(f"`{option}` is for {meant_for} files, and {brief(files)} has none. Leave it out.")
 
 # %% ../../../nbs/core/reading/convert.ipynb #9e3f2d31
 class _TypesChanged(Exception):
     "The rows written so far have the wrong types."
 
 
+def _schema_of(types: dict[str, pa.DataType]) -> pa.Schema:
+    fields = (
+        pa.field(name, TEXT, metadata={"codec": "json"}) if kind == JSON else (name, kind)
+        for name, kind in types.items()
+    )
+    return pa.schema(fields)
+
+
 class _Conversion:
     "Turns the batches of `files` into one table."
 
     def __init__(
-        self, files: list[str], wanted: list[str] | None, dtypes: dict[str, pa.DataType], path_col: str | None
+        self,
+        files: list[str],
+        wanted: list[str] | None,
+        dtypes: dict[str, pa.DataType],
+        path_col: str | None,
+        options: TextOptions,
     ) -> None:
-        self.files, self.wanted, self.dtypes, self.path_col = files, wanted, dtypes, path_col
+        self.files, self.wanted, self.dtypes, self.path_col, self.options = files, wanted, dtypes, path_col, options
         self.columns: dict[str, GivenType | InferredType] = {}
         self.first_header: Batch | None = None
         self.found: set[str] = set()
-        for name in wanted or []:
-            self._add_column(name)
+        self.formats: set[str] = set()
+        self.warnings: list[str] = []
+        self._add_columns(wanted or [])
 
-    def _add_column(self, name: str) -> None:
-        self.columns[name] = GivenType(name, self.dtypes[name]) if name in self.dtypes else InferredType(name)
+    def _add_columns(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.columns:
+                kind = self.dtypes.get(name)
+                self.columns[name] = InferredType(name, self.warnings) if kind is None else GivenType(name, kind)
 
     def _types(self) -> dict[str, pa.DataType]:
         types = {name: column.type for name, column in self.columns.items()}
@@ -88,7 +117,7 @@ class _Conversion:
     def _check_names(self, batch: Batch) -> None:
         if self.path_col in batch.columns:
             raise ValueError(f"{batch.source} has a column {self.path_col!r} already. Choose another `path_col`.")
-        if batch.format == "json":
+        if batch.format == "json" or batch.n:  # Of other formats, the first batch stands for the header.
             return
         if self.first_header is None:
             self.first_header = batch
@@ -100,39 +129,45 @@ class _Conversion:
             shared = [name for name in first.columns if name in batch.columns]
             raise ValueError(
                 f"{batch.where(0)}: the columns {brief(different)} are in only one of this file and {first.source}. "
-                + (f"Pass columns={brief(shared)} to read those in both." if shared else "Has each file a header?")
+                + (f"Pass columns={brief(shared)} to read those in both." if shared else _NO_HEADER_FIX)
             )
 
     def _check_dtypes(self, names: list[str]) -> None:
-        if unknown := [name for name in self.dtypes if name not in names]:
-            raise ValueError(f"`dtypes` names {unknown}, but the columns are {brief(names)}.")
+        if unknown := sorted(self.dtypes.keys() - names, key=str):
+            raise ValueError(f"`dtypes` names {brief(unknown)}, but the columns are {brief(names)}.")
+
+    def _guesses(self, batch: Batch) -> dict[str, Guess | None]:
+        if batch.format != "csv":
+            return {}
+        names = [name for name in batch.columns if self.columns[name].wants_guess]
+        return dict(zip(names, guess_columns([batch.columns[name] for name in names]), strict=True))
 
     def _convert(self, batch: Batch) -> dict[str, pa.Array]:
+        "The columns that `batch` has, each in its type so far."
         self._check_names(batch)
+        self.formats.add(batch.format)
         self.found.update(batch.columns)
-        for name in batch.columns:
-            if name not in self.columns:
-                self._add_column(name)
-        arrays = {
-            name: column.convert(batch) if name in batch.columns else pa.nulls(batch.n, column.type)
-            for name, column in self.columns.items()
-        }
+        self._add_columns(batch.columns)
+        check_width(batch.source, len(self.columns))
+        if batch.format == "csv" and not batch.n:
+            return {}
+        guesses = self._guesses(batch)
+        arrays = {name: self.columns[name].convert(batch, guesses.get(name)) for name in batch.columns}
         if self.path_col is not None:
             arrays[self.path_col] = pa.repeat(pa.scalar(batch.source, TEXT), batch.n)
         return arrays
 
-    def _converted(self, comment: str) -> Generator[pa.RecordBatch, None, None]:
-        with closing(_read_all(self.files, self.wanted, comment)) as batches:
+    def _converted(self, comment: str) -> Generator[tuple[int, dict[str, pa.Array]], None, None]:
+        with closing(_read_all(self.files, self.wanted, self.options, comment)) as batches:
             for batch in batches:
                 arrays = self._convert(batch)
-                if batch.n and arrays:
-                    yield pa.record_batch(arrays)
-                elif batch.n:
-                    yield pa.record_batch({"": pa.nulls(batch.n)})  # Rows such as {}, before any key is known
+                if batch.n:
+                    yield batch.n, arrays
         if missing := [name for name in self.columns if name not in self.found]:
             raise ValueError(f"`columns` asks for {missing}, but no row of {brief(self.files)} has such a key.")
         if not self.columns:
             raise ValueError(f"There are no columns in {brief(self.files)}.")
+        _check_options_apply(self.options, self.files, self.formats)
         self._check_dtypes(list(self.columns))
         check_decimal_marks([column for column in self.columns.values() if isinstance(column, InferredType)])
 
@@ -141,21 +176,19 @@ class _Conversion:
         with closing(self._converted(comment)) as batches:
             first = next(batches, None)
             types = self._types()
+            schema = _schema_of(types)
 
             def while_types_hold() -> Iterator[pa.RecordBatch]:
-                for batch in chain([] if first is None else [first], batches):
+                for n, arrays in chain([] if first is None else [first], batches):
                     if self._types() != types or not types:
                         raise _TypesChanged
-                    yield batch
+                    columns = [arrays[name] if name in arrays else pa.nulls(n, kind) for name, kind in types.items()]
+                    yield pa.RecordBatch.from_arrays(columns, schema=schema)
                 if self._types() != types:
                     raise _TypesChanged
 
-            fields = [
-                pa.field(name, kind, metadata={"codec": "json"} if kind == JSON else None)
-                for name, kind in types.items()
-            ]
             with suppress(_TypesChanged):
-                return write_batches(pa.schema(fields), while_types_hold(), path, note)
+                return write_batches(schema, while_types_hold(), path, note)
             for _ in batches:
                 pass
         return None
@@ -167,47 +200,48 @@ class _Conversion:
             trim_heap()  # Or workers would inherit what was freed.
         if store is None:
             raise RuntimeError(f"{brief(self.files)} changed while being read. Try again once they are complete.")
-        for column in self.columns.values():
-            if isinstance(column, InferredType) and column.warning:
-                warnings.warn(column.warning, stacklevel=4)
+        for number, warning in enumerate(self.warnings, 1):
+            warn(warning if number < MAX_WARNINGS else f"{warning} Further columns were not checked for this.")
         return store
 
 # %% ../../../nbs/core/reading/convert.ipynb #05c9019e
-def _checked_columns(columns: Any) -> list[str] | None:
-    if columns is None:
-        return None
-    names = list(columns) if hasattr(columns, "__iter__") and not isinstance(columns, (str, set)) else None
-    if names is None or not all(isinstance(name, str) for name in names):
-        raise TypeError(f'`columns` must be a list of names, such as ["word", "drawing"], not {brief(columns)}.')
-    if not names or len(set(names)) < len(names):
-        raise ValueError(f"`columns` must name at least one column, and none twice, not {brief(names)}.")
-    return names
-
-
-def read_files(paths: Any, columns: Any, dtypes: Any, cache: str | Path | None, path_col: str | None) -> Store:
+def read_files(
+    paths: object,
+    columns: object,
+    dtypes: object,
+    cache: str | Path | None,
+    path_col: str | None,
+    sep: str | None = None,
+    names: object = None,
+    encoding: str | None = None,
+) -> Store:
     "Stream files into a store. The arguments are those of `SharedFrame.from_files`."
-    patterns, wanted = patterns_of(paths), _checked_columns(columns)
+    patterns, wanted = patterns_of(paths), checked_names(columns, "columns")
+    options = TextOptions.checked(sep, names, encoding)
     if dtypes is not None and not isinstance(dtypes, Mapping):
         raise TypeError(f'`dtypes` must map names to types, such as {{"key_id": str}}, not {brief(dtypes)}.')
     if path_col is not None and not isinstance(path_col, str):
         raise TypeError(f"`path_col` must be the name for a new column, not {path_col!r}.")
-    if cache is not None and not isinstance(cache, (str, os.PathLike)):
-        raise TypeError(f"`cache` must be the path of a folder, not {cache!r}.")
+    check_cache_argument(cache)
     types = {name: arrow_type(name, dtype) for name, dtype in (dtypes or {}).items()}
     if wanted and path_col in wanted:
         raise ValueError(f"{path_col!r} is both in `columns` and the `path_col`. Leave it out of `columns`.")
-    if wanted and (unread := [name for name in types if name not in wanted]):
-        raise ValueError(f"`dtypes` names {unread}, which `columns` leaves out.")
+    if wanted and (unread := sorted(types.keys() - wanted, key=str)):
+        raise ValueError(f"`dtypes` names {brief(unread)}, which `columns` leaves out.")
     files = [file for pattern in patterns for file in find_files(pattern) if not is_cache_file(file)]
-    conversion = _Conversion(files, wanted, types, path_col)
+    if all(table_suffix(file) in (".parquet", ".feather") for file in files):
+        _check_options_apply(options, files, {"arrow"})  # Without waiting for the last row
+    conversion = _Conversion(files, wanted, types, path_col, options)
     if cache is None:
         return conversion.run()
     # `path_col` holds the paths as they were spelt.
     spelling = None if path_col is None else [path_col, patterns]
-    request = [
+    request: list[object] = [
         list(map(os.path.abspath, patterns)),
         wanted,
         sorted((name, str(kind)) for name, kind in types.items()),
         spelling,
     ]
-    return cached_store(cache, request, files, conversion.run)
+    if options.given():  # Otherwise the request reads as it always has, and finds the caches of earlier releases.
+        request.append(options.given())
+    return cached_store(cache, request, [fingerprint(file) for file in files], conversion.run)

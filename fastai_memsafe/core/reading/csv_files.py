@@ -11,29 +11,36 @@ __all__ = ['read_csv']
 # %% ../../../nbs/core/reading/csv_files.ipynb #5a1b9624
 from collections.abc import Generator, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .dialect import UNCLOSED, Dialect, parse_records, read_header, used_width
+from .dialect import Dialect, read_header
+from .options import brief
 from .read_ahead import read_ahead
-from .sources import Batch, Source, brief, choose_columns
+from .records import UNCLOSED, parse_records, used_width
+from .sources import Batch, Source, choose_columns
 from .text_window import BLOCK_BYTES, Text, count_lines
 
 # %% ../../../nbs/core/reading/csv_files.ipynb #b2f5f66a
 _QUOTE_FIX = 'Put quotes round the whole cell, and double each quote inside it: "a ""b"" c".'
 
-
 _ONE, _TOP = np.uint64(1), np.uint64(63)
+_CACHED_BYTES = 2**17
 
 
-def _mask_of(data: bytes, end: int, character: str) -> np.ndarray:
-    mask = np.zeros(end // 64 + 1, "<u8")
-    if data.find(character.encode(), 0, end) >= 0:
-        packed = np.packbits(np.frombuffer(data, np.uint8, end) == ord(character), bitorder="little")
-        mask.view(np.uint8)[: len(packed)] = packed
-    return mask
+def _masks_of(data: bytes, end: int, characters: str) -> np.ndarray:
+    "A mask for each of `characters`. A piece of `data` is searched for all of them while it is in the CPU's cache."
+    masks, codes = np.zeros((len(characters), end // 64 + 1), "<u8"), np.frombuffer(data, np.uint8, end)
+    present = [(masks[i].view(np.uint8), ord(c)) for i, c in enumerate(characters) if data.find(ord(c), 0, end) >= 0]
+    for start in range(0, end, _CACHED_BYTES):
+        piece = codes[start : start + _CACHED_BYTES]
+        for mask, code in present:
+            packed = np.packbits(piece == code, bitorder="little")
+            mask[start // 8 : start // 8 + len(packed)] = packed
+    return masks
 
 
 def _positions(mask: np.ndarray) -> np.ndarray:
@@ -43,10 +50,17 @@ def _positions(mask: np.ndarray) -> np.ndarray:
     return occupied[bits >> 3] * 8 + (bits & 7)
 
 
-def _find_cell_ends(data: bytes, end: int, separator: str) -> tuple[np.ndarray, bool] | None:
-    "Where cells end, and whether any has a doubled quote. `None` if a quote stands anywhere but round a cell."
-    quotes = _mask_of(data, end, '"')
-    breaks = _mask_of(data, end, separator) | _mask_of(data, end, "\n") | _mask_of(data, end, "\r")
+class _Cells(NamedTuple):
+    ends: np.ndarray
+    has_doubled_quotes: bool
+    has_line_breaks: bool
+
+
+def _find_cells(data: bytes, end: int, separator: str) -> _Cells | None:
+    "`None` if a quote stands anywhere but round a cell."
+    quotes, separators, feeds, returns = _masks_of(data, end, f'"{separator}\n\r')
+    line_ends = feeds | returns
+    breaks = separators | line_ends
     inside = quotes.copy()
     for shift in (1, 2, 4, 8, 16, 32):
         inside ^= inside << np.uint64(shift)
@@ -59,69 +73,100 @@ def _find_cell_ends(data: bytes, end: int, separator: str) -> tuple[np.ndarray, 
 
     edges, after_closing = quotes | breaks, after(quotes & ~inside)
     misplaced = (quotes & inside & after(~edges)) | (after_closing & ~edges)
-    return None if misplaced.any() else (_positions(breaks & ~inside), bool((after_closing & quotes).any()))
-
-
-def _has_blank_row(columns: list[pa.Array]) -> bool:
-    rows = None
-    for cells in columns:
-        cells = cells if rows is None else cells.take(rows)
-        blank = pc.indices_nonzero(pc.or_(pc.utf8_is_space(cells), pc.invert(pc.binary_length(cells).cast(pa.bool_()))))
-        rows = blank if rows is None else rows.take(blank)
-        if not len(rows):
-            return False
-    return True
-
-
-def _parse_quickly(data: bytes, end: int, dialect: Dialect) -> tuple[list[pa.Array], int] | None:
-    "The columns of the whole rows in `data[:end]`, and their length. `None` if the rows are not tidy."
-    separator, width = dialect.options["delimiter"], len(dialect.names)
-    if (found := _find_cell_ends(data, end, separator)) is None:
+    if misplaced.any():
         return None
-    codes, (ends, has_doubled_quotes) = np.frombuffer(data, np.uint8), found
+    return _Cells(_positions(breaks & ~inside), bool((after_closing & quotes).any()), bool((line_ends & inside).any()))
+
+# %% ../../../nbs/core/reading/csv_files.ipynb #ca633272
+class _Rows(NamedTuple):
+    "The chosen columns of some whole rows, and the room that those take in the text."
+
+    columns: list[pa.Array]
+    length: int
+    lines: int | None = None
+
+
+def _has_blank_row(data: bytes, starts: np.ndarray, ends: np.ndarray, firsts: np.ndarray, separator: str) -> bool:
+    "The arrays have a line for each row. `firsts` are the cells' first bytes, which settle most rows."
+    may_be_space = (firsts <= ord(" ")) | (firsts == ord(separator)) | (firsts >= 0xC2)
+    rows = np.flatnonzero(may_be_space[:, 0])
+    rows = rows[may_be_space[rows].all(axis=1)]
+    places = zip(starts[rows, 0].tolist(), ends[rows, -1].tolist(), strict=True)
+    return not all(data[start:end].decode().replace(separator, "").strip() for start, end in places)
+
+
+def _take_columns(data: bytes, starts: np.ndarray, ends: np.ndarray, chosen: list[int]) -> pa.Array:
+    "The cells of the `chosen` columns, one column after the other."
+    # An array over the block itself, whose entries are in turn a cell and what lies between two cells.
+    offsets = np.empty((starts.size, 2), np.int64)
+    offsets[:, 0], offsets[:, 1] = starts.ravel(), ends.ravel()
+    pieces = pa.Array.from_buffers(pa.large_string(), offsets.size - 1, [None, *map(pa.py_buffer, (offsets, data))])
+    row_starts = np.arange(0, offsets.size, 2 * starts.shape[1], dtype=np.int32)
+    return pc.take(pieces, (2 * np.array(chosen, np.int32)[:, None] + row_starts).ravel(), boundscheck=False)
+
+
+def _parse_quickly(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -> _Rows | None:
+    "The whole rows in `data[:end]`. `None` if they are not tidy."
+    separator, width = dialect.separator, len(dialect.names)
+    if (found := _find_cells(data, end, separator)) is None:
+        return None
+    codes, ends = np.frombuffer(data, np.uint8), found.ends
     ends_row = codes[ends] != ord(separator)
     if not ends_row.any():
-        return [], 0
+        return _Rows([], 0)
     ends = ends[: len(ends) - ends_row[::-1].argmax()]
-    starts, ends_row, length = np.append(np.int32(0), ends[:-1] + 1), ends_row[: len(ends)], int(ends[-1]) + 1
+    starts, ends_row = np.append(np.int32(0), ends[:-1] + 1), ends_row[: len(ends)]
+    length, lines = int(ends[-1]) + 1, np.count_nonzero(ends_row)
     # A CRLF is a line end followed by an empty line.
     if (is_empty_line := ends_row & (starts == ends) & np.append(True, ends_row[:-1])).any():
+        empty_lines = ends[is_empty_line & (ends > 0)]
+        lines -= np.count_nonzero((codes[empty_lines] == ord("\n")) & (codes[empty_lines - 1] == ord("\r")))
         starts, ends, ends_row = starts[~is_empty_line], ends[~is_empty_line], ends_row[~is_empty_line]
-    if not len(ends) or ends_row.sum() * width != len(ends) or not ends_row[width - 1 :: width].all():
+    n = np.count_nonzero(ends_row)
+    if not n or n * width != len(ends) or not ends_row[width - 1 :: width].all():
         return None
-    # An array over the block itself, whose entries are in turn a cell and what lies between two cells.
-    is_quoted = codes[starts] == ord('"')
-    offsets = np.stack([starts + is_quoted, ends - is_quoted], axis=1).astype(np.int64)
-    pieces = pa.Array.from_buffers(pa.large_string(), offsets.size - 1, [None, *map(pa.py_buffer, (offsets, data))])
-    columns = [pieces.take(pa.array(np.arange(2 * i, len(pieces), 2 * width))) for i in range(width)]
-    if has_doubled_quotes:
-        columns = [pc.replace_substring(cells, '""', '"') for cells in columns]
-    return None if _has_blank_row(columns) else (columns, length)
+    starts, ends = starts.reshape(n, width), ends.reshape(n, width)
+    firsts = codes[starts]
+    if _has_blank_row(data, starts, ends, firsts, separator):
+        return None
+    is_quoted = firsts == ord('"')
+    cells = _take_columns(data, starts + is_quoted, ends - is_quoted, chosen)
+    if found.has_doubled_quotes:
+        cells = pc.replace_substring(cells, '""', '"')
+    columns = [cells.slice(start, n) for start in range(0, len(cells), n)]
+    return _Rows(columns, length, None if found.has_line_breaks else int(lines))
 
 
-def _parse_carefully(text: Text, end: int, dialect: Dialect) -> tuple[list[pa.Array], int]:
-    "The columns of the whole rows in `text.data[:end]`, and their length."
+def _parse_carefully(text: Text, end: int, dialect: Dialect, chosen: list[int]) -> _Rows:
+    "The whole rows in `text.data[:end]`."
     records, stop, problem = parse_records(text.data, end, dialect.options)
     width = len(dialect.names)
     for cells, start, _ in records:
         if len(cells) < width or used_width(cells) > width:
+            header = "`names`" if text.source.options.names else "the header"
             raise ValueError(
-                f"{text.where(start)}: this row has {len(cells)} cells, but the header has {width}: {brief(cells)}. "
-                f"Mend or remove the row. A cell with a {dialect.options['delimiter']!r} in it needs quotes round it."
+                f"{text.where(start)}: this row has {len(cells)} cells, but {header} has {width}: {brief(cells)}. "
+                f"Mend or remove the row. A cell with a {dialect.separator!r} in it needs quotes round it. If that is "
+                "not the file's separator, pass `sep`."
             )
     if problem not in (None, UNCLOSED):
         raise ValueError(f"{text.where(stop)}: a quote in this row is unclosed or misplaced ({problem}). {_QUOTE_FIX}")
-    return [pa.array([record.cells[i] for record in records], pa.large_string()) for i in range(width)], stop
+    return _Rows([pa.array([record.cells[i] for record in records], pa.large_string()) for i in chosen], stop)
 
 
-def _parse(text: Text, dialect: Dialect) -> tuple[list[pa.Array], int]:
+def _parse(text: Text, dialect: Dialect, chosen: list[int]) -> _Rows:
     end = text.last_line_end()
-    is_plain = dialect.options.keys() == {"delimiter", "strict"}
-    if is_plain and (parsed := _parse_quickly(text.data, end, dialect)):
-        return parsed
-    return _parse_carefully(text, end, dialect)
+    is_plain = dialect.options.keys() == {"delimiter", "strict"} and dialect.separator.isascii()
+    if is_plain and (rows := _parse_quickly(text.data, end, dialect, chosen)):
+        return rows
+    return _parse_carefully(text, end, dialect, chosen)
 
 # %% ../../../nbs/core/reading/csv_files.ipynb #0a1d5445
+_WIDE_FROM = 300
+_WIDE_BATCH_CELLS = 1_000_000
+_MOST_BLOCKS = 12
+
+
 def _place_of_row(name: str, line: int, data: bytes, dialect: Dialect, row: int) -> str:
     record = parse_records(data, len(data), dialect.options, row + 1).records[row]
     return f"{name}, line {line + count_lines(data, record.start)}"
@@ -131,27 +176,42 @@ def read_csv(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
     "The rows of a CSV file. The first batch has none, and stands for the header."
     text = Text(source)
     dialect = read_header(text, wanted)
-    chosen, separator = choose_columns(dialect.header_place, dialect.names, wanted), dialect.options["delimiter"]
+    hint = " If the file has no header, pass `names`. If it has another separator, pass `sep`."
+    chosen = choose_columns(dialect.header_place, dialect.names, wanted, "" if source.options.names else hint)
     no_cells = dict.fromkeys(chosen, pa.array([], pa.large_string()))
-    yield Batch(source.name, "csv", 0, no_cells, lambda _: dialect.header_place, source.share_read(), separator)
+    yield Batch(source.name, "csv", 0, no_cells, lambda _: dialect.header_place, source.share_read(), dialect.separator)
     batches = _read_rows(text, dialect, chosen)
     yield from batches if text.ended else read_ahead(batches)
 
 
+def _fill_for_wide_rows(text: Text, separator: str) -> None:
+    "Each column of a batch has a fixed cost in time, and each cell one in RAM. So go by the number of cells."
+    cells, counted = 0, 0
+    while not text.ended and len(text.data) < _MOST_BLOCKS * BLOCK_BYTES:
+        cells += text.data.count(separator.encode(), counted)
+        counted = len(text.data)
+        if cells >= _WIDE_BATCH_CELLS:
+            break
+        text.fill(counted + 1)
+
+
 def _read_rows(text: Text, dialect: Dialect, chosen: dict[str, int]) -> Generator[Batch, None, None]:
-    source, separator, blocks = text.source, dialect.options["delimiter"], 1
+    source, width, blocks = text.source, len(dialect.names), 1
     while text.data or not text.ended:
         text.fill(blocks * BLOCK_BYTES)
+        if len(chosen) >= _WIDE_FROM:
+            _fill_for_wide_rows(text, dialect.separator)
         if text.ended and not text.data.endswith((b"\n", b"\r")):
             text.data += b"\n"
-        columns, end = _parse(text, dialect)
-        if end:
+        rows = _parse(text, dialect, list(chosen.values()))
+        if rows.length:
             where = partial(_place_of_row, source.name, text.line, text.data, dialect)
-            text.drop(end)
-            # Each column of a batch has a fixed cost in time, and each cell one in RAM.
-            blocks = 2 if len(columns) > 200 or end > 8 * len(columns) * len(columns[0]) else 1
-            cells = {name: columns[i] for name, i in chosen.items()}
-            yield Batch(source.name, "csv", len(columns[0]), cells, where, source.share_read(), separator)
+            text.drop(rows.length, rows.lines)
+            n = len(rows.columns[0])
+            blocks = 2 if rows.length > 8 * width * n else 1  # Long cells are few, and cheap for their bytes.
+            if n:
+                cells = dict(zip(chosen, rows.columns, strict=True))
+                yield Batch(source.name, "csv", n, cells, where, source.share_read(), dialect.separator)
         elif not text.ended:
             text.grow(f"Look for a quote that is never closed. {_QUOTE_FIX}")
         elif text.data:

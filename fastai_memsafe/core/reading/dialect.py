@@ -6,131 +6,25 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['UNCLOSED', 'Record', 'Parsed', 'parse_records', 'used_width', 'Dialect', 'read_header']
+__all__ = ['Dialect', 'read_header']
 
 # %% ../../../nbs/core/reading/dialect.ipynb #56f19665
 import csv
 import re
-import threading
-import warnings
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-from .sources import brief
-from .text_window import MAX_ROW_BYTES, Text
+from .header import NUMBER, check_header, find_header
+from .options import MAX_COLUMNS, brief, check_width
+from .records import UNCLOSED, Record, filled_cells, parse_records, used_width
+from .text_window import Text
+from ..system.messages import warn
 
 # %% ../../../nbs/core/reading/dialect.ipynb #aa0d8260
 _SAMPLE_ROWS = 60
-_FIELD_LIMIT_LOCK = threading.Lock()  # The limit is global, and rows are read ahead on a second thread.
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?\s*")
 
 
-class Record(NamedTuple):
-    "A row's cells, and its place in the bytes."
-
-    cells: list[str]
-    start: int
-    end: int
-
-
-class Parsed(NamedTuple):
-    "The rows that are not blank, where reading stopped, and why if that was before the end."
-
-    records: list[Record]
-    end: int
-    problem: str | None
-
-
-UNCLOSED = "unexpected end of data"
-
-
-@contextmanager
-def _large_cells() -> Iterator[None]:
-    with _FIELD_LIMIT_LOCK:
-        usual_limit = csv.field_size_limit(2 * MAX_ROW_BYTES)
-        try:
-            yield
-        finally:
-            csv.field_size_limit(usual_limit)
-
-
-def parse_records(data: bytes, end: int, options: dict[str, Any], most: int | None = None) -> Parsed:
-    "Parse `data[:end]` with the `csv` module. A blank row has nothing but spaces and separators."
-    records: list[Record] = []
-    start = position = 0
-    last_quote = data.rfind(b'"', 0, end)
-
-    def next_line() -> str:
-        nonlocal position
-        # With no quote left to close the cell, the parser would only pile up the rest.
-        if start < position > last_quote or not (line := _LINE.match(data, position, end)):
-            return ""
-        position = line.end()
-        return line[0].decode()
-
-    try:
-        with _large_cells():
-            for cells in csv.reader(iter(next_line, ""), **options):
-                if any(map(str.strip, cells)) or data.find(b'"', start, position) >= 0:
-                    records.append(Record(cells, start, position))
-                start = position
-                if len(records) == most:
-                    break
-    except csv.Error as error:
-        return Parsed(records, start, str(error))
-    return Parsed(records, start, None)
-
-# %% ../../../nbs/core/reading/dialect.ipynb #747ab18f
-def _filled(record: Record) -> int:
-    return sum(bool(cell.strip()) for cell in record.cells)
-
-
-def used_width(cells: list[str]) -> int:
-    "How many cells there are, less the empty ones at the end."
-    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
-
-
-def _names_over_numbers(records: list[Record]) -> list[str]:
-    "The cells of the first record that stand above columns of numbers."
-    names, body = records[0].cells, [record.cells for record in records[1:9]]
-    below = ([cells[i] for cells in body if i < len(cells) and cells[i].strip()] for i in range(len(names)))
-    pairs = zip(names, below, strict=True)
-    return [name for name, cells in pairs if name.strip() and cells and all(map(_NUMBER.fullmatch, cells))]
-
-
-def _looks_like_data(records: list[Record]) -> bool:
-    names = [name.strip() for name in _names_over_numbers(records)]
-    if not names or not all(map(_NUMBER.fullmatch, names)):
-        return False
-    if not all(name.isdecimal() and len(name) < 7 for name in names):
-        return True
-    # pandas numbers its columns from 0, and tables of years are common.
-    numbers = [int(name) for name in names]
-    are_years = all(1800 < a < b < 2200 for a, b in pairwise(numbers))
-    are_counted = all(b == a + 1 for a, b in pairwise(numbers)) and "0" in records[0].cells[:2]
-    return len(numbers) < 2 or not (are_years or are_counted)
-
-
-def _find_header(records: list[Record]) -> int:
-    widths = Counter(len(record.cells) for record in records)
-    width = max(widths, key=lambda w: (widths[w], w))
-    fullest = max(_filled(record) for record in records if len(record.cells) == width)
-    # pandas leaves the name of its index empty.
-    at = next(i for i, r in enumerate(records) if _filled(r) + (_filled(r) and not r.cells[0].strip()) >= fullest)
-    if at == 0:
-        return 0
-    gaps = [below.start > above.end for above, below in pairwise(records[at - 1 : at + 2])]
-    stands_out = gaps in ([True], [True, False]) or _names_over_numbers(records[at:])
-    if stands_out and not any(map(_NUMBER.fullmatch, records[at].cells)):
-        return at
-    return next((i for i, record in enumerate(records) if _filled(record) > 1), 0)
-
-# %% ../../../nbs/core/reading/dialect.ipynb #c774f79d
 @dataclass
 class _Reading:
     "The first rows as one separator splits them."
@@ -139,11 +33,11 @@ class _Reading:
     records: list[Record]
     header: int
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [cell.strip() for cell in self.records[self.header].cells]
 
-    @property
+    @cached_property
     def fitting(self) -> int:
         width = max(used_width(self.names), 1)
         return sum(used_width(r.cells) <= width <= len(r.cells) for r in self.records[self.header :])
@@ -154,38 +48,83 @@ class _Reading:
         return next((reading for reading in readings if set(wanted) <= set(reading.names)), None)
 
 
-def _sample(text: Text, separator: str, **options: Any) -> list[Record]:
-    options = {"delimiter": separator, "skipinitialspace": True, **options}
-    return parse_records(text.data, text.last_line_end(), options, _SAMPLE_ROWS).records
+def _first_line(text: Text) -> bytes:
+    return re.match(rb"[^\r\n]*", text.data)[0]  # type: ignore[index]
+
+
+def _sample(text: Text, separator: str) -> list[Record]:
+    options, end = {"delimiter": separator, "skipinitialspace": True}, text.last_line_end()
+    first = parse_records(text.data, end, options, 1).records
+    is_wide = first and filled_cells(first[0].cells) > 500  # Then there is no title, and a few rows tell enough.
+    return parse_records(text.data, end, options, 10 if is_wide else _SAMPLE_ROWS).records
+
+
+def _likely_separators(text: Text, wanted: list[str] | None) -> list[str]:
+    "The separators to try. Moves `text` past Excel's `sep=` line."
+    hint = re.match(rb'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', text.data)
+    if hint:
+        text.drop(hint.end())
+    if told := text.source.options.sep or (hint and hint[1].decode()):
+        return [told]
+    usual, *others = "\t,;|" if text.source.suffix in (".tsv", ".tab") else ",\t;|"
+    # One column with decimal commas reads as a file of semicolons that has none.
+    may_be_one_column = usual.encode() not in _first_line(text) or len(wanted or []) == 1
+    return [usual, *(s for s in others if s.encode() in text.data or (s == ";" and may_be_one_column))]
+
+
+def _refuse_too_wide(text: Text, separators: list[str]) -> None:
+    "Before the `csv` module makes an object of each cell."
+    if len(line := _first_line(text)) >= MAX_COLUMNS:
+        unquoted = re.sub(rb'"[^"]*"?', b"", line)
+        check_width(text.where(), 1 + max(unquoted.count(separator.encode()) for separator in separators))
 
 
 def _is_column_of_decimal_commas(text: Text, records: list[Record]) -> bool:
     name, *cells = (text.data[record.start : record.end].decode() for record in records)
-    return not re.search("[,;\t|]", name) and all(map(_NUMBER.fullmatch, cells)) and "," in "".join(cells)
+    return not re.search("[,;\t|]", name) and all(map(NUMBER.fullmatch, cells)) and "," in "".join(cells)
 
 
-def _choose_reading(text: Text, separators: list[str], wanted: list[str] | None) -> _Reading:
-    samples = {separator: records for separator in separators if (records := _sample(text, separator))}
-    if len(samples) < len(separators):
+def _samples(text: Text, separators: list[str]) -> dict[str, list[Record]]:
+    samples = {separator: _sample(text, separator) for separator in separators}
+    if not all(samples.values()):
         raise ValueError(f"{text.source.name} has only blank rows. Export it again, or leave it out of `paths`.")
-    readings = [_Reading(separator, records, _find_header(records)) for separator, records in samples.items()]
+    return samples
+
+
+def _reading_without_header(text: Text, samples: dict[str, list[Record]], width: int) -> _Reading:
+    "The separator that gives the most rows `width` cells."
+    fitting = {
+        separator: sum(used_width(record.cells) <= width <= len(record.cells) for record in records)
+        for separator, records in samples.items()
+    }
+    best = [separator for separator in samples if fitting[separator] == max(fitting.values())]
+    if not fitting[best[0]]:  # The error for the first row should count its cells as its author would.
+        best = [max(samples, key=lambda separator: len(samples[separator][0].cells))]
+    if width > 1 and "\t" not in best and "," in best and ";" in best:
+        raise ValueError(f'{text.where()}: both commas and semicolons split this file evenly. Pass sep="," or sep=";".')
+    separator = "\t" if "\t" in best else best[0]
+    return _Reading(separator, samples[separator], 0)
+
+
+def _choose_reading(text: Text, samples: dict[str, list[Record]], wanted: list[str] | None) -> _Reading:
+    readings = [_Reading(separator, records, find_header(records)) for separator, records in samples.items()]
     if wanted and (named := [found for reading in readings if (found := reading.with_names(wanted))]):
         return max(named, key=lambda reading: (len(reading.names) > 1, reading.fitting))
-    if ";" in samples and _is_column_of_decimal_commas(text, samples[";"]):
+    if len(samples) > 1 and ";" in samples and _is_column_of_decimal_commas(text, samples[";"]):
         return _Reading(";", samples[";"], 0)
     tables = [r for r in readings if len(r.names) > 1 and (r.header == 0 or 2 * r.fitting >= len(r.records) - r.header)]
     if not tables:
-        return _Reading(separators[0], samples[separators[0]], 0)
+        return _Reading(readings[0].separator, readings[0].records, 0)
     most = max(reading.fitting for reading in tables)
     best = {reading.separator: reading for reading in tables if reading.fitting == most}
     if "\t" not in best and "," in best and ";" in best and best[","].header == best[";"].header:
         raise ValueError(
             f"{text.where(best[','].records[best[','].header].start)}: both commas and semicolons split this file "
-            "evenly. Name the columns with `columns`, or put `sep=,` or `sep=;` on the file's first line."
+            'evenly. Pass sep="," or sep=";", or name the columns with `columns`.'
         )
     return min(best.values(), key=lambda reading: (reading.header, reading.separator != "\t"))
 
-# %% ../../../nbs/core/reading/dialect.ipynb #633b10d6
+# %% ../../../nbs/core/reading/dialect.ipynb #dfc3e48c
 @dataclass
 class Dialect:
     "How to read the rows of one CSV file."
@@ -193,6 +132,10 @@ class Dialect:
     names: list[str]
     header_place: str
     options: dict[str, Any]  # For `csv.reader`
+
+    @property
+    def separator(self) -> str:
+        return self.options["delimiter"]
 
 
 def _has_plain_quotes(text: Text, width: int) -> bool:
@@ -206,43 +149,56 @@ def _has_plain_quotes(text: Text, width: int) -> bool:
     return all(len(r.cells) == width for r in parse_records(text.data, end, {**options, "quoting": csv.QUOTE_NONE})[0])
 
 
+def _check_names(text: Text, reading: _Reading, wanted: list[str] | None) -> None:
+    records = reading.records[reading.header :]
+    header, place = records[0], text.where(records[0].start)
+    line, options = text.data[header.start : header.end], {"delimiter": reading.separator, "strict": True}
+    spans_lines = any("\n" in cell or "\r" in cell for cell in header.cells)
+    if spans_lines and parse_records(line, len(line), {**options, "skipinitialspace": True}).problem:
+        raise ValueError(f"{place}: a quote in the header is never closed. Close or remove it.")
+    if wanted:  # Then the caller has confirmed them.
+        return
+    check_header(place, records)
+    if reading.header and reading.records[reading.header - 1].end == header.start:
+        warn(
+            f"{place} is read as the header, and the lines above it as a title. Name the columns with `columns` to "
+            "confirm or correct that."
+        )
+
+
 def read_header(text: Text, wanted: list[str] | None) -> Dialect:
     "Work out the dialect, and move `text` to the first row of data."
     while not text.ended and not text.last_line_end():
         text.grow("Check that this is a CSV file.")
-    separators = ["\t", ",", ";", "|"] if text.source.suffix in (".tsv", ".tab") else [",", "\t", ";", "|"]
-    separators = [s for s in separators if s in (separators[0], ";") or s.encode() in text.data]
-    if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', text.data):
-        separators = [hint[1].decode()]
-        text.drop(hint.end())
-    reading = _choose_reading(text, separators, wanted)
+    given_names = text.source.options.names
+    separators = _likely_separators(text, given_names or wanted)
+    if not wanted:
+        _refuse_too_wide(text, separators)
+    samples = _samples(text, separators)
+    if given_names:
+        reading = _reading_without_header(text, samples, len(given_names))
+    else:
+        reading = _choose_reading(text, samples, wanted)
+        _check_names(text, reading, wanted)
     records, separator = reading.records[reading.header :], reading.separator
-    header, names, place = records[0], reading.names, text.where(records[0].start)
-
-    line = text.data[header.start : header.end]
-    options = {"delimiter": separator, "strict": True}
-    spans_lines = any("\n" in cell or "\r" in cell for cell in header.cells)
-    if spans_lines and parse_records(line, len(line), {**options, "skipinitialspace": True}).problem:
-        raise ValueError(f"{place}: a quote in the header is never closed. Close or remove it.")
-    if not wanted and _looks_like_data(records):
+    place, width = text.where(records[0].start), len(given_names or reading.names)
+    if reading.names == given_names:
         raise ValueError(
-            f"{place}: {brief(names)} looks like data, not like column names. Add a header line to the file or, "
-            "if these are the names, list them in `columns`."
-        )
-    above = reading.records[: reading.header]
-    if not wanted and above and above[-1].end == header.start:
-        warnings.warn(
-            f"{place} is read as the header, and the lines above it as a title. Name the columns with `columns` to "
-            "confirm or correct that.",
-            stacklevel=2,
+            f"{place} is a header, {brief(given_names)}, but `names` says that there is none. Leave it out."
         )
 
+    options: dict[str, Any] = {"delimiter": separator, "strict": True}
     padding = f"{separator} ".encode()
-    if len(names) > 1 and all(text.data.count(padding, r.start, r.end) >= len(names) - 1 for r in records):
+    if width > 1 and all(text.data.count(padding, r.start, r.end) >= width - 1 for r in records):
         options["skipinitialspace"] = True
-    text.drop(header.end)
-    if separator == "\t" and b'"' not in line and _has_plain_quotes(text, len(names)):
+    header_end = records[0].start if given_names else records[0].end
+    has_quoted_names = b'"' in text.data[records[0].start : header_end]
+    text.drop(header_end)
+    if separator == "\t" and not has_quoted_names and _has_plain_quotes(text, width):
         options["quoting"] = csv.QUOTE_NONE
+    if given_names:
+        return Dialect(given_names, place, options)
     # A separator at the end of each line makes no column.
-    width = max(1, *(used_width(record.cells[: len(names)]) for record in records))
-    return Dialect([name or f"Unnamed: {i}" for i, name in enumerate(names[:width])], place, options)
+    if used_width(reading.names) < width:
+        width = max(1, *(used_width(record.cells[:width]) for record in records))
+    return Dialect([name or f"Unnamed: {i}" for i, name in enumerate(reading.names[:width])], place, options)

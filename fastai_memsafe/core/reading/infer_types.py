@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['TEXT', 'JSON', 'arrow_type', 'GivenType', 'InferredType', 'check_decimal_marks']
+__all__ = ['TEXT', 'JSON', 'MAX_WARNINGS', 'arrow_type', 'GivenType', 'InferredType', 'check_decimal_marks']
 
 # %% ../../../nbs/core/reading/infer_types.ipynb #6818ddc0
 import json
@@ -17,23 +17,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fastai_memsafe.core.reading.parse_cells import (
-    EXACT_IN_FLOAT,
-    Guess,
-    count_infinite,
-    decimal_mark,
-    guess_cells,
-    parse_cells,
-    stray_cell,
-)
-from .sources import Batch, brief
+from .guess_cells import EXACT_IN_FLOAT, Guess
+from .options import brief
+from .parse_cells import count_infinite, decimal_mark, parse_cells, stray_cell
+from .sources import Batch
 from ..storage.store import storable_type
 
 # %% ../../../nbs/core/reading/infer_types.ipynb #ee9f5195
 TEXT = pa.large_string()
 JSON = pa.string()  # Stands for "any JSON value". Real text is always a large string.
+
+MAX_WARNINGS = 20  # A table may have thousands of columns with the same fault.
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _JSON_SCALARS = {str: [TEXT], bool: [pa.bool_()], int: [pa.int64(), pa.uint64()], float: [pa.float64()]}
@@ -91,11 +86,26 @@ class GivenType:
     def __init__(self, name: str, kind: pa.DataType) -> None:
         self.name, self.type = name, kind
         self._source, self._mark = "", ""
+        self.wants_guess = pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
-    def convert(self, batch: Batch) -> pa.Array:
+    def _from_guess(self, guess: Guess) -> pa.Array | None:
+        "Plain numbers are parsed already, with those of the other columns, and need only a cast."
+        if guess.values.type == pa.int64() and pa.types.is_integer(self.type):
+            with suppress(pa.ArrowInvalid):
+                return guess.values.cast(self.type)
+        is_plain = guess.has_number and not guess.has_words and "," not in (guess.mark, self._mark)
+        if is_plain and pa.types.is_floating(self.type):
+            self._mark = self._mark or guess.mark
+            with suppress(ValueError):
+                return self._convert(guess.values.cast(pa.float64(), safe=False))
+        return None
+
+    def convert(self, batch: Batch, guess: Guess | None = None) -> pa.Array:
         values = batch.columns[self.name]
         if batch.source != self._source:
             self._source, self._mark = batch.source, ""
+        if guess is not None and (numbers := self._from_guess(guess)) is not None:
+            return numbers
         if batch.format == "csv" and self.type != TEXT:
             self._mark = self._mark or decimal_mark(values, batch.separator) or ""
         try:
@@ -130,37 +140,48 @@ class GivenType:
 class InferredType:
     "A column whose `type` widens as batches come in."
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, warnings: list[str]) -> None:
         self.name, self.type = name, TEXT
-        self.warning: str | None = None
+        self.warnings = warnings  # Of all columns
+        self.wants_guess = True  # Until a CSV cell is text
         self._seen: dict[tuple[str, pa.DataType], str] = {}  # Each format and type, and the first source with them
         self._declared: pa.DataType | None = None  # The type of a typed column that so far has only gaps
+        self._last_format = ""
         self._lowest = self._highest = 0
         self._has_number = False
         self._file_mark = ("", "")
         # By separator and decimal mark: the first cell like 1,234, or `None` once a cell has shown what the mark is.
         self.doubts: dict[tuple[str, str], str | None] = {}
 
-    def convert(self, batch: Batch) -> pa.Array:
-        "Take in a batch, and give it in the column's `type`, which this may change."
+    def convert(self, batch: Batch, guess: Guess | None = None) -> pa.Array:
+        "Take in a batch, and give it in the column's `type`, which this may change. `guess` is that of CSV cells."
         values = batch.columns[self.name]
-        if isinstance(values, list):
-            origin, array = "json", None if ("json", JSON) in self._seen else _json_as_array(values)
+        origin = "json" if isinstance(values, list) else batch.format
+        found = self._read_cells(batch, guess) if origin == "csv" else self._read_values(values)
+        if found is None:
+            self._widen(batch, origin, JSON)
         else:
-            origin, array = batch.format, self._read_cells(batch) if batch.format == "csv" else values
-        kind = JSON if array is None else array.type
-        if array is not None and array.null_count < len(array):
-            if pa.types.is_integer(kind):
-                limits = pc.min_max(array).as_py()
-                self._lowest, self._highest = min(self._lowest, limits["min"]), max(self._highest, limits["max"])
-            if not self._has_number and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-                self._has_number = origin != "csv" or pc.is_finite(array).true_count > 0
-        if array is None or array.null_count < len(array):
-            self._seen.setdefault((origin, kind), batch.source)
-        elif origin == "arrow" and not pa.types.is_null(kind):
-            self._declared = kind if self._declared is None else self._declared
+            array = found.values
+            self._lowest, self._highest = min(self._lowest, found.lowest), max(self._highest, found.highest)
+            self._has_number = self._has_number or found.has_number
+            if array.null_count < len(array):
+                if origin != self._last_format or array.type != self.type:
+                    self._widen(batch, origin, array.type)
+                if array.type == self.type:
+                    return array
+            elif origin == "arrow" and self._declared is None and not pa.types.is_null(array.type):
+                self._declared = array.type
+                self.type = self._common_type(batch)
+        return self._in_own_type(batch, origin, None if found is None else found.values)
+
+    def _widen(self, batch: Batch, origin: str, kind: pa.DataType) -> None:
+        self._seen.setdefault((origin, kind), batch.source)
         self.type = self._common_type(batch)
-        if self.type == JSON and isinstance(values, list):
+        self._last_format = origin if kind == self.type else ""  # More of the same cannot change the type.
+
+    def _in_own_type(self, batch: Batch, origin: str, array: pa.Array | None) -> pa.Array:
+        values = batch.columns[self.name]
+        if self.type == JSON and origin == "json":
             return pa.array([None if value is None else _encode(value) for value in values], TEXT)
         if self.type == TEXT and origin == "csv":
             return values
@@ -171,20 +192,26 @@ class InferredType:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise self._clash(batch) from None
 
-    def _read_cells(self, batch: Batch) -> pa.Array:
+    def _read_values(self, values: pa.Array | list[Any]) -> Guess | None:
+        "`None` for JSON values that no plain type holds."
+        if not isinstance(values, list):
+            return Guess.of(values)
+        array = None if ("json", JSON) in self._seen else _json_as_array(values)
+        return None if array is None else Guess.of(array)
+
+    def _read_cells(self, batch: Batch, guess: Guess | None) -> Guess:
         cells = batch.columns[self.name]
-        if ("csv", TEXT) in self._seen:
-            return cells
-        guess = guess_cells(cells)
-        if guess is None:
-            if (row := stray_cell(cells, self._has_number)) is not None:
-                self.warning = (
-                    f"{batch.where(row)}: the column {self.name!r} is read as text because of "
-                    f"{brief(cells[row].as_py())}. Pass dtypes={{{self.name!r}: float}} for numbers, with gaps for "
-                    f"NA and the like, or dtypes={{{self.name!r}: str}} to confirm text."
-                )
-            return cells
-        return guess.values if not guess.mark or self._accept_mark(batch, guess) else cells
+        if guess is not None and (not guess.mark or self._accept_mark(batch, guess)):
+            return guess
+        is_news = guess is None and self.wants_guess and len(self.warnings) < MAX_WARNINGS
+        if is_news and (row := stray_cell(cells, self._has_number)) is not None:
+            self.warnings.append(
+                f"{batch.where(row)}: the column {self.name!r} is read as text because of "
+                f"{brief(cells[row].as_py())}. Pass dtypes={{{self.name!r}: float}} for numbers, with gaps for "
+                f"NA and the like, or dtypes={{{self.name!r}: str}} to confirm text."
+            )
+        self.wants_guess = False
+        return Guess(cells)
 
     def _accept_mark(self, batch: Batch, guess: Guess) -> bool:
         if self._file_mark[0] == batch.source and self._file_mark[1] != guess.mark:
@@ -212,10 +239,12 @@ class InferredType:
         return None
 
     def _common_type(self, batch: Batch) -> pa.DataType:
+        if len(self._seen) == 1 and self._has_number:
+            return next(iter(self._seen))[1]
         kinds, origins = {kind for _, kind in self._seen}, {origin for origin, _ in self._seen}
         if not kinds:
             return TEXT if self._declared is None else self._declared
-        if kinds == {pa.float64()} and origins == {"csv"} and not self._has_number:
+        if not self._has_number and kinds == {pa.float64()} and origins == {"csv"}:
             return TEXT  # "nan" and "inf" alone are words.
         if (kind := self._lossless_type(kinds)) is not None:
             return kind

@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from .sources import Batch, Source, brief
+from .options import brief
+from .sources import Batch, Source
 from .text_window import BLOCK_BYTES, Text, count_lines
 
 # %% ../../../nbs/core/reading/json_files.ipynb #84282b45
@@ -44,8 +45,8 @@ def _is_too_deep(row: dict[str, Any]) -> bool:
     return True
 
 
-def _place(name: str, line: int, block: str, starts: list[int], row: int) -> str:
-    before = block[: starts[row]].encode()
+def _place(name: str, line: int, block: str, starts: list[int], first: int, row: int) -> str:
+    before = block[: starts[first + row]].encode()
     return f"{name}, line {line + count_lines(before, len(before))}"
 
 
@@ -54,7 +55,7 @@ class _Parser:
 
     def __init__(self, text: Text, wanted: list[str] | None) -> None:
         self.text, self.wanted, self.state, self.block = text, wanted, "start", ""
-        self.keys: dict[str, Any] = {}
+        self.keys: set[str] = set()
 
     def error(self, position: int, message: str) -> ValueError:
         return ValueError(f"{self.text.where(len(self.block[:position].encode()))}: {message}")
@@ -79,12 +80,12 @@ class _Parser:
         return row, end
 
     def next_rows(self) -> tuple[list[dict[str, Any]], list[int], int]:
-        "The next whole rows, where each starts in `block`, and how much of `block` is used up."
+        "The whole rows of the next block, where each starts in `block`, and how much of `block` is used up."
         self.block = block = self.text.data.decode()
         rows: list[dict[str, Any]] = []
         starts: list[int] = []
         used = 0
-        while len(rows) * len(self.wanted or self.keys or "?") < _BATCH_CELLS:
+        while len(rows) < _BATCH_CELLS:
             start = _SPACE.match(block, used).end()  # type: ignore[union-attr]
             if start == len(block):
                 # A CR at the very end may be half of a CRLF.
@@ -101,8 +102,8 @@ class _Parser:
                 row, used = found
                 rows.append(row)
                 starts.append(start)
-                if self.wanted is None and not row.keys() <= self.keys.keys():
-                    self.keys.update(dict.fromkeys(row))
+                if self.wanted is None and not self.keys.issuperset(row):
+                    self.keys.update(row)
                     if len(self.keys) > MAX_KEYS:
                         raise self.error(start, f"the rows have over {MAX_KEYS:,} keys. Choose some with `columns`.")
             else:
@@ -117,6 +118,18 @@ _ONE_OBJECT_FIX = 'Save the table with `to_json(path, orient="records", lines=Tr
 def _may_be_table(row: dict[str, Any]) -> bool:
     holds_rows = any(type(value) is list and value and type(value[0]) is dict for value in row.values())
     return holds_rows or all(type(value) in (dict, list) for value in row.values())
+
+
+def _runs(rows: list[dict[str, Any]], wanted: list[str] | None) -> Iterator[tuple[int, int, list[str]]]:
+    "Where to cut `rows` so that no batch has many cells, however few keys the rows share, and each batch's keys."
+    first = 0
+    keys: dict[str, None] = {}
+    for end, row in enumerate(rows, 1):
+        if not row.keys() <= keys.keys():
+            keys.update(dict.fromkeys(row))
+        if end == len(rows) or (end - first) * len(wanted or keys) >= _BATCH_CELLS:
+            yield first, end, [key for key in wanted or keys if key in keys]
+            first, keys = end, {}
 
 
 def read_json(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
@@ -135,11 +148,11 @@ def read_json(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
         is_lone_object = n == len(rows) == 1 and parser.state == "lines" and text.ended and not text.data
         if is_lone_object and source.suffix == ".json" and not wanted and _may_be_table(rows[0]):
             raise ValueError(
-                f"{where(0)}: the file is one JSON object, with the keys {brief(list(rows[0]))}, not a list of rows. "
-                f"{_ONE_OBJECT_FIX} If it is meant as one row, list its keys in `columns`."
+                f"{where(0, 0)}: the file is one JSON object, with the keys {brief(list(rows[0]))}, not a list of "
+                f"rows. {_ONE_OBJECT_FIX} If it is meant as one row, list its keys in `columns`."
             )
-        keys = [key for key in wanted if any(key in row for row in rows)] if wanted else parser.keys
-        columns = {key: [row.get(key) for row in rows] for key in keys}
-        yield Batch(source.name, "json", len(rows), columns, where, source.share_read())
+        for first, end, keys in _runs(rows, wanted):
+            columns = {key: [row.get(key) for row in rows[first:end]] for key in keys}
+            yield Batch(source.name, "json", end - first, columns, partial(where, first), source.share_read())
     if parser.state not in ("lines", "end"):
         raise ValueError(f"{text.where()}: the file ends before its array does. Copy or export it again.")

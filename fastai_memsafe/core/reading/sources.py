@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Format', 'patterns_of', 'find_files', 'table_suffix', 'Source', 'open_sources', 'Batch', 'choose_columns', 'brief']
+__all__ = ['Format', 'patterns_of', 'find_files', 'table_suffix', 'Source', 'is_zip', 'unpacked', 'explain_damage',
+           'open_sources', 'Batch', 'choose_columns']
 
 # %% ../../../nbs/core/reading/sources.ipynb #a2cfef27
 import bz2
@@ -15,15 +16,19 @@ import gzip
 import lzma
 import os
 import re
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import pyarrow as pa
+
+from .options import TextOptions, brief, check_width
 
 # %% ../../../nbs/core/reading/sources.ipynb #52f6bd82
 Format = Literal["csv", "json", "arrow"]
@@ -39,6 +44,7 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowInvalid)
 _ARROW_START = re.compile(rb"PAR1[\x00-\x08\x15-\x1f]|ARROW1\0|FEA1\0|\xff{4}")
 _OTHER_FORMATS = {
     rb"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -64,16 +70,17 @@ def patterns_of(paths: Any) -> list[str]:
     return [os.path.expanduser(pattern) for pattern in patterns]
 
 
-def find_files(pattern: str) -> list[str]:
+def find_files(pattern: str, or_folders: bool = False) -> list[str]:
     "The file with this very name, or else the files that match it, sorted."
-    if os.path.isfile(pattern):
+    is_wanted = os.path.exists if or_folders else os.path.isfile
+    if is_wanted(pattern):
         return [pattern]
     if os.path.isdir(pattern):
         raise IsADirectoryError(f"{pattern} is a folder. Pass a glob, such as {os.path.join(pattern, '*.csv')!r}.")
     folder, name = os.path.split(pattern)
     # A folder such as "data [v2]" is meant literally.
     wildcards = os.path.join(glob.escape(folder), name) if os.path.isdir(folder) else pattern
-    if files := sorted(path for path in glob.glob(wildcards, recursive=True) if os.path.isfile(path)):
+    if files := sorted(path for path in glob.glob(wildcards, recursive=True) if is_wanted(path)):
         return files
     fix = "Download it first." if "://" in pattern else f"Check the spelling. The current folder is {os.getcwd()}."
     raise FileNotFoundError(f"No file matches {pattern!r}. {fix}")
@@ -88,10 +95,10 @@ def table_suffix(name: str) -> str:
 class Source:
     "One open table. `stream` gives its bytes, unpacked."
 
-    def __init__(self, name: str, stream: Any, file: Any) -> None:
+    def __init__(self, name: str, stream: Any, file: IO[bytes], options: TextOptions | None = None) -> None:
         self.name, self.suffix, self.file = name, table_suffix(name), file
-        start = stream.peek(512)
-        self.stream = next((unpack(stream) for magic, unpack in _UNPACKERS.items() if re.match(magic, start)), stream)
+        self.options = options or TextOptions()
+        self.stream = unpacked(stream)
 
     def share_read(self) -> float:
         "How much of the file on disk has been read."
@@ -109,7 +116,33 @@ class Source:
 
 
 def _not_a_table(name: str, what: str) -> ValueError:
-    return ValueError(f"{name} is {what}. Unpack or save the data as CSV, TSV, JSON, Parquet or Feather.")
+    return ValueError(
+        f"{name} is {what}. Unpack or save the data as CSV, TSV, JSON, Parquet or Feather. "
+        "For a row with the bytes of each file, use `SharedFrame.from_archives`."
+    )
+
+
+def is_zip(file: BufferedReader) -> bool:
+    return file.peek(4)[:4] in (b"PK\3\4", b"PK\5\6")
+
+
+def unpacked(stream: Any) -> Any:
+    "`stream`, or its content if it is compressed."
+    start = stream.peek(512)
+    return next((unpack(stream) for magic, unpack in _UNPACKERS.items() if re.match(magic, start)), stream)
+
+
+@contextmanager
+def explain_damage(path: str) -> Iterator[None]:
+    "Turn what the decompressors and Arrow say about a bad file into an error that names it."
+    try:
+        yield
+    except NotImplementedError as error:
+        raise ValueError(f"{path} cannot be read ({error}). If it is an archive, unpack it first.") from error
+    except _DAMAGE as error:
+        if getattr(error, "errno", None):  # The system's own errors say enough.
+            raise
+        raise ValueError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
 def _table_members(path: str, archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
@@ -118,34 +151,30 @@ def _table_members(path: str, archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]
     files = [m for m in archive.infolist() if not m.is_dir() and not PurePath(m.filename).name.startswith(".")]
     tables = files if len(files) == 1 else [m for m in files if table_suffix(m.filename) in _TABLE_SUFFIXES]
     if not tables:
-        raise ValueError(f"{path} holds no file that ends in {', '.join(_TABLE_SUFFIXES)}. Unzip it and pass a glob.")
+        raise ValueError(
+            f"{path} holds no file that ends in {', '.join(_TABLE_SUFFIXES)}. Unzip it and pass a glob or, for a row "
+            "with the bytes of each file, use `SharedFrame.from_archives`."
+        )
     if any(member.flag_bits & 1 for member in tables):
         raise ValueError(f"{path} needs a password. Unzip it first.")
     return sorted(tables, key=lambda member: member.filename)
 
 
 @contextmanager
-def open_sources(path: str) -> Iterator[Iterator[Source]]:
+def open_sources(path: str, options: TextOptions | None = None) -> Iterator[Iterator[Source]]:
     "The tables in the file at `path`."
 
     def members(archive: zipfile.ZipFile) -> Iterator[Source]:
         for member in _table_members(path, archive):
             with archive.open(member) as stream:
-                yield Source(f"{path}/{member.filename}", stream, file)
+                yield Source(f"{path}/{member.filename}", stream, file, options)
 
-    try:
-        with ExitStack() as stack:
-            file = stack.enter_context(open(path, "rb"))
-            if file.peek(4)[:4] in (b"PK\3\4", b"PK\5\6"):
-                yield members(stack.enter_context(zipfile.ZipFile(file)))
-            else:
-                yield iter([Source(path, file, file)])
-    except NotImplementedError as error:
-        raise ValueError(f"{path} cannot be read ({error}). If it is an archive, unpack it first.") from error
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid) as error:
-        if getattr(error, "errno", None):  # The system's own errors say enough.
-            raise
-        raise ValueError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
+    with explain_damage(path), ExitStack() as stack:
+        file = stack.enter_context(open(path, "rb"))
+        if is_zip(file):
+            yield members(stack.enter_context(zipfile.ZipFile(file)))
+        else:
+            yield iter([Source(path, file, file, options)])
 
 # %% ../../../nbs/core/reading/sources.ipynb #16bebf51
 @dataclass
@@ -161,20 +190,16 @@ class Batch:
     separator: str = ","
 
 
-def choose_columns(where: str, names: list[str], wanted: list[str] | None) -> dict[str, int]:
+def choose_columns(where: str, names: list[str], wanted: list[str] | None, hint: str = "") -> dict[str, int]:
     "The position in `names` of each column to read."
     positions = {name: i for i, name in enumerate(names)}
     if missing := [name for name in wanted or [] if name not in positions]:
-        raise ValueError(f"{where}: `columns` asks for {missing}, but the columns are {brief(names)}.")
-    if repeated := sorted({n for i, n in enumerate(names) if positions[n] != i and (wanted is None or n in wanted)}):
+        raise ValueError(f"{where}: `columns` asks for {brief(missing)}, but the columns are {brief(names)}.{hint}")
+    chosen = positions if wanted is None else {name: positions[name] for name in wanted}
+    check_width(where, len(chosen))
+    if repeated := sorted({n for i, n in enumerate(names) if positions[n] != i and n in chosen}):
         raise ValueError(
             f"{where}: the column names {brief(repeated)} are used more than once. Rename them in the file, "
-            "add a header line if it has none, or leave them out with `columns`."
+            "pass `names` if it has no header, or leave them out with `columns`."
         )
-    return positions if wanted is None else {name: positions[name] for name in wanted}
-
-
-def brief(value: Any) -> str:
-    "`value` as a message shows it."
-    text = repr(value[:200] if isinstance(value, (str, list)) else value)
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    return chosen

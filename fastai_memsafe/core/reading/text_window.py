@@ -56,17 +56,28 @@ def _looks_western(raw: bytes) -> bool:
     return 2 * sum(n for n in runs if n > 3) <= sum(runs)
 
 
+def _check_mark(source: Source, start: bytes) -> None:
+    "A byte-order mark must not contradict the `encoding` that was given."
+    encoding = str(source.options.encoding)
+    marks = {codecs.BOM_UTF8: "utf-8", **_MARKS}
+    marked = next((name for mark, name in marks.items() if start.startswith(mark)), None)
+    if marked and not encoding.startswith(marked):
+        raise ValueError(f"{source.name} says that it is {marked}, but `encoding` is {encoding!r}. Leave that out.")
+
+
 class Text:
     "`data` is the next part of `source`, in UTF-8. It starts on line `line`, and `ended` says that no more follows."
 
     def __init__(self, source: Source) -> None:
         self.source, self.data, self.line, self.ended = source, b"", 1, False
         self._pending = source.stream.read(512)
-        self._encoding = _wide_encoding(self._pending)  # `None` for as long as all is ASCII
-        if self._pending.startswith(codecs.BOM_UTF8):
-            self._encoding, self._pending = "utf-8", self._pending[3:]
+        if source.options.encoding:
+            _check_mark(source, self._pending)
+        # `None` for as long as all is ASCII. A byte-order mark settles it as any other character does.
+        self._encoding = source.options.encoding or _wide_encoding(self._pending)
         self._decoder = codecs.getincrementaldecoder(self._encoding or "utf-8")()
         self.fill(BLOCK_BYTES)
+        self.data = self.data.removeprefix(codecs.BOM_UTF8)
         if self.ended and not self.data.strip():
             raise ValueError(f"{source.name} is empty. Export it again, or leave it out of `paths`.")
 
@@ -85,15 +96,17 @@ class Text:
             except UnicodeError as error:
                 good = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
                 self.data = b"".join([*blocks, good.replace(b"\0", b"")])
+                expected = self.source.options.encoding or "UTF-8, UTF-16 or Windows-1252"
                 raise ValueError(
-                    f"{self.where(len(self.data))}: the text is not UTF-8, UTF-16 or Windows-1252 throughout. "
-                    "Save the file as UTF-8."
+                    f"{self.where(len(self.data))}: the text is not {expected} throughout. Save the file as UTF-8, "
+                    'or name its encoding, as in encoding="cp1251" or encoding="shift_jis".'
                 ) from error
             length += len(blocks[-1])
         self.data = b"".join(blocks)
 
     def _as_utf8(self, raw: bytes) -> bytes:
-        if self._encoding not in (None, "utf-8", "cp1252"):
+        is_given = self.source.options.encoding is not None
+        if self._encoding != "utf-8" and (is_given or self._encoding not in (None, "cp1252")):
             return self._decoder.decode(raw, self.ended).encode()
         if raw.isascii():
             return raw
@@ -112,9 +125,9 @@ class Text:
         self._pending = raw[used:]  # The first part of a character that the block cut in two
         return raw[:used]
 
-    def drop(self, size: int) -> None:
-        "Move past the first `size` bytes."
-        self.line += count_lines(self.data, size)
+    def drop(self, size: int, lines: int | None = None) -> None:
+        "Move past the first `size` bytes, in which `lines` lines end."
+        self.line += count_lines(self.data, size) if lines is None else lines
         self.data = self.data[size:]
 
     def grow(self, hint: str) -> None:
