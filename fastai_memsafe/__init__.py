@@ -23,6 +23,7 @@ _CORE = {
     "RandomSamplerWithEpochSize": "core.order.sampler",
     "SafeRandomSplitter": "core.order.splitters",
     "SafeColSplitter": "core.order.splitters",
+    "SafeFoldSplitter": "core.order.splitters",
     "WorkerError": "core.workers.faults",
     "RAMMonitor": "core.memory.monitor",
     "RAMLimitError": "core.memory.tracker",

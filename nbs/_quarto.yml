@@ -21,6 +21,7 @@ website:
       - docs/data.md
       - docs/files.md
       - docs/tabular.md
+      - docs/splits.md
       - docs/predictions.md
       - docs/text.md
       - docs/workers.md

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .reading.archives import read_archives
 from .reading.convert import read_files
 from .storage.rows import Block, Row, refuse_write
 from .storage.selection import Shuffled, Span, is_position
@@ -47,9 +48,29 @@ class SharedFrame(View):
         dtypes: Mapping[str, Any] | None = None,  # Types for columns that should not be inferred
         cache: str | Path | None = None,  # A folder that keeps the result for later runs and other processes
         path_col: str | None = None,  # The name of an added column with each row's source file
+        sep: str | None = None,  # The character between the cells of CSV files; inferred by default
+        names: Sequence[str] | None = None,  # The column names of CSV files that have no header
+        encoding: str | None = None,  # The encoding of CSV and JSON files, such as "cp1251"; inferred by default
     ) -> SharedFrame:
-        "Stream CSV, TSV, JSON, Parquet or Feather files into a frame, in bounded RAM."
-        return cls._of(Table(read_files(paths, columns, dtypes, cache, path_col)))
+        """Stream CSV, TSV, JSON, Parquet or Feather files into a frame, in bounded RAM.
+
+        The files may be compressed, and in different formats. A column gets the one type that holds all its values
+        unchanged. A file that can be read in two ways gives an error that names the line and the argument to pass.
+        """
+        return cls._of(Table(read_files(paths, columns, dtypes, cache, path_col, sep, names, encoding)))
+
+    @classmethod
+    def from_archives(
+        cls,
+        paths: str | Path | Sequence[str | Path],  # A zip or tar archive, a folder, a glob, or a list of those
+        cache: str | Path | None = None,  # A folder that keeps the result for later runs and other processes
+    ) -> SharedFrame:
+        """Pack the files in archives or under folders into a frame, with a row for each.
+
+        The column `name` is a file's path inside its archive or folder, and `data` is its bytes, which `ImageBlock`
+        reads as it does a path. Hidden files are left out.
+        """
+        return cls._of(Table(read_archives(paths, cache)))
 
     @property
     def columns(self) -> pd.Index:

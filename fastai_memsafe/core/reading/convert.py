@@ -77,12 +77,11 @@ class _TypesChanged(Exception):
     "The rows written so far have the wrong types."
 
 
-def _schema_of(types: dict[str, pa.DataType]) -> pa.Schema:
-    fields = (
-        pa.field(name, TEXT, metadata={"codec": "json"}) if kind == JSON else (name, kind)
-        for name, kind in types.items()
-    )
-    return pa.schema(fields)
+def _field(name: str, kind: pa.DataType) -> pa.Field:
+    "JSON values come back as `json.loads` gives them, and the lists of typed files as pandas does."
+    if kind == JSON:
+        return pa.field(name, TEXT, metadata={"codec": "json"})
+    return pa.field(name, kind, metadata={"codec": "numpy"} if kind.num_fields else None)
 
 
 class _Conversion:
@@ -176,7 +175,7 @@ class _Conversion:
         with closing(self._converted(comment)) as batches:
             first = next(batches, None)
             types = self._types()
-            schema = _schema_of(types)
+            schema = pa.schema(map(_field, types, types.values()))
 
             def while_types_hold() -> Iterator[pa.RecordBatch]:
                 for n, arrays in chain([] if first is None else [first], batches):
