@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..storage.columns import Positions
-from ..storage.permutation import chain_of_permutations
+from ..storage.permutation import Permutation, chain_of_permutations, derive_seed
 from ..storage.selection import ReadAhead, Selection, as_array
 
 # %% ../../../nbs/core/order/plan.ipynb #6752e7b0
@@ -32,12 +32,20 @@ class EpochOrder(Selection):
 
     def take(self, positions: Positions) -> Positions:
         if not isinstance(positions, range) or positions.step != 1:
-            return np.array([self.take(range(p, p + 1))[0] for p in as_array(positions).tolist()], np.int64)
+            return self._scattered(as_array(positions) + self.start)
         if self.seed is None:
             first = (self.start + positions.start) % max(self.n, 1)
             indices = range(first, first + len(positions))
             return indices if indices.stop <= self.n else as_array(indices) % self.n
         return chain_of_permutations(self.n, self.seed, self.start + positions.start, self.start + positions.stop)
+
+    def _scattered(self, places: np.ndarray) -> np.ndarray:
+        laps, indices = np.divmod(places.astype(np.int64), max(self.n, 1))
+        if self.seed is not None:
+            for lap in np.unique(laps).tolist():
+                in_lap = laps == lap
+                indices[in_lap] = Permutation(self.n, derive_seed(self.seed, lap))(indices[in_lap])
+        return indices
 
 # %% ../../../nbs/core/order/plan.ipynb #518eb225
 def count_batches(rows: int, step: int, drop_last: bool) -> int:
@@ -55,18 +63,27 @@ class BatchPlan:
     world_size: int = 1
     first: int = 0  # The batch that starts `lead` rows late
     lead: int = 0
+    ends: np.ndarray | None = None  # Where each batch ends, if they differ in size
 
     def __len__(self) -> int:
+        if self.ends is not None:
+            return len(self.ends)
         return count_batches(len(self.order), self.bs * self.world_size, self.drop_last)
 
     def through(self, rows: Selection) -> BatchPlan:
         "The same batches, as entries of `rows`, for reading in turn."
         return replace(self, order=ReadAhead(rows.select(self.order)))
 
-    def _share(self, number: int) -> tuple[range, range, int]:
+    def _step(self, number: int) -> range:
+        "The positions that all the ranks together take in a step."
+        if self.ends is not None:
+            return range(self.ends[number - 1] if number else 0, self.ends[number])
         step = self.bs * self.world_size
         start = number * step + (self.lead if number == self.first else 0)
-        whole = range(len(self.order))[start : (number + 1) * step]
+        return range(len(self.order))[start : (number + 1) * step]
+
+    def _share(self, number: int) -> tuple[range, range, int]:
+        whole = self._step(number)
         each = -(-len(whole) // self.world_size)
         own = whole[self.rank * each : (self.rank + 1) * each]
         return whole, own, each - len(own)
