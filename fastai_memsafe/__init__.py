@@ -40,16 +40,33 @@ _FASTAI_2 = {
     "SafeCollabDataLoaders": ("applications.tabular.collab", None),
     "RAMTrackerCallback": ("callbacks.ram_tracker", "RAMTrackerCallback"),
     "PeriodicSaveCallback": ("callbacks.periodic_save", "PeriodicSaveCallback"),
+    "HardMiningCallback": ("callbacks.hard_mining", None),
     "write_preds": ("applications.predictions", None),
     "SafeInterpretation": ("applications.interpretation", None),
 }
 
 
-def _has_fastai_1() -> bool:
+def _fastai_version() -> tuple[int, ...]:
+    "The first two numbers of the installed fastai's version, without importing it."
     try:
-        return metadata.version("fastai").startswith("1.")
+        return tuple(int(number) for number in re.findall(r"\d+", metadata.version("fastai"))[:2])
     except metadata.PackageNotFoundError:
-        return False
+        return (2, 8)  # The import itself will say that it is missing.
+
+
+def _has_fastai_1() -> bool:
+    return _fastai_version() < (2,)
+
+
+def _check_fastai_2(name: str, instead: str | None) -> None:
+    if _has_fastai_1():
+        advice = f"Use `from fastai_memsafe.v1 import {instead}`." if instead else "Use fastai's own, or upgrade it."
+        raise ImportError(f"fastai_memsafe.{name} is made for fastai 2, and fastai 1 is installed. {advice}")
+    if _fastai_version() < (2, 8):
+        raise ImportError(
+            f"fastai_memsafe.{name} needs fastai 2.8, and {metadata.version('fastai')} is installed. "
+            'Run: pip install "fastai>=2.8"'
+        )
 
 
 def __getattr__(name: str) -> Any:
@@ -57,9 +74,7 @@ def __getattr__(name: str) -> Any:
         module = _CORE[name]
     elif name in _FASTAI_2:
         module, instead = _FASTAI_2[name]
-        if _has_fastai_1():
-            advice = f"Use `from fastai_memsafe.v1 import {instead}`." if instead else "Use `learn.get_preds`."
-            raise ImportError(f"fastai_memsafe.{name} is made for fastai 2, and fastai 1 is installed. {advice}")
+        _check_fastai_2(name, instead)
     elif name in ("SharedItemList", "SharedImageList"):
         raise ImportError(
             f"{name} is made for fastai 1: use `from fastai_memsafe.v1 import {name}` there, "

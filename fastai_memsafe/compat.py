@@ -8,8 +8,8 @@ from __future__ import annotations
 # %% auto #0
 __all__ = ['PRIVATE_NAMES', 'Body', 'require', 'is_stock', 'find_encodes', 'can_resolve_dispatch', 'wrapped_function',
            'dispatches_as_usual', 'loader_hooks', 'TypedLoader', 'type_transforms', 'loader_type_of', 'HookedLists',
-           'run_stage', 'stage_runner', 'set_stage_runner', 'write_table_row', 'calling_learner', 'callbacks_of',
-           'is_finding_lr', 'ranks_of']
+           'run_stage', 'stage_runner', 'set_stage_runner', 'write_table_row', 'calling_learner',
+           'arguments_for_training', 'callbacks_of', 'is_finding_lr', 'ranks_of']
 
 # %% ../nbs/compat.ipynb #b51cb2e5
 import sys
@@ -24,7 +24,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder
 from fastai.data.block import DataBlock
-from fastai.data.core import FilteredBase, TfmdDL, TfmdLists
+from fastai.data.core import DataLoaders, FilteredBase, TfmdDL, TfmdLists
 from fastai.learner import Learner
 from fasttransform import Transform, explode_types
 from plum import NotFoundLookupError
@@ -195,6 +195,16 @@ def calling_learner() -> Learner | None:
     require("follow the training loop")
     code = Learner._with_events.__code__
     return next((frame.f_locals[code.co_varnames[0]] for frame in _calling_frames() if frame.f_code is code), None)
+
+
+def arguments_for_training(dataset: object, shuffle: bool) -> dict[str, Any]:
+    "If `from_dsets` is making a loader to validate on `dataset`, what it gave the first one. Nothing else tells."
+    code = DataLoaders.from_dsets.__code__
+    for frame in _calling_frames():
+        if frame.f_code is code and {"ds", "kwargs"} <= frame.f_locals.keys():
+            datasets, first = frame.f_locals["ds"], frame.f_locals["kwargs"][0]
+            return first if dataset is not datasets[0] or shuffle != first["shuffle"] else {}
+    return {}
 
 
 def callbacks_of(learn: Learner | None, kind: type) -> list[Callback]:

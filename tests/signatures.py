@@ -49,7 +49,9 @@ def _still_takes(package, name, old):
         thing = getattr(thing, part)
     new = parameters_of(thing) if inspect.isroutine(thing) else []
     old_named, new_named = ([p for p in parameters if p[1] not in VARIADIC] for parameters in (old, new))
-    keeps_named = new_named[: len(old_named)] == old_named
+    pairs = list(zip(old_named, new_named, strict=False))
+    # A required argument may become optional. Any other default stays as it was.
+    keeps_named = len(pairs) == len(old_named) and all(a[:2] == b[:2] and a[2] in (None, b[2]) for a, b in pairs)
     adds_only_optional = all(default is not None for _, _, default in new_named[len(old_named) :])
     keeps_variadic = {p[1] for p in old if p[1] in VARIADIC} <= {p[1] for p in new}
     return keeps_named and adds_only_optional and keeps_variadic

@@ -216,7 +216,7 @@ def test_validation_arguments_apply_to_validation():
     [
         {"epoch_sise": 8},
         {"timeout": 5},
-        {"persistent_workers": True},
+        {"multiprocessing_context": "spawn"},
         {"shuffle_fn": sorted},
         {"epoch_size": 3},
         {"on_bad_item": "ignore"},

@@ -6,71 +6,73 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SafeDL', 'join_ranks', 'served_indices']
+__all__ = ['SafeDL', 'join_ranks', 'served_indices', 'row_choice_of', 'upcoming_epoch']
 
 # %% ../../nbs/data/loader.ipynb #54edce29
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import nullcontext
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
-from fastai.data.core import TfmdDL
+from fastai.learner import Learner
 from fastai.torch_core import num_distrib
-from torch.utils.data import IterableDataset
 
-from ..compat import TypedLoader, calling_learner, is_finding_lr, is_stock, loader_hooks
+from fastai_memsafe.compat import (
+    TypedLoader,
+    arguments_for_training,
+    calling_learner,
+    is_finding_lr,
+    is_stock,
+)
+from ..core.order.draws import Weighting
 from ..core.order.orders import InSequence, InShuffles, Order
 from ..core.order.place import Place, Placed, check_state, place_after
 from ..core.order.plan import BatchPlan, ServedOrder, count_batches
-from ..core.order.randomness import own_randomness, seed_or_drawn
+from ..core.order.randomness import own_randomness
+from ..core.order.user_samplers import UserSampler
+from ..core.order.weights import PerRow
 from ..core.storage.permutation import derive_seed
 from ..core.storage.selection import Selection, Span, selection_of
-from ..core.system.arguments import parse_size, positive_number, whole_number
+from ..core.system.arguments import optional_whole_number, parse_size, positive_number, whole_number
+from ..core.system.messages import warn
 from ..core.system.ranks import Ranks
 from ..core.workers.pool import default_worker_count
+from .collate import DatasetMaker, makes_batches_as_usual
 from .delivery import deliver
 from .fast_path import default_maker
 from .job import LoaderJob, batch_seed
-from .makers import BatchMaker
+from fastai_memsafe.data.loader_arguments import (
+    ROW_CHOICES,
+    check_dataset,
+    check_overrides,
+    check_row_choices,
+    fastai_arguments,
+    seed_of,
+)
+from .makers import BatchMaker, PlainMaker
+from .row_choice import RowChoice
 from .upkeep import Upkeep
 
 # %% ../../nbs/data/loader.ipynb #4b5e4f86
-_FASTAI_ARGUMENTS = {"verbose", "do_setup", "pin_memory", "batch_size", "drop_last", "n", "device"}
-_UNSUPPORTED = {
-    "timeout": "Use stall_seconds, which replaces a stuck worker.",
-    "persistent_workers": "Workers are forked for each epoch, which takes a moment and returns their memory.",
-    "pin_memory_device": "Memory is pinned for the current accelerator.",
-    **dict.fromkeys(("sample", "shuffle_fn", "chunkify", "create_batches"), "Give the order with get_idxs instead."),
+_EXPORT_VERSION = 2
+_DEFAULT_BS = 64
+# What a loader from an export of version 1 goes by
+_ADDED_IN_VERSION_2 = {
+    **dict.fromkeys(("collate_fn", "worker_init_fn", "prefetch_factor", "val_epoch_size", "_choice")),
+    **dict.fromkeys(("_running_count", "_listed_ahead")),
+    "fast_images": False,
 }
-_EXPORT_VERSION = 1
-
-
-def _fastai_arguments(dataset: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    is_indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
-    if isinstance(dataset, IterableDataset) or not is_indexed or kwargs.pop("indexed", None) is False:
-        raise TypeError(
-            f"Iterable datasets are not supported: SafeDL reads items by index, and a {type(dataset).__name__} is not "
-            "read that way. Use a dataset with __len__ and __getitem__."
-        )
-    if any(cls.__name__ == "Tabular" for cls in type(dataset).__mro__):
-        raise TypeError("TabularPandas is not supported. It keeps no Python object per row, so use its own loaders.")
-    for name, advice in _UNSUPPORTED.items():
-        if kwargs.pop(name, None):
-            raise TypeError(f"SafeDL cannot honour {name}. {advice}")
-    # fastai itself passes these, meant for the validation loader and for tabular ones.
-    kwargs = {name: value for name, value in kwargs.items() if not name.startswith("val_") and name != "process"}
-    if unknown := sorted(set(kwargs) - _FASTAI_ARGUMENTS - set(loader_hooks())):
-        raise TypeError(f"SafeDL has no argument {', '.join(unknown)}. Check the spelling, or remove it.")
-    return kwargs
 
 # %% ../../nbs/data/loader.ipynb #b4bac78b
 class SafeDL(TypedLoader, Placed):
-    "A `TfmdDL` for any map-style dataset, in flat RAM, whose workers cannot kill, hang or bloat a run."
+    """A loader for any map-style dataset, in flat RAM, whose workers cannot kill, hang or bloat a run.
 
-    # What a loader that an earlier release exported goes by
-    fast_images = False
-    worker_init_fn: Callable[[int], object] | None = None
-    prefetch_factor: int | None = None
+    It takes the arguments of fastai's `TfmdDL` and of torch's `DataLoader`. Each iteration is the next epoch. A worker
+    that dies, hangs or bloats is replaced, and the batches stay the same. `state_dict` holds the place in the rows.
+    """
+
+    serves_rows = True  # False where an index is no row of the user's, such as a window of tokens
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if num_distrib() and (args or kwargs):
@@ -81,54 +83,144 @@ class SafeDL(TypedLoader, Placed):
 
     def __init__(
         self,
-        dataset: Any,
-        bs: int | None = 64,
-        shuffle: bool = False,
+        dataset: Any,  # Anything with `__len__` and `__getitem__`
+        bs: int | None = _DEFAULT_BS,  # Rows in a batch, also spelt `batch_size`. None gives the items as they are
+        shuffle: bool = False,  # Whether each pass over the rows has a new order
         num_workers: int | None = None,  # By default one for each usable core, up to 16
-        epoch_size: int | None = None,  # Rows in an epoch; by default all of them
+        epoch_size: int | None = None,  # Rows in a training epoch; by default all of them
         seed: int | None = None,  # Decides the order and the random transforms; by default `set_seed` does
         stall_seconds: float = 300,  # A worker that spends this long on one item is replaced
         max_worker_ram: int | str | None = None,  # A worker with more private memory is replaced
         on_bad_item: str = "raise",  # Or "skip", to leave out an item that fails three times
         *,
+        weights: PerRow
+        | None = None,  # Draw with replacement by this column, or by an entry for each row of the source
+        balance_by: PerRow | None = None,  # Draw each value of this column, or of this array, equally often
+        val_epoch_size: int | None = None,  # Rows in a validation; by default all of them
         fast_images: bool = False,  # Decode and resize by the fastest route, whose pixels differ slightly from fastai's
+        collate_fn: Callable[[Any], Any] | None = None,  # Makes a batch of a list of items, as in torch
+        sampler: Iterable[int] | None = None,  # Gives the indices of an epoch, as in torch
+        batch_sampler: Iterable[Iterable[int]] | None = None,  # Gives the indices of each batch, as in torch
         worker_init_fn: Callable[[int], object] | None = None,  # Called in each worker with its id, as in torch
+        generator: torch.Generator | None = None,  # The seed is drawn from it
         prefetch_factor: int | None = None,  # Batches that each worker makes ahead
         **kwargs: Any,  # As for `TfmdDL`
     ) -> None:
-        kwargs = _fastai_arguments(dataset, kwargs)
-        for name in ("sample", "shuffle_fn", "chunkify", "create_batches"):
-            if not is_stock(self, TfmdDL, name):
-                raise TypeError(f"SafeDL cannot honour an override of {name}. {_UNSUPPORTED[name]}")
+        check_dataset(dataset, kwargs.pop("indexed", None))
+        check_overrides(self)
+        choices = {"epoch_size": epoch_size, "weights": weights, "balance_by": balance_by, "sampler": sampler}
+        choices |= {"batch_sampler": batch_sampler, "get_idxs": kwargs.get("get_idxs")}
+        self.val_epoch_size = optional_whole_number(val_epoch_size, "val_epoch_size")
+        for_training = arguments_for_training(dataset, shuffle)
+        if for_training:
+            choices = {name: None if value is for_training.get(name) else value for name, value in choices.items()}
+            choices["epoch_size"] = choices["epoch_size"] or self.val_epoch_size
+        kwargs = fastai_arguments({**kwargs, "get_idxs": choices["get_idxs"]})
+
         if on_bad_item not in ("raise", "skip"):
             raise ValueError(f'on_bad_item must be "raise" or "skip", not {on_bad_item!r}.')
-        bs = kwargs.pop("batch_size", None) or bs
-        self.epoch_size = None if epoch_size is None else whole_number(epoch_size, "epoch_size")
+        self.on_bad_item = on_bad_item
         self.stall_seconds = positive_number(stall_seconds, "stall_seconds")
         self.max_worker_ram = None if max_worker_ram is None else parse_size(max_worker_ram, "max_worker_ram")
-        self.on_bad_item, self.seed = on_bad_item, seed_or_drawn(seed)
-        self.fast_images, self.worker_init_fn = bool(fast_images), worker_init_fn
-        self.prefetch_factor = None if prefetch_factor is None else whole_number(prefetch_factor, "prefetch_factor")
+        self.prefetch_factor = optional_whole_number(prefetch_factor, "prefetch_factor")
+        self.fast_images, self.collate_fn, self.worker_init_fn = bool(fast_images), collate_fn, worker_init_fn
+        self.epoch_size = optional_whole_number(choices["epoch_size"], "epoch_size")
+        self.seed = self._spare_seed = seed_of(seed, generator)
         self._skipped: dict[int, None] = {}
         self._next = Place()  # Where the next iteration starts
         self._unfinished: Place | None = None  # Where the last one has got to
-        self._spare_seed = self.seed
-        if kwargs.get("n") is not None and whole_number(kwargs["n"], "n", least=0) > len(dataset):
-            raise ValueError(
-                f"n={kwargs['n']} is more than the {len(dataset)} items. For longer epochs use epoch_size."
-            )
-        if epoch_size and not len(dataset):
+        self._running_count: int | None = None  # The batches of the iteration that is under way
+        self._listed_ahead: Selection | None = None
+        self._choice: RowChoice | None = None
+
+        bs = _batch_size(bs, kwargs, choices["batch_sampler"])
+        self._check_sizes(dataset, bs, kwargs)
+        self._choose_rows(dataset, kwargs.get("n"), choices, bool(shuffle), bool(kwargs.get("drop_last")))
+        workers = default_worker_count() if num_workers is None else whole_number(num_workers, "num_workers", least=0)
+        super().__init__(dataset, bs, bool(shuffle), workers, **kwargs)
+        self._check_maker_arguments()
+
+    def _check_sizes(self, dataset: Sized, bs: int | None, kwargs: Mapping[str, Any]) -> None:
+        n = kwargs.get("n")
+        if n is not None and whole_number(n, "n", least=0) > len(dataset):
+            raise ValueError(f"n={n} is more than the {len(dataset)} items. For longer epochs use epoch_size.")
+        if self.epoch_size and not len(dataset):
             raise ValueError("The dataset is empty, so it cannot fill an epoch. Check the filter or the split.")
         self._check_epoch_size(bs, bool(kwargs.get("drop_last")))
-        if epoch_size and (kwargs.get("get_idxs") or not is_stock(self, SafeDL, "get_idxs")):
-            raise ValueError("get_idxs and epoch_size both decide what an epoch holds. Pass only one of them.")
-        workers = default_worker_count() if num_workers is None else whole_number(num_workers, "num_workers", least=0)
-        super().__init__(dataset, bs if bs is None else whole_number(bs, "bs"), shuffle, workers, **kwargs)
+
+    def _check_epoch_size(self, bs: int | None, drop_last: bool) -> None:
+        if self.epoch_size and drop_last and self.epoch_size < (bs or 1):
+            raise ValueError(f"epoch_size={self.epoch_size} is less than one step of {bs}. Raise it, or lower bs.")
+
+    def _check_maker_arguments(self) -> None:
+        if self.collate_fn is None:
+            return
+        if not is_stock(self, SafeDL, "_batch_maker") or not makes_batches_as_usual(self):
+            raise TypeError("This loader reads or collates in its own way, so it cannot honour collate_fn. Remove it.")
+        if self.fast_images:
+            raise TypeError("fast_images makes the whole batch, so it cannot honour collate_fn. Pass only one of them.")
+
+    def _choose_rows(
+        self, dataset: Sized, n: int | None, given: dict[str, Any], shuffle: bool, drop_last: bool
+    ) -> None:
+        if not is_stock(self, SafeDL, "get_idxs"):
+            given = {**given, "get_idxs": self.get_idxs}
+        check_row_choices(given, shuffle, drop_last)
+        for name in ("weights", "balance_by", "sampler", "batch_sampler"):
+            if given[name] is None:
+                continue
+            self._check_serves_rows(name)
+            self._choice = choice = RowChoice(dataset, len(dataset) if n is None else n)
+            if name.endswith("sampler"):
+                choice.sampler = UserSampler(given[name], name == "batch_sampler", choice.n)
+            else:
+                choice.weighting = Weighting.of(choice.read(given[name], is_balance=name == "balance_by"))
+
+    def _check_serves_rows(self, what: str) -> None:
+        if not self.serves_rows:
+            raise TypeError(f"{what} chooses rows, and a {type(self).__name__} does not serve rows. Remove it.")
+
+    def _row_choice(self, what: str) -> RowChoice:
+        "For `what` to decide the rows with, which needs a loader that leaves them to be decided."
+        self._check_serves_rows(what)
+        if self._is_listed():
+            raise ValueError(f"{what} cannot choose the rows, since a sampler or get_idxs does. Use only one of them.")
+        if self._choice is None:
+            self._choice = RowChoice(self.dataset, self.n)
+        return self._choice
+
+    def set_weights(
+        self,
+        weights: PerRow,  # A column's label, or an entry for each row of the source
+    ) -> None:
+        "Draw the rows by `weights`, with replacement, from the next epoch on. They become part of `state_dict`."
+        choice = self._row_choice("set_weights")
+        place = self._unfinished or self._next
+        is_in_run = self._watcher is not None or calling_learner() is not None
+        choice.weighting.change(choice.read(weights), place.row if place.is_in_epoch else None, is_in_run)
 
     @property
     def skipped(self) -> list[int]:
         'The indices that `on_bad_item="skip"` has left out.'
         return list(self._skipped)
+
+    @property
+    def batch_size(self) -> int | None:
+        return None if self.batch_sampler is not None else self.bs
+
+    def _user_sampler(self) -> UserSampler | None:
+        return None if self._choice is None else self._choice.sampler
+
+    @property
+    def sampler(self) -> Any:
+        "The sampler that was given, for calls such as `dl.sampler.set_epoch(epoch)`."
+        user = self._user_sampler()
+        return user.sampler if user is not None and not user.gives_batches else None
+
+    @property
+    def batch_sampler(self) -> Any:
+        user = self._user_sampler()
+        return user.sampler if user is not None and user.gives_batches else None
 
     def _ranks(self) -> Ranks:
         return Ranks()
@@ -139,28 +231,65 @@ class SafeDL(TypedLoader, Placed):
     def _step_rows(self) -> int:
         return (self.bs or 1) * self._ranks().size
 
+    def _is_listed(self) -> bool:
+        "Whether the user's code lists each epoch, in place of an order."
+        return self._user_sampler() is not None or not is_stock(self, SafeDL, "get_idxs")
+
+    def _is_learners(self, learn: Learner | None) -> bool:
+        return learn is not None and vars(learn).get("dl") is self
+
+    def _cover_validation(self) -> None:
+        "What chooses the rows of a training epoch must not decide a validation score, however the loader was built."
+        is_weighted = self._choice is not None and self._choice.weighting.latest is not None
+        if self.epoch_size == self.val_epoch_size and not is_weighted:
+            return
+        learn = calling_learner()
+        if learn is None or not self._is_learners(learn) or learn.training or self is learn.dls.train:
+            return
+        if self.epoch_size or is_weighted:
+            warn(
+                "epoch_size and weights are for training, so they are taken off this loader, which validates. Build "
+                "it without them. To validate on fewer rows, pass val_epoch_size."
+            )
+        self.epoch_size, self._choice = self.val_epoch_size, None
+
     def __len__(self) -> int:
-        return count_batches(self.epoch_size or self.n, self._step_rows(), self.drop_last)
+        self._cover_validation()
+        if not self._is_listed():
+            return count_batches(self.epoch_size or self.n, self._step_rows(), self.drop_last)
+        if self._running_count is not None:
+            return self._running_count
+        if self.batch_sampler is not None:
+            return len(self.batch_sampler)
+        if self.sampler is not None:
+            return count_batches(len(self.sampler), self._step_rows(), self.drop_last)
+        # A `Learner` asks just before it iterates, and must get the very rows that were counted.
+        rows = self._from_get_idxs(self._next, self.seed)
+        self._listed_ahead = rows if self._is_learners(calling_learner()) else None
+        return count_batches(len(rows), self._step_rows(), self.drop_last)
 
     def _epoch_rows(self) -> int:
         # A fixed-size epoch ends at its last full batch, so the remainder opens the next one.
-        return len(self) * self._step_rows() if self.epoch_size and self.drop_last else self.epoch_size or self.n
-
-    def _check_epoch_size(self, bs: int | None, drop_last: bool) -> None:
-        if self.epoch_size and drop_last and self.epoch_size < (bs or 1):
-            raise ValueError(f"epoch_size={self.epoch_size} is less than one step of {bs}. Raise it, or lower bs.")
+        if self.epoch_size and self.drop_last:
+            return self.epoch_size // self._step_rows() * self._step_rows()
+        return self.epoch_size or self.n
 
     def _order(self) -> Order:
         "How the rows are chosen. A subclass may return another order."
-        return InShuffles(self.n) if self.shuffle else InSequence(self.n)
+        plain = InShuffles(self.n) if self.shuffle else InSequence(self.n)
+        return plain if self._choice is None else self._choice.order(plain)
 
     def _batch_maker(self) -> BatchMaker:
         "How a batch is made. A subclass may return another maker."
-        return default_maker(self)
+        if self.collate_fn is not None:
+            return DatasetMaker(self, self.collate_fn)
+        maker = default_maker(self)
+        return DatasetMaker(self, None) if isinstance(maker, PlainMaker) and makes_batches_as_usual(self) else maker
 
     def get_idxs(self) -> Selection:
-        "Every index once, computed on demand. `get_preds` goes by this, so it is not cut to `epoch_size`."
-        self._served = ServedOrder(self._order().rows(self._next.epoch * self.n, self.n, self.seed))
+        "Every index once, computed on demand. `get_preds` goes by this, so no choice of training rows applies."
+        order = self._order() if self._choice is None or self._choice.is_plain else InSequence(self.n)
+        self._served = ServedOrder(order.rows(self._next.epoch * self.n, self.n, self.seed))
         return self._served
 
     @property
@@ -172,27 +301,32 @@ class SafeDL(TypedLoader, Placed):
         kept = np.setdiff1d(np.arange(len(items)), served.dropped)
         return items.iloc[kept] if hasattr(items, "iloc") else [items[i] for i in kept]
 
-    def _plan(self, place: Place, seed: int) -> BatchPlan:
-        if is_stock(self, SafeDL, "get_idxs"):
-            order = self._order().rows(place.row, self._epoch_rows(), seed)
+    def _from_get_idxs(self, place: Place, seed: int) -> Selection:
+        with own_randomness(derive_seed(seed, place.epoch)):
+            indices = self.get_idxs()
+            is_endless = isinstance(indices, cycle)  # as from `show_batch(unique=True)`
+            return selection_of(islice(indices, self.n) if is_endless else indices, len(self.dataset))
+
+    def _plan(self, place: Place, seed: int, rows: Selection | None = None) -> BatchPlan:
+        ranks, sampler, ends = self._ranks(), self._user_sampler(), None
+        if not is_stock(self, SafeDL, "get_idxs"):
+            rows = self._from_get_idxs(place, seed) if rows is None else rows
+        elif sampler is None:
+            rows = self._order().rows(place.row, self._epoch_rows(), seed)
+        elif ranks.size > 1:
+            raise ValueError("distrib_ctx shares out the rows itself, so it takes no sampler. Use weights or get_idxs.")
         else:
-            with own_randomness(derive_seed(seed, place.epoch)):
-                indices = self.get_idxs()
-                is_endless = isinstance(indices, cycle)  # as from `show_batch(unique=True)`
-                order = selection_of(islice(indices, self.n) if is_endless else indices, len(self.dataset))
-        ranks = self._ranks()
-        return BatchPlan(order, self.bs or 1, self.drop_last, ranks.rank, ranks.size, place.batch, place.lead)
+            rows, ends = sampler.draw(place.epoch, derive_seed(seed, place.epoch), is_resumed=place.is_in_epoch)
+        return BatchPlan(rows, self.bs or 1, self.drop_last, ranks.rank, ranks.size, place.batch, place.lead, ends)
 
     def _fresh_seed(self) -> int:
         "New at each call, and outside the training stream."
         self._spare_seed = derive_seed(self._spare_seed, -2)
         return self._spare_seed
 
-    def _batches(self, start: Place, seed: int, n_workers: int) -> Iterator[tuple[int, Any]]:
-        "The number and content of each batch of an epoch that has any items left."
-        self.before_iter()
-        plan, epoch_seed = self._plan(start, seed), derive_seed(seed, start.epoch, 1)
-        numbers = range(start.batch, len(plan))
+    def _batches(self, plan: BatchPlan, epoch_seed: int, n_workers: int) -> Iterator[tuple[int, Any]]:
+        "The number and content of each batch of `plan` that has any items left."
+        numbers = range(plan.first, len(plan))
         made = LoaderJob(self, self._batch_maker(), plan, epoch_seed, self._skipped).results(numbers, n_workers)
         try:
             for number, (batch, indices, dropped) in zip(numbers, made, strict=True):
@@ -210,26 +344,44 @@ class SafeDL(TypedLoader, Placed):
             plan.order.dropped.extend(dropped)
         return batch
 
+    def _spare_batches(self, n_workers: int) -> Iterator[Any]:
+        "Batches with fresh randomness, which use up no epoch."
+        seed, sampler = self._fresh_seed(), self._user_sampler()
+        self.before_iter()
+        with nullcontext() if sampler is None else sampler.left_as_it_is():
+            plan = self._plan(Place(), seed)
+        return (batch for _, batch in self._batches(plan, derive_seed(seed, 0, 1), n_workers))
+
     def __iter__(self) -> Iterator[Any]:
+        batches = self._iterate()
+        return batches if self._watcher is None or self._watcher.begins_pass(batches) else iter(())
+
+    def _iterate(self) -> Iterator[Any]:
+        self._cover_validation()
         self._check_epoch_size(self._step_rows(), self.drop_last)
-        if is_finding_lr(learn := calling_learner()):
-            yield from (batch for _, batch in self._batches(Place(), self._fresh_seed(), self.fake_l.num_workers))
+        learn, n_workers = calling_learner(), self.fake_l.num_workers
+        if is_finding_lr(learn):
+            yield from self._spare_batches(n_workers)
             return
-        start, count = self._next, len(self)
+        start, counted = self._next, self._listed_ahead if self._is_learners(learn) else None
         self._next, self._unfinished = Place(start.epoch + 1, 0, start.row + self._epoch_rows()), start
-        upkeep = Upkeep(self, learn, has_workers=self.fake_l.num_workers > 0)
+        self.before_iter()
+        plan = self._plan(start, self.seed, counted)
+        self._running_count, self._listed_ahead = len(plan), None
+        upkeep = Upkeep(self, learn, has_workers=n_workers > 0)
         try:
-            for number, batch in self._batches(start, self.seed, self.fake_l.num_workers):
-                self._unfinished = Place(start.epoch, number + 1, start.row) if number + 1 < count else None
+            for number, batch in self._batches(plan, derive_seed(self.seed, start.epoch, 1), n_workers):
+                self._unfinished = Place(start.epoch, number + 1, start.row) if number + 1 < len(plan) else None
                 yield batch
                 upkeep.after_batch(number)
         finally:
+            self._running_count = None
             upkeep.end()
         self._unfinished = None
 
     def one_batch(self) -> Any:
         "A batch with fresh randomness. It uses up no epoch."
-        for _, batch in self._batches(Place(), self._fresh_seed(), n_workers=0):
+        for batch in self._spare_batches(n_workers=0):
             return batch
         raise ValueError("This DataLoader does not contain any batches")
 
@@ -255,56 +407,86 @@ class SafeDL(TypedLoader, Placed):
             kwargs["shuffle"] = kwargs.pop("shuffled")
         if cls is not None and not issubclass(cls, SafeDL):
             return super().new(dataset, cls, **kwargs)
-        same_data = dataset is None or dataset is self.dataset
+        if dataset is not None and dataset is not self.dataset:
+            return self._copy(dataset, cls, self._for_other_rows(dataset, kwargs))
+
         # fastai turns shuffling off or passes `get_idxs` to predict, and predictions cover every row.
-        same_epochs = same_data and kwargs.get("shuffle") is not False and "get_idxs" not in kwargs
-        keeps_n = same_data and (same_epochs or "get_idxs" in kwargs) and self.n <= len(self.dataset)
-        ours = {
-            "epoch_size": self.epoch_size if same_epochs else None,
-            # Each round of `tta` is a `get_preds`, and needs other transforms.
-            "seed": self.seed if same_data and "get_idxs" not in kwargs else self._fresh_seed(),
-            "stall_seconds": self.stall_seconds,
-            "max_worker_ram": self.max_worker_ram,
-            "on_bad_item": self.on_bad_item,
-            "fast_images": self.fast_images,
-            "worker_init_fn": self.worker_init_fn,
-            "prefetch_factor": self.prefetch_factor,
+        is_listed = "get_idxs" in kwargs
+        same_epochs = not is_listed and kwargs.get("shuffle") is not False
+        keeps_n = (same_epochs or is_listed) and self.n <= len(self.dataset)
+        inherited = {
             "n": self.n if keeps_n else None,
+            "seed": self._fresh_seed() if is_listed else self.seed,  # Each round of `tta` needs other transforms.
         }
-        if not same_data:
-            ours["get_idxs"] = None
-            if isinstance(dataset, Sized) and len(dataset) == 1:  # `predict` has no answer without its item.
-                ours["on_bad_item"] = "raise"
-            if kwargs.keys() >= {"n", "drop_last", "shuffle"}:  # `dataloaders` repeats its arguments for validation.
-                kwargs["epoch_size"] = kwargs.get("val_epoch_size")
-        copy = super().new(dataset, cls, **{**ours, **kwargs})
-        copy._spare_seed = self._fresh_seed()
-        if same_data and copy.on_bad_item == self.on_bad_item:
+        if same_epochs:
+            inherited |= {"epoch_size": self.epoch_size, "val_epoch_size": self.val_epoch_size}
+        copy = self._copy(dataset, cls, {**inherited, **kwargs})
+        if copy.on_bad_item == self.on_bad_item:
             copy._skipped = self._skipped
         if same_epochs:
             copy._next = self._next._replace(batch=0, lead=0)
+            self._hand_on_choice(copy, kwargs)
         return copy
+
+    def _for_other_rows(self, dataset: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = {"seed": self._fresh_seed(), "get_idxs": None, **kwargs}
+        if isinstance(dataset, Sized) and len(dataset) == 1:  # `predict` has no answer without its item.
+            arguments.setdefault("on_bad_item", "raise")
+        if kwargs.keys() >= {"n", "drop_last", "shuffle"}:  # `dataloaders` repeats its arguments for validation.
+            arguments |= {name: kwargs.get(f"val_{name}") for name in ROW_CHOICES}
+        return arguments
+
+    def _copy(self, dataset: Any, cls: type | None, kwargs: dict[str, Any]) -> Any:
+        names = "stall_seconds max_worker_ram on_bad_item fast_images collate_fn worker_init_fn prefetch_factor".split()  # noqa: SIM905
+        if kwargs.get("generator") is not None:
+            kwargs = {**kwargs, "seed": None}
+        copy = super().new(dataset, cls, **{**{name: getattr(self, name) for name in names}, **kwargs})
+        copy._spare_seed = self._fresh_seed()
+        return copy
+
+    def _hand_on_choice(self, copy: SafeDL, kwargs: Mapping[str, Any]) -> None:
+        if self._choice is None or any(name in kwargs for name in ROW_CHOICES if name != "epoch_size"):
+            return
+        changed = sorted(
+            kwargs.keys() & {"n", "shuffle", "epoch_size"} if self._choice.sampler else kwargs.keys() & {"n"}
+        )
+        if self.batch_sampler is not None:
+            changed += sorted(kwargs.keys() & {"bs", "batch_size", "drop_last"})
+        if changed:
+            raise ValueError(
+                f"This loader's sampler or weights were made for its own {changed[0]}. Build a new SafeDL."
+            )
+        copy._choice = self._choice.copy()
 
     def _settings(self) -> dict[str, Any]:
         return {"items": self.n, **{name: getattr(self, name) for name in ("bs", "epoch_size", "shuffle", "drop_last")}}
 
+    def _stateful_order(self) -> Order | UserSampler:
+        return self._user_sampler() or self._order()
+
     def _order_identity(self) -> dict[str, str]:
-        return self._order().identity()
+        return self._stateful_order().identity()
 
     def _upcoming_place(self) -> dict[str, int]:
         return self._next._asdict()
 
     def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
-        rows_done = state["batch"] * (state["bs"] or 1) * ranks_then + state.get("lead", 0)
-        batch, lead = place_after(rows_done, self._step_rows(), self._epoch_rows(), self._ranks().size)
-        adapted = {**state, **self._settings(), "batch": batch, "lead": lead}
-        if state["items"] != self.n:
-            # The chain is another one, and the skipped indices mean other rows.
-            adapted.update(row=state["epoch"] * self._epoch_rows(), skipped=[])
+        adapted = {**state, **self._settings()}
+        if self.batch_sampler is None:
+            rows_done = state["batch"] * (state["bs"] or 1) * ranks_then + state.get("lead", 0)
+            batch, lead = place_after(rows_done, self._step_rows(), self._epoch_rows(), self._ranks().size)
+            adapted.update(batch=batch, lead=lead)
+        has_other_rows = state["items"] != self.n
+        if has_other_rows or not (self.shuffle or self.epoch_size):
+            adapted["row"] = state["epoch"] * self._epoch_rows()
+        if has_other_rows:
+            adapted["skipped"] = []  # They would mean other rows.
+        if has_other_rows or state.get("chosen by", {}) != self._order_identity():
+            adapted.update(version=2, order=self._stateful_order().state_dict(), lead=adapted.get("lead", 0))
         return adapted
 
     def state_dict(self) -> dict[str, Any]:
-        "The seed, the skipped items and the first batch that your loop has not seen, also after a `break`."
+        "The seed, the skipped items, any changed weights, and the first batch that your loop has not seen."
         place = self._unfinished or self._next
         return {
             "version": 2,
@@ -312,15 +494,20 @@ class SafeDL(TypedLoader, Placed):
             "seed": self.seed,
             **place._asdict(),
             "skipped": self.skipped,
-            "order": self._order().state_dict(),
+            "chosen by": self._order_identity(),
+            "order": self._stateful_order().state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next iteration go on from `state`, without loading the batches before it."
         check_state(state, self._settings(), "loader")
         if state["version"] == 1:
-            state = {**state, "lead": 0, "order": {}}
-        self._order().load_state_dict(state["order"])
+            state = {**state, "lead": state.get("lead", 0), "order": {}}
+        if ("now" in state["order"]) != (self._user_sampler() is not None):
+            raise ValueError("Only one of the state and this loader has a sampler. Build it as it was built then.")
+        if state["order"] and self._choice is None and self.serves_rows:
+            self._choice = RowChoice(self.dataset, self.n)  # For weights that `set_weights` gave
+        self._stateful_order().load_state_dict(state["order"])
         self.seed = state["seed"]
         self._next = Place(*(state[name] for name in Place._fields))
         self._unfinished = None
@@ -328,20 +515,30 @@ class SafeDL(TypedLoader, Placed):
             self._skipped.update(dict.fromkeys(state["skipped"]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_next": tuple(self._next),
-            "_unfinished": None,
-            "_served": None,
-            "_export_version": _EXPORT_VERSION,
-        }
+        passing = dict.fromkeys(("_unfinished", "_served", "_watcher", "_running_count", "_listed_ahead"))
+        return {**vars(self), **passing, "_next": tuple(self._next), "_export_version": _EXPORT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_export_version"] > _EXPORT_VERSION:
             raise ValueError("This learner or loader was exported by a newer fastai_memsafe. Upgrade to open it.")
+        if state["_export_version"] == 1:
+            state = {**_ADDED_IN_VERSION_2, **state}
         self.__dict__.update(state, _next=Place(*state["_next"]))
 
-# %% ../../nbs/data/loader.ipynb #260f5a37
+
+def _batch_size(bs: int | None, kwargs: dict[str, Any], batch_sampler: object) -> int | None:
+    "The batch size under either of its names. It takes `batch_size` out of `kwargs`."
+    if "batch_size" in kwargs:
+        given = kwargs.pop("batch_size")
+        bs = bs if given is None and bs != _DEFAULT_BS else given
+    if batch_sampler is None:
+        return optional_whole_number(bs, "bs")
+    own_size = getattr(batch_sampler, "batch_size", None)
+    if bs not in (_DEFAULT_BS, 1, own_size):
+        raise ValueError("batch_sampler decides the batches, so pass no batch size with it.")
+    return own_size if isinstance(own_size, int) else 1
+
+# %% ../../nbs/data/loader.ipynb #1850883c
 def join_ranks(dl: SafeDL) -> None:
     "Agree with the other ranks on the data, if there are any."
     dl._join_ranks()
@@ -350,3 +547,13 @@ def join_ranks(dl: SafeDL) -> None:
 def served_indices(dl: SafeDL) -> np.ndarray:
     "The dataset's indices of the rows in the batch that `dl` served last."
     return dl._batch_indices
+
+
+def row_choice_of(dl: SafeDL, asker: str) -> RowChoice:
+    "How `dl` chooses its rows, for `asker` to change. It raises, naming `asker`, if `dl` cannot leave that to it."
+    return dl._row_choice(asker)
+
+
+def upcoming_epoch(dl: SafeDL) -> tuple[Place, int]:
+    "Where the next iteration starts, and how many rows its epoch has."
+    return dl._next, dl._epoch_rows()

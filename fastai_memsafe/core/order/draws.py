@@ -106,8 +106,11 @@ class ByWeight(Order):
     weighting: Weighting
     split: Selection  # For each index of the dataset, its place in the weights
     plain: Order
+    steered: tuple[int, Selection] | None = None  # The rows that a callback chose for the epoch that starts there
 
     def rows(self, start: int, size: int, seed: int) -> Selection:
+        if self.steered is not None and (self.steered[0], len(self.steered[1])) == (start, size):
+            return self.steered[1]
         weights = self.weighting.at(start)
         if weights is None:
             return self.plain.rows(start, size, seed)

@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Place', 'place_after', 'Placed', 'settings_of', 'order_identity', 'upcoming_state', 'go_on_from', 'check_state']
+__all__ = ['Place', 'place_after', 'Watcher', 'Placed', 'settings_of', 'order_identity', 'set_watcher', 'upcoming_state',
+           'go_on_from', 'check_state']
 
 # %% ../../../nbs/core/order/place.ipynb #f27ef15c
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 # %% ../../../nbs/core/order/place.ipynb #a99e0bcf
 class Place(NamedTuple):
@@ -20,6 +21,11 @@ class Place(NamedTuple):
     batch: int = 0
     row: int = 0  # Where the epoch starts in the chain. Epochs differ in size when the batch size changes.
     lead: int = 0  # Rows by which this batch starts late, or early if negative, after a change of batch size
+
+    @property
+    def is_in_epoch(self) -> bool:
+        "Whether some rows of the epoch have been served."
+        return bool(self.batch or self.lead)
 
 
 def place_after(rows_done: int, step: int, epoch_rows: int, world_size: int) -> tuple[int, int]:
@@ -32,8 +38,18 @@ def place_after(rows_done: int, step: int, epoch_rows: int, world_size: int) -> 
     return batch, lead
 
 # %% ../../../nbs/core/order/place.ipynb #a7489bbb
+class Watcher(Protocol):
+    "Follows the passes of a plain loop over one loader or sampler."
+
+    def begins_pass(self, iterator: object) -> bool:
+        "Whether the pass has any rows to give. It lasts as long as `iterator` does."
+        raise NotImplementedError
+
+
 class Placed:
     "The base of what walks through the rows. A subclass may add keys to `state_dict`, and they are kept."
+
+    _watcher: Watcher | None = None
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -64,6 +80,10 @@ def settings_of(placed: Placed) -> dict[str, Any]:
 def order_identity(placed: Placed) -> dict[str, str]:
     "How the rows are chosen, in words, where `settings_of` does not tell: the weights, or a user's sampler."
     return placed._order_identity()
+
+
+def set_watcher(placed: Placed, watcher: Watcher | None) -> None:
+    placed._watcher = watcher
 
 
 def upcoming_state(placed: Placed) -> dict[str, Any]:

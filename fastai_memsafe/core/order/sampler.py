@@ -13,19 +13,33 @@ import operator
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Sampler
 
+from .draws import Draws
 from .place import Placed, check_state
 from .plan import EpochOrder
 from .randomness import seed_or_drawn
+from .torch_loaders import Served, drawing_iterator
+from .weights import PerRow, Weights, read_weights
 from ..storage.permutation import BLOCK
-from ..storage.selection import as_array
+from ..storage.selection import Selection, Span, as_array
 from ..system.arguments import whole_number
+from ..system.messages import warn
 from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/order/sampler.ipynb #d7caca53
 class RandomSamplerWithEpochSize(Sampler[int], Placed):
-    "Each iteration gives the next `epoch_size` indices of an endless chain of shuffles."
+    """A torch `Sampler` whose each iteration gives the next `epoch_size` indices of an endless chain of shuffles.
+
+    It holds no list of indices, whatever the size of the dataset. With `weights`, the rows are drawn with replacement.
+    `state_dict` holds the seed and the place in the rows.
+    """
+
+    # What a sampler from a pickle of version 1 goes by
+    _weights: Weights | None = None
+    _totals: np.ndarray | None = None
+    _served: tuple[int, Served] | None = None  # The offset at which torch's loader began, and its count
 
     def __init__(
         self,
@@ -34,6 +48,7 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         seed: int | None = None,  # By default drawn from torch's generator, so `set_seed` decides
         rank: int = 0,  # This process's number in a distributed run
         world_size: int = 1,  # How many processes share each epoch
+        weights: PerRow | None = None,  # Draw with replacement, by an entry for each item or by a frame's column
     ) -> None:
         if not isinstance(data_source, Sized):
             raise TypeError(f"data_source needs a length, and a {type(data_source).__name__} has none. Pass a dataset.")
@@ -48,6 +63,9 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         self._seed = seed_or_drawn(seed)
         if seed is None and world_size > 1 and (ranks := Ranks(together=True)).size == world_size:
             self._seed = ranks.share(self._seed)
+        if weights is not None:
+            self._weights = read_weights(data_source, self._n, weights)
+            self._totals = self._weights.totals(Span(range(self._n)))
         self.set_epoch(0)
 
     def __len__(self) -> int:
@@ -61,11 +79,24 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
             self._offset = 0
         self._drawing: tuple[int, int, Iterator[int]] | None = None  # The epoch, and the block being handed out
 
+    def _epoch_order(self, epoch: int) -> Selection:
+        size = len(self) * self._world_size
+        if self._totals is None:
+            return EpochOrder(self._n, size, epoch * size, self._seed)
+        return Draws(self._totals, size, epoch * size, self._seed)
+
     def __iter__(self) -> Iterator[int]:
         # A generator's body starts at the first draw. torch may ask for an iterator that it never reads.
+        iterator, marker = drawing_iterator(), _Marker()
+        if self._watcher is not None and not self._watcher.begins_pass(marker if iterator is None else iterator):
+            return
         epoch, offset, stride = self._epoch, self._offset, self._world_size
         self.set_epoch(epoch + 1)
-        order = EpochOrder(self._n, len(self) * stride, epoch * len(self) * stride, self._seed)
+        if self._served is not None:
+            self._served[1].close()
+        self._served = None if iterator is None else (offset, Served(iterator, self))
+        del iterator  # It owns this generator, and a circle would keep its workers alive after a `break`.
+        order = self._epoch_order(epoch)
         for start in range(offset, len(self), BLOCK):
             stop = min(start + BLOCK, len(self))
             block = iter(as_array(order.take(range(start * stride, stop * stride)))[self._rank :: stride].tolist())
@@ -76,32 +107,61 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         return {"items": self._n, "epoch_size": self._epoch_size, "world_size": self._world_size}
 
     def _order_identity(self) -> dict[str, str]:
-        return {}
+        return {} if self._weights is None else {"choice of rows": self._weights.description}
 
     def _upcoming_place(self) -> dict[str, int]:
         return {"epoch": self._epoch, "offset": self._offset}
 
     def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         rows_done = state["offset"] * state["world_size"]
-        return {**state, **self._settings(), "offset": min(rows_done // self._world_size, len(self))}
+        offset = min(rows_done // self._world_size, len(self))
+        return {**state, **self._settings(), "offset": offset, "choice of rows": None, **self._order_identity()}
+
+    def _rows_done(self, drawn: int) -> int:
+        "How many of the `drawn` indices of this epoch the loop has seen."
+        if self._served is None or not self._served[1].draws_ahead:
+            return drawn
+        offset, served = self._served
+        rows = served.rows(out_of=len(self) - offset)
+        if rows is None:
+            warn(
+                "This loader's workers draw ahead through a batch sampler of your own, so a resume from this state "
+                "would lose a few batches. Use torch's BatchSampler, or pass the same arguments to SafeDL."
+            )
+        return drawn if rows is None else offset + rows
 
     def state_dict(self) -> dict[str, Any]:
-        "The seed and the first index not yet drawn, also after a `break`. A loader with workers draws a little ahead."
-        state = {"version": 1, **self._settings(), "seed": self._seed, **self._upcoming_place()}
+        "The seed and the first index that your loop has not seen, also after a `break`, and with torch's workers."
+        state = {
+            "version": 1,
+            **self._settings(),
+            "seed": self._seed,
+            **self._upcoming_place(),
+            **self._order_identity(),
+        }
         if self._drawing is not None:
             epoch, stop, block = self._drawing
-            drawn = stop - operator.length_hint(block)
-            if drawn < len(self):
-                state.update(epoch=epoch, offset=drawn)
+            done = self._rows_done(drawn=stop - operator.length_hint(block))
+            if done < len(self):
+                state.update(epoch=epoch, offset=done)
         return state
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next iteration go on from `state`."
         check_state(state, self._settings(), "sampler")
+        if state.get("choice of rows") != self._order_identity().get("choice of rows"):
+            raise ValueError("The state was saved with other weights. Build the sampler as it was built then.")
         self.set_epoch(state["epoch"])
         self._seed, self._offset = state["seed"], state["offset"]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_served": None, "_watcher": None}
 
+
+class _Marker:
+    "Lives as long as the iteration that holds it."
+
+# %% ../../../nbs/core/order/sampler.ipynb #68bbe4aa
 def batch_size_of(dl: Any) -> int | None:
     "The batch size of a fastai or torch loader, if it tells."
     own = getattr(dl, "bs", None) or getattr(dl, "batch_size", None)
@@ -111,4 +171,5 @@ def batch_size_of(dl: Any) -> int | None:
 def sampler_of(dl: Any) -> RandomSamplerWithEpochSize | None:
     "The sampler of this kind that a torch loader draws from, if it has one."
     batches = getattr(dl, "__dict__", {}).get("batch_sampler")
-    return sampler if isinstance(sampler := getattr(batches, "sampler", None), RandomSamplerWithEpochSize) else None
+    sampler = getattr(batches, "sampler", None)
+    return sampler if isinstance(sampler, RandomSamplerWithEpochSize) else None

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['MB', 'GB', 'parse_size', 'format_size', 'whole_number', 'positive_number']
+__all__ = ['MB', 'GB', 'parse_size', 'format_size', 'whole_number', 'optional_whole_number', 'positive_number']
 
 # %% ../../../nbs/core/system/arguments.ipynb #9c086ff2
 import math
@@ -47,6 +47,10 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
+
+
+def optional_whole_number(value: Any, name: str) -> int | None:
+    return None if value is None else whole_number(value, name)
 
 
 def positive_number(value: Any, name: str) -> float:
