@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../nbs/package.ipynb #801ce647
+import re
 import sys
 from importlib import import_module, metadata
 from typing import Any

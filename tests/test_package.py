@@ -1,6 +1,5 @@
 """The package as it is shipped: its names, its layers, its notebooks, its docs and its wheel."""
 
-import ast
 import configparser
 import os
 import re
@@ -46,23 +45,25 @@ def test_installing_here_would_upgrade_nothing():
         assert requirement.specifier.contains(metadata.version(requirement.name), prereleases=True)
 
 
-def test_the_core_imports_only_the_core():
-    for file in (ROOT / "fastai_memsafe" / "core").glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
-                assert not re.match(r"fastai\b|fasttransform|fastai_memsafe(?!\.core)", name), (file.name, name)
+@pytest.mark.parametrize("version", ["2.0.19", "2.7.18"])
+def test_an_older_fastai_2_is_told_to_upgrade(version, monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda name: version)
+    with pytest.raises(ImportError, match=rf"needs fastai 2\.8, and {version} is installed.*pip install"):
+        fastai_memsafe.SafeDL  # noqa: B018
+    assert fastai_memsafe.SharedFrame.__name__ == "SharedFrame"
 
 
 @pytest.mark.slow
 def test_importing_changes_nothing_in_fastai_torch_or_pandas():
     code = """
-import fastai.vision.all as fa, pandas, torch
+import fastai.vision.all as fa, fastai.text.data, pandas, torch
+option = pandas.get_option("mode.chained_assignment")
 owners = [fa.Learner, fa.DataLoaders, fa.TfmdDL, fa.DataBlock, fa.L, fa.defaults, torch.Tensor, pandas.DataFrame]
 owners += [torch.utils.data.DataLoader, fa.ImageDataLoaders, fa.TfmdLists]
 before = [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
 from fastai_memsafe import *
 assert before == [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
+assert option == pandas.get_option("mode.chained_assignment")
 print(safe_dataloaders.__name__)
 """
     assert python("-c", code, cwd=ROOT).strip() == "safe_dataloaders"

@@ -54,9 +54,9 @@ def _unseen(n_rows: int) -> Iterator[np.ndarray]:
 class HardMiningCallback(Callback):
     """Draws each training epoch in proportion to every row's last loss.
 
-    Rows that the model has not seen come first. The losses are kept in a mapped file, last from one fit to the next, and
-    are part of a checkpoint. The loader's own `weights` or `balance_by` multiply them. It needs a `SafeDL`, and a loss
-    function that gives each row's loss with `reduction="none"`.
+    Rows that the model has not seen come first. The losses are kept in a mapped file, last from one fit to the next,
+    and are part of a checkpoint. The loader's own `weights` or `balance_by` multiply them. It needs a `SafeDL`, and a
+    loss function that gives each row's loss with `reduction="none"`.
     """
 
     order = Recorder.order + 1
@@ -115,8 +115,8 @@ class HardMiningCallback(Callback):
             if (losses < -1e-3).any():
                 row = origin_of(dl.dataset).rows[int(indices[losses.argmin()])]
                 raise ValueError(
-                    f"HardMiningCallback draws in proportion to the losses, and that of row {row} is {losses.min():.3g}. "
-                    "Add a constant to the loss, so that it is never negative."
+                    f"HardMiningCallback draws in proportion to the losses, and that of row {row} is "
+                    f"{losses.min():.3g}. Add a constant to the loss, so that it is never negative."
                 )
             is_finite = np.isfinite(losses)  # Half precision overflows now and then.
             self._losses[indices[is_finite]] = np.maximum(losses[is_finite], 0)
