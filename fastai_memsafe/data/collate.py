@@ -14,7 +14,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from fastai.data.core import TfmdDL
 from fastai.data.load import SkipItemException

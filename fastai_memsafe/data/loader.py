@@ -15,6 +15,7 @@ from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+import torch
 from fastai.learner import Learner
 from fastai.torch_core import num_distrib
 
