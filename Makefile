@@ -1,54 +1,76 @@
 PYTHON ?= python3
-BIN := .venv/bin
-OVERLAYS := $(CURDIR)/.venv/overlays
+VENV ?= .venv
+BIN := $(VENV)/bin
+OVERLAYS := $(CURDIR)/$(VENV)/overlays
+LOCK := requirements/lock.txt
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --disable-warnings
+INSTALL := $(BIN)/python -m pip install -q $(addprefix -c ,$(LOCK))
+COMPILE := $(BIN)/uv pip compile -q --universal --python-version 3.10 --no-annotate --custom-compile-command "make lock"
 
-.PHONY: demo test lint test-newest test-kaggle test-fastai1 export benchmarks docs
+.PHONY: demo test lint test-main test-kaggle test-fastai1 test-oldest try-newest lock refresh-lock export benchmarks docs
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/python -W ignore::FutureWarning -m fastai_memsafe.demo $(ARGS)
 
-test: lint test-newest test-kaggle test-fastai1
+test: lint test-main test-kaggle test-fastai1
 
-lint: .venv/installed-dev
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-newest: .venv/installed-dev
+test-main: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/nbdev-test --n-workers 2
 	$(PYTEST)
 
-test-kaggle: $(OVERLAYS)/kaggle/installed
-	PYTHONPATH=$(OVERLAYS)/kaggle $(PYTEST) -m "not slow"
+test-kaggle test-oldest: test-%: $(OVERLAYS)/%/installed
+	PYTHONPATH=$(OVERLAYS)/$* $(PYTEST) -m "not slow"
 
 test-fastai1: $(OVERLAYS)/fastai1/installed
 	PYTHONPATH=$(OVERLAYS)/fastai1 MPLBACKEND=Agg $(BIN)/nbdev-test nbs/v1 --ignore-fname none --n-workers 0
 	PYTHONPATH=$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
 
-export: .venv/installed-dev
+# The newest releases, with no lock and nothing held back, in an environment of their own.
+try-newest:
+	rm -rf $(VENV)/newest
+	$(MAKE) test-main VENV=$(VENV)/newest LOCK=
+
+# Follows a change in settings.ini or requirements/*.in, and keeps every locked version that still fits.
+lock: $(BIN)/uv
+	$(COMPILE) $(ARGS) pyproject.toml --all-extras -c requirements/held.in -o $(LOCK)
+	for name in kaggle fastai1 oldest; do \
+		$(COMPILE) $(ARGS) --no-deps requirements/$$name.in -o requirements/$$name.txt || exit; \
+	done
+
+refresh-lock:
+	$(MAKE) lock ARGS=--upgrade
+
+export: $(VENV)/installed-dev
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean --clear-all
 	$(BIN)/nbdev-export
 
-benchmarks: .venv/installed-benchmark
+benchmarks: $(VENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
-docs: .venv/installed-dev
+docs: $(VENV)/installed-dev
 	$(BIN)/nbdev-docs
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/installed: settings.ini | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install -q uv
+
+$(VENV)/installed: settings.ini $(LOCK) | $(BIN)/python
+	$(INSTALL) -e .
 	touch $@
 
-.venv/installed-%: settings.ini | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+$(VENV)/installed-%: settings.ini $(LOCK) | $(BIN)/python
+	$(INSTALL) -e ".[$*]"
 	touch $@
 
-$(OVERLAYS)/%/installed: requirements/%.txt | .venv/installed-dev
+$(OVERLAYS)/%/installed: requirements/%.txt | $(VENV)/installed-dev
 	rm -rf $(@D)
 	$(BIN)/python -m pip install -q --no-deps --target $(@D) -r $<
 	touch $@
