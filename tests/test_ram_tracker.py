@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from fastai.callback.all import Callback, CancelFitException, CancelValidException, CSVLogger, SaveModelCallback
 from fastai.data.core import Datasets
-from fastai.learner import load_learner
+from fastai.learner import Learner, load_learner
 from fastai.metrics import mae
 from fastai.test_utils import synth_learner
 from processes import Child, in_child
@@ -42,6 +42,21 @@ def test_the_column_leaves_the_other_metrics_and_monitors_right():
     assert np.allclose(table.iloc[:, 1:-1], [list(row) for row in learn.recorder.values])
     assert best.best == pytest.approx(table.mae.max()) and table.ram_mb.max() == pytest.approx(ram.peak_mb, abs=5)
     assert set(ram.history.epoch) == {0, 1, 2} and not is_tracking()
+
+
+def test_a_learner_that_overrides_call_is_sampled_and_stopped():
+    class Mine(Learner):
+        def __call__(self, event):
+            super().__call__(event)
+
+    def learner():
+        return Mine(Run(Rows(160), workers=0).loaders(), torch.nn.Linear(8, 1), torch.nn.MSELoss())
+
+    ram = RAMTrackerCallback()
+    learner().fit(2, cbs=ram)
+    assert ram.history.train_step.max() == 20 and set(ram.history.epoch) == {0, 1}
+    with pytest.raises(RAMLimitError):
+        learner().fit(1, cbs=RAMTrackerCallback("2MB"))
 
 
 def test_a_cancelled_validation_keeps_the_column_in_place():
@@ -123,10 +138,7 @@ def test_no_random_number_is_drawn():
         (lambda: planted.paced(planted.copied_list(200_000, 1500, workers=1), 0.025), "copy-on-write"),
     ],
 )
-def test_the_guard_warns_once_then_saves_and_stops_before_the_limit(make, cause, monkeypatch):
-    # A trend in copied pages needs several exact readings, and a busy machine affords few in a run this short.
-    monkeypatch.setattr("fastai_memsafe.core.system.probes._BUDGET_SHARE", 0.5)
-
+def test_the_guard_warns_once_then_saves_and_stops_before_the_limit(make, cause):
     def train():
         Path("models").mkdir()
         Path("models/ram_limit.pth").write_text("mine")

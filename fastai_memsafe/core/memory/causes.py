@@ -81,7 +81,7 @@ def _worker_leak(rows: np.ndarray, facts: Facts) -> Finding | None:
     growth = worker_growth(rows, "allocated_mb", least_growth(rows, facts))
     if growth:
         evidence = f"The workers allocated and kept {_describe(growth, rows)}."
-    elif (facts.replacements or 0) > 1:  # Their lives were too short to show a trend
+    elif (facts.replacements or 0) > 3 and not main_growth(rows, facts):  # Their lives were too short for a trend
         evidence = f"The workers grew until the guard replaced them, {facts.replacements:,} times."
     else:
         return None
@@ -202,7 +202,7 @@ def summarise(rows: np.ndarray, facts: Facts) -> list[str]:
     if facts.page_tables:
         lines.append(f"Page tables took up to {format_size(facts.page_tables)} more, which counts towards the limit.")
     if facts.replacements:
-        lines.append(f"Times that the guard replaced bloated workers: {facts.replacements:,}.")
+        lines.append(f"Workers that the guard replaced to stay below the limit: {facts.replacements:,}.")
     if facts.workers_left:
         lines.append(f"The guard lowered the number of workers to {facts.workers_left}.")
     if facts.has_recorder:

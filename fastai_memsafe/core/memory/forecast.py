@@ -43,13 +43,16 @@ class Forecast:
     is_sure: bool  # Enough of the room is used up that this is no warm-up
 
 
-def forecast(rows: np.ndarray, facts: Facts, left_in_epoch: float, left_in_fit: float) -> Forecast | None:
+def forecast(
+    rows: np.ndarray, facts: Facts, left_in_epoch: float, left_in_fit: float, can_heal: bool = False
+) -> Forecast | None:
     "When RAM reaches the limit, if it is growing. What is left is counted in batches, and is infinite if unknown."
     rows = rows[rows["fit"] == rows["fit"][-1]]
     axis, last = clock(rows), rows[-1]
-    main, workers = main_growth(rows, facts, in_use=False) or main_growth(rows, facts), None
+    main = main_growth(rows, facts, in_use=False) or main_growth(rows, facts)
+    workers = None
     life = next(worker_lives(rows, "workers_mb"), rows[:0])
-    if len(life) and life["seconds"][-1] == last["seconds"]:
+    if not can_heal and len(life) and life["seconds"][-1] == last["seconds"]:
         workers = steady_growth(life[axis], life["workers_mb"], LEAK_MB)
         workers = workers or stepwise_growth(life[axis], life["copied_mb"], 2 * LEAK_MB)
         left_in_epoch = math.inf if life["epoch"][0] != last["epoch"] else left_in_epoch

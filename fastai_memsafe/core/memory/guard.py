@@ -13,11 +13,18 @@ import math
 import time
 from collections import deque
 
-from .causes import format_mb
+from .causes import LEAK_MB, format_mb
 from .forecast import safe_wait, would_overshoot
 from .sampling import RAMWatch, held_mb
+from ..system.arguments import MB
+from ..system.messages import warn
+from ..workers.relief import WorkerRelief, running_pools
 
-# %% ../../../nbs/core/memory/guard.ipynb #3d49f6d0
+# %% ../../../nbs/core/memory/guard.ipynb #77bbf2c0
+_SHARE_OF_ROOM = 0.75  # The rest is for batches on their way, and for the training process
+_SHORT_LIFE = 2  # In batches. Forking that often costs more than the extra workers give
+
+
 class Guard:
     "Keeps one run below `stop_at` of its limit. With `None` it does nothing."
 
@@ -26,6 +33,16 @@ class Guard:
         self.next_look = 0.0 if stop_at else math.inf  # By `time.monotonic`
         self._highest = self._rose_at = 0.0
         self._totals: deque[tuple[int, float]] = deque(maxlen=4)
+        self._mains: deque[tuple[int, float]] = deque(maxlen=4)
+        self._relief = WorkerRelief()
+        self._counted = (0, 0)  # The step and the replacements at which the workers' life was last judged
+
+    @property
+    def can_heal(self) -> bool:
+        return bool(self.stop_at and self._relief.running)
+
+    def end(self) -> None:
+        self._relief.end()
 
     def _room_mb(self, sample: dict[str, float]) -> float:
         return (self.stop_at or 1) * sample["limit_mb"] - held_mb(sample)
@@ -41,11 +58,70 @@ class Guard:
         self.next_look = now + max(safe_wait(self._room_mb(sample)), 100 * watch.cost if is_settled else 0)
         if not self._totals or self._totals[-1][0] < step:
             self._totals.append((step, held))
+            self._mains.append((step, held - sample["workers_mb"]))
         if not watch.over and would_overshoot(list(self._totals), sample["limit_mb"]):
             watch.over = sample
 
     def heal(self, watch: RAMWatch) -> None:
-        pass
+        "Between two batches: get memory back from the workers as needed. `watch.over` stays set if that is no help."
+        if not self.stop_at:
+            return
+        if watch.over and (self._relief.running or self._relief.replaced):
+            self._make_room(watch, watch.over)
+        elif self._lives_are_short(int(watch.latest["step"])):
+            self._run_fewer(watch)
+        sample = watch.latest
+        private_mb = min(sample["workers_mb"], sample["allocated_mb"] + sample["copied_mb"])
+        self._relief.allow(int((private_mb + _SHARE_OF_ROOM * self._room_mb(sample)) * MB))
+        if self._relief.replaced and not watch.over:
+            if not watch.facts.replacements and not watch.facts.workers_left:
+                warn(
+                    f"RAM is near the limit of {format_mb(sample['limit_mb'])}, so loader workers are replaced as they "
+                    "grow. The batches are unaffected. `diagnose(dl)` can name what grows.",
+                    RuntimeWarning,
+                )
+            watch.facts.replacements = self._relief.replaced
+
+    def _make_room(self, watch: RAMWatch, over: dict[str, float]) -> None:
+        room_for_workers = self._room_mb(over) + over["workers_mb"]
+        if room_for_workers <= 0:
+            return
+        if held_mb(over) > over["limit_mb"]:  # Whatever the workers did since, it must not happen again
+            has_helped = self._run_fewer(watch) or self._replace_bloated()
+        elif self._room_mb(over) < 0 and watch.sample()["workers_mb"] < room_for_workers:
+            has_helped = True  # They have left by themselves
+        else:
+            is_main_too_fast = would_overshoot(list(self._mains), over["limit_mb"] - over["workers_mb"])
+            has_helped = self._replace_bloated() or (not is_main_too_fast and self._run_fewer(watch))
+        if has_helped:
+            self._totals.clear()
+            watch.over = None
+            self.consider(watch, watch.exact_sample())
+
+    def _replace_bloated(self) -> bool:
+        return sum(self._relief.growths()) > LEAK_MB * MB and self._relief.replace() > 0
+
+    def _lives_are_short(self, step: int) -> bool:
+        "Whether the workers that were replaced lately had made only a batch or two each."
+        steps, replaced = step - self._counted[0], self._relief.replaced - self._counted[1]
+        if steps < 4 * _SHORT_LIFE * max(1, self._relief.running):
+            return False
+        self._counted = (step, self._relief.replaced)
+        return replaced * _SHORT_LIFE >= steps
+
+    def _run_fewer(self, watch: RAMWatch) -> bool:
+        if max((pool.size for pool in running_pools), default=0) < 2:
+            return False
+        self._relief.run_fewer()
+        self._counted = (int(watch.latest["step"]), self._relief.replaced)
+        if not watch.facts.workers_left:
+            warn(
+                f"RAM is near the limit of {format_mb(watch.latest['limit_mb'])}, so fewer loader workers are run. "
+                "The batches are unaffected, but may come more slowly. Lower num_workers or the batch size.",
+                RuntimeWarning,
+            )
+        watch.facts.workers_left = self._relief.most_workers
+        return True
 
     def reason(self, over: dict[str, float], rank: int | None) -> str:
         "Why the run is stopped at the sample `over`."

@@ -103,6 +103,7 @@ class Tracker:
             self._history, self.limit, self.stop_at, path, self._position, self._facts, inspected, on_tick
         )
         last_words.listeners.append(self.note_stop)
+        self._guard.heal(self._watch)  # The workers learn of their room before their first batch
 
     def agree_with(self, ranks: Ranks | None) -> None:
         "From now on, stop together with `ranks`."
@@ -175,7 +176,7 @@ class Tracker:
         total, age = sample["total_mb"], watch.elapsed - self._forecast_at
         if total > 1.02 * self._forecast_mb or age > (1 if self._forecast else 10):
             self._forecast_mb, self._forecast_at = total, watch.elapsed
-            self._forecast = forecast(self._rows(), self._facts, *self._batches_left(sample))
+            self._forecast = forecast(self._rows(), self._facts, *self._batches_left(sample), self._guard.can_heal)
         self.status = f"RAM {format_mb(total)}"
         if not (coming := self._forecast):
             return
@@ -229,6 +230,7 @@ class Tracker:
         if not (watch := self._watch) or not self.is_running:
             return
         last_words.listeners.remove(self.note_stop)
+        self._guard.end()
         try:
             self._name_keepers()
         finally:
