@@ -307,6 +307,11 @@ class Centres(fa.TabularProc):
         to.conts = to.conts - to.conts.mean()
 
 
+class MakesCategories(fa.TabularProc):
+    def encodes(self, to):
+        to["zone"] = to["zone"].astype("category")
+
+
 class Drops(fa.TabularProc):
     def encodes(self, to):
         to.items = to.items.dropna()
@@ -317,6 +322,7 @@ class Drops(fa.TabularProc):
     [
         ({"procs": [Learns]}, "Learns is not supported: it learns from the whole table"),
         ({"procs": [Centres]}, "Centres is not supported: .* depends on the other rows"),
+        ({"procs": [MakesCategories]}, "MakesCategories is not supported: it takes the categories of 'zone'"),
         ({"procs": [Drops]}, "Drops is not supported: it adds, drops"),
         ({"procs": [mean_of]}, "mean_of is not supported"),
         ({"y_block": fa.MultiCategoryBlock}, "MultiCategorize is not supported"),

@@ -208,8 +208,12 @@ class _Lookup:
 
 class CategorifyStep(Step):
     def fit(self, training: TrainingBlocks) -> None:
-        distinct = _distinct_values(training, list(self.roles.cat_names))
-        self.proc.classes = {label: CategoryMap(values, add_na=True) for label, values in distinct.items()}
+        labels = self.roles.cat_names
+        columns = next(training(labels))
+        # The classes of a categorical are its categories, which any block shows.
+        plain = [label for label in labels if not isinstance(columns[label].dtype, pd.CategoricalDtype)]
+        columns.update(_distinct_values(training, plain) if plain else {})
+        self.proc.classes = {label: CategoryMap(columns[label], add_na=True) for label in labels}
 
     @cached_property
     def _lookups(self) -> dict[Label, _Lookup]:
@@ -280,6 +284,9 @@ class CustomStep(Step):
             pd.testing.assert_frame_equal(joined, whole.items.astype(object), check_index_type=False, rtol=1e-6)
         except AssertionError:
             raise _refusal(self.proc, "gives a row a result that depends on the other rows, or on chance") from None
+        for label, values in whole.items.select_dtypes("category").items():
+            if any(part[label].dtype != values.dtype for part in parts):
+                raise _refusal(self.proc, f"takes the categories of {label!r} from the rows that it is given")
         self._roles_after = Roles(list(whole.cat_names), list(whole.cont_names), list(whole.y_names))
 
     def roles_after(self) -> Roles:
