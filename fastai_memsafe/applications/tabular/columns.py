@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Label', 'Dtypes', 'block_ranges', 'read_column', 'as_numbers', 'codes_in', 'count_values', 'shrunk_dtypes',
-           'read_block']
+__all__ = ['Label', 'Dtypes', 'Block', 'block_ranges', 'read_column', 'dtype_of', 'as_numbers', 'codes_in', 'count_values',
+           'shrunk_dtypes', 'read_block']
 
 # %% ../../../nbs/applications/tabular/columns.ipynb #0b060d47
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,10 +19,14 @@ from fastai.tabular.core import df_shrink_dtypes
 
 from .statistics import ValueCounts
 from ...core.frame import SharedFrame
+from ...core.storage.columns import PandasArray, series_of
+from ...core.storage.view import column_of, parts_of
 
 # %% ../../../nbs/applications/tabular/columns.ipynb #6b1ab5e3
 Label = Any  # Of a column
 Dtypes = Mapping[Label, Any]
+# Bare arrays: on a wide table, to make a Series of each column of each block would take most of the time.
+Block = dict[Label, PandasArray]
 _BLOCK_CELLS = 1_500_000
 _MOST_BLOCK_ROWS = 131_072
 
@@ -33,74 +37,80 @@ def block_ranges(frame: SharedFrame, width: int) -> Iterator[range]:
     return (range(start, min(start + size, len(frame))) for start in range(0, len(frame), size))
 
 
-def read_column(frame: SharedFrame, rows: range, label: Label) -> pd.Series:
-    return frame.iloc[rows.start : rows.stop][label].reset_index(drop=True)
+def read_column(frame: SharedFrame, rows: range, label: Label) -> PandasArray:
+    return column_of(frame, label).array(parts_of(frame).rows.take(rows), mapped=True)
 
 
-def as_numbers(values: pd.Series) -> pd.Series:
+def dtype_of(frame: SharedFrame, label: Label) -> Any:
+    "The type that the column has in a DataFrame."
+    return column_of(frame, label).array(range(0), mapped=False).dtype
+
+
+def as_numbers(values: PandasArray, label: Label) -> np.ndarray:
     "`values` in a type of numpy's, with NaN where one is missing."
-    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
         return values
+    series = series_of(values)
     try:
         if values.dtype.kind in "mM":
             raise TypeError(f"its type is {values.dtype}")
         if not pd.api.types.is_numeric_dtype(values.dtype):
-            values = pd.to_numeric(values.astype(object).where(values.notna(), np.nan))
-        return pd.Series(values.to_numpy(np.float64, na_value=np.nan), values.index, name=values.name)
+            series = pd.to_numeric(series.astype(object).where(series.notna(), np.nan))
+        return series.to_numpy(np.float64, na_value=np.nan)
     except (TypeError, ValueError) as error:
         raise TypeError(
-            f"Column {values.name!r} must hold numbers, and does not ({str(error).partition(' at position')[0]}). "
+            f"Column {label!r} must hold numbers, and does not ({str(error).partition(' at position')[0]}). "
             "Convert it, name it in cat_names, or leave it out. With no cont_names, every other column is continuous."
         ) from None
 
 
-def codes_in(classes: pd.Index, values: pd.Series) -> np.ndarray:
+def codes_in(classes: pd.Index, values: PandasArray) -> np.ndarray:
     "The place of each value in `classes`, or -1."
     codes, distinct = pd.factorize(values)
     return np.append(classes.get_indexer(pd.Index(np.asarray(distinct), tupleize_cols=False)), -1)[codes]
 
 # %% ../../../nbs/applications/tabular/columns.ipynb #6bf52cc0
-def count_values(frame: SharedFrame, label: Label) -> ValueCounts:
-    counts = ValueCounts()
+def count_values(frame: SharedFrame, label: Label) -> pd.Series:
+    counts = ValueCounts(label)
     for rows in block_ranges(frame, 1):
-        values = read_column(frame, rows, label)
-        try:
-            counts.add(values)
-        except (TypeError, NotImplementedError) as error:
-            raise TypeError(f"The values of column {label!r} cannot be categories ({error}). Make them text.") from None
-    return counts
+        counts.add(read_column(frame, rows, label))
+    return counts.counts()
 
 
-def _extremes(frame: SharedFrame, label: Label) -> pd.Series:
+def _extremes(frame: SharedFrame, label: Label) -> np.ndarray:
     found = []
     for rows in block_ranges(frame, 1):
-        values = as_numbers(read_column(frame, rows, label)).to_numpy()
+        values = as_numbers(read_column(frame, rows, label), label)
         found += [np.fmin.reduce(values), np.fmax.reduce(values)]
-    return pd.Series(np.array(found))
+    return np.array(found)
+
+
+def _shrunk(values: pd.Series) -> Any:
+    return df_shrink_dtypes(values.to_frame(0)).get(0, values.dtype)
 
 
 def shrunk_dtypes(frame: SharedFrame, numbers: Sequence[Label], categories: Sequence[Label]) -> dict[Label, Any]:
     "The types that `df_shrink` gives the columns that are read as `numbers`, and those read as `categories`."
     dtypes: dict[Label, Any] = {}
-    for label, no_values in frame[[*dict.fromkeys([*numbers, *categories])]].head(0).to_pandas().items():
-        is_plain_number = isinstance(no_values.dtype, np.dtype) and no_values.dtype.kind in "iuf"
-        if is_plain_number or (label not in categories and pd.api.types.is_numeric_dtype(no_values.dtype)):
-            extremes = _extremes(frame, label)
-            dtypes[label] = df_shrink_dtypes(extremes.to_frame(0)).get(0, extremes.dtype)
-        elif label in categories and df_shrink_dtypes(no_values.to_frame(0)) == {0: "category"}:
-            distinct = count_values(frame, label).counts().index
+    for label in dict.fromkeys([*numbers, *categories]):
+        dtype = dtype_of(frame, label)
+        is_plain_number = isinstance(dtype, np.dtype) and dtype.kind in "iuf"
+        if is_plain_number or (label not in categories and pd.api.types.is_numeric_dtype(dtype)):
+            dtypes[label] = _shrunk(pd.Series(_extremes(frame, label)))
+        elif label in categories and isinstance(_shrunk(pd.Series([], dtype=dtype)), str):  # It says "category".
+            distinct = count_values(frame, label).index
             dtypes[label] = pd.Series(distinct.to_numpy(object), dtype=object).astype("category").dtype
     return dtypes
 
 
-def read_block(frame: SharedFrame, rows: range, labels: Sequence[Label], dtypes: Dtypes) -> dict[Label, pd.Series]:
+def read_block(frame: SharedFrame, rows: range, labels: Sequence[Label], dtypes: Dtypes) -> Block:
     "The columns `labels` of `rows`, in `dtypes` where it has one."
-    block = {}
+    positions, block = parts_of(frame).rows.take(rows), {}
     for label in labels:
-        values, dtype = read_column(frame, rows, label), dtypes.get(label)
+        values, dtype = column_of(frame, label).array(positions, mapped=True), dtypes.get(label)
         if isinstance(dtype, pd.CategoricalDtype):
-            values = pd.Series(pd.Categorical.from_codes(codes_in(dtype.categories, values), dtype=dtype), name=label)
+            values = pd.Categorical.from_codes(codes_in(dtype.categories, values), dtype=dtype)
         elif dtype is not None:
-            values = as_numbers(values).astype(dtype)
+            values = as_numbers(values, label).astype(dtype, copy=False)
         block[label] = values
     return block

@@ -15,15 +15,14 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from fasttransform import Pipeline
 
-from .columns import Dtypes, Label, as_numbers, block_ranges, read_block
-from .procs import Block, CategorifyStep, CustomStep, Roles, Step, step_for
+from .columns import Block, Dtypes, Label, as_numbers, block_ranges, read_block
+from .procs import CategorifyStep, CustomStep, Roles, Step, step_for
 from .splits import RowSet
 from ...core.frame import SharedFrame
-from ...core.storage.columns import Positions
+from ...core.storage.columns import PandasArray, Positions
 from ...core.storage.table import Table, write_batches
 from ...core.storage.view import column_of, view_of
 
@@ -44,8 +43,7 @@ def _blocks(
             kept = np.flatnonzero(left_out.lacks(rows))
             if not len(kept):
                 continue
-            index = pd.RangeIndex(len(kept))
-            block = {label: values.take(kept).set_axis(index) for label, values in block.items()}
+            block = {label: values.take(kept) for label, values in block.items()}
         for step in steps:
             block = step.encode(block)
         yield block
@@ -111,16 +109,14 @@ class Encoder:
         self.steps = [step_for(proc, roles) for proc, roles in zip(self.procs.fs, before_each, strict=True)]
 
 # %% ../../../nbs/applications/tabular/encoding.ipynb #9ed9943e
-def _category_codes(values: pd.Series) -> np.ndarray:
+def _category_codes(values: PandasArray, label: Label) -> np.ndarray:
     try:
-        codes = as_numbers(values)
+        codes = as_numbers(values, label)
     except TypeError:
-        raise TypeError(
-            f"Column {values.name!r} is in cat_names and is not numbers. Add Categorify to procs."
-        ) from None
-    if codes.hasnans:
-        raise ValueError(f"Column {values.name!r} is in cat_names and has missing values. Add Categorify to procs.")
-    return codes.to_numpy()
+        raise TypeError(f"Column {label!r} is in cat_names and is not numbers. Add Categorify to procs.") from None
+    if codes.dtype.kind == "f" and np.isnan(codes).any():
+        raise ValueError(f"Column {label!r} is in cat_names and has missing values. Add Categorify to procs.")
+    return codes
 
 
 class Records:
@@ -135,7 +131,7 @@ class Records:
         require_columns(first, [*roles.cat_names, *roles.cont_names], frame)
         fields = [("cats", code_type, (len(roles.cat_names),)), ("conts", np.float32, (len(roles.cont_names),))]
         if all(label in first for label in roles.y_names):
-            y_type = np.result_type(*[as_numbers(first[label]).dtype for label in roles.y_names] or [np.float32])
+            y_type = np.result_type(*[as_numbers(first[label], label).dtype for label in roles.y_names] or [np.float32])
             fields.append(("ys", np.float32 if y_type == np.float64 else y_type, (len(roles.y_names),)))
         self.dtype = np.dtype(fields)
         schema = pa.schema([("record", pa.binary(self.dtype.itemsize))])
@@ -148,13 +144,13 @@ class Records:
         return "ys" in (self.dtype.names or ())
 
     def _packed(self, block: Block) -> pa.Array:
-        records = np.empty(len(block[self.roles.all()[0]]), self.dtype)
+        records = np.empty(len(next(iter(block.values()))), self.dtype)
         for place, label in enumerate(self.roles.cat_names):
-            records["cats"][:, place] = _category_codes(block[label])
+            records["cats"][:, place] = _category_codes(block[label], label)
         for place, label in enumerate(self.roles.cont_names):
-            records["conts"][:, place] = as_numbers(block[label]).to_numpy()
+            records["conts"][:, place] = as_numbers(block[label], label)
         for place, label in enumerate(self.roles.y_names if self.has_targets else ()):
-            np.copyto(records["ys"][:, place], as_numbers(block[label]).to_numpy(), casting="same_kind")
+            np.copyto(records["ys"][:, place], as_numbers(block[label], label), casting="same_kind")
         buffers = [None, pa.py_buffer(records.view(np.uint8))]
         return pa.Array.from_buffers(pa.binary(self.dtype.itemsize), len(records), buffers)
 

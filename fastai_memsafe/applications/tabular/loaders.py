@@ -23,7 +23,7 @@ from fastai.tabular.data import TabularDataLoaders
 from fastcore.foundation import L
 from fasttransform import Pipeline
 
-from .columns import Label, shrunk_dtypes
+from .columns import Label, dtype_of, shrunk_dtypes
 from .csv_files import CsvFile, read_csv
 from .dataset import EncodedFrame, SafeTabular
 from .encoding import Encoder
@@ -102,8 +102,8 @@ def fitted_table(
     "All the rows of `frame`, encoded by `procs` as fitted on the training rows."
     if not roles.cat_names and not roles.cont_names:
         raise ValueError("There is no column to learn from. Name some in cat_names or cont_names.")
-    encoder = Encoder(procs, roles)
-    cats, conts, targets = ([label for label in labels if label in frame.columns] for labels in roles)
+    encoder, present = Encoder(procs, roles), set(frame)
+    cats, conts, targets = ([label for label in labels if label in present] for labels in roles)
     if any(type(proc) is Categorize for proc in procs.fs):
         dtypes, labels = shrunk_dtypes(frame, conts, cats + targets), targets
     else:
@@ -111,7 +111,7 @@ def fitted_table(
     is_unseeded = splits is None
     if splits is None:
         # The classes of a categorical are all of its categories, wherever their rows fall.
-        types = {**frame[cats].head(0).to_pandas().dtypes, **dtypes}
+        types = {label: dtypes.get(label, dtype_of(frame, label)) for label in cats}
         from_training = [label for label in cats if not isinstance(types[label], pd.CategoricalDtype)]
         splits = split_by_chance(frame, valid_pct, from_training + labels, conts)
     if not len(splits[0]):

@@ -6,11 +6,10 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Block', 'TrainingBlocks', 'Roles', 'Step', 'FillStep', 'NormalizeStep', 'CategorifyStep', 'CategorizeStep',
-           'RegressionStep', 'fastai_table', 'CustomStep', 'proc_name', 'step_for']
+__all__ = ['TrainingBlocks', 'Roles', 'Step', 'FillStep', 'NormalizeStep', 'CategorifyStep', 'CategorizeStep', 'RegressionStep',
+           'fastai_table', 'CustomStep', 'proc_name', 'step_for']
 
 # %% ../../../nbs/applications/tabular/procs.ipynb #7d74c40a
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -24,14 +23,14 @@ from fastai.data.transforms import Categorize, CategoryMap, EncodedMultiCategori
 from fastai.tabular.core import Categorify, FillMissing, FillStrategy, TabularPandas, TabularProc
 from fasttransform import Pipeline, Transform
 
-from .columns import Label, as_numbers, codes_in
-from .statistics import Moments, ValueCounts, median, mode
+from .columns import Block, Label, as_numbers, codes_in
+from .statistics import Moments, ValueCounts, bare, median, mode
 from ...compat import is_stock
+from ...core.storage.columns import PandasArray, series_of
 from ...core.storage.store import writing_store
 from ...core.system.messages import warn
 
 # %% ../../../nbs/applications/tabular/procs.ipynb #8363af30
-Block = dict[Label, pd.Series]
 # The training rows after the earlier steps, with at least the columns that are asked for
 TrainingBlocks = Callable[[Sequence[Label]], Iterator[Block]]
 
@@ -75,7 +74,7 @@ def _mapped_columns(blocks: Iterable[Block], labels: Sequence[Label]) -> dict[La
     with writing_store() as writer:
         for block in blocks:
             for label in labels:
-                piece = pa.array(as_numbers(block[label]).to_numpy())
+                piece = pa.array(as_numbers(block[label], label))
                 if label not in numbers:
                     numbers[label] = writer.new_array(piece.type)
                 writer.arrays[numbers[label]].append(piece)
@@ -88,7 +87,7 @@ class FillStep(Step):
     def fit(self, training: TrainingBlocks) -> None:
         labels, with_missing = list(self.roles.cont_names), set()
         for block in training(labels):
-            with_missing.update(label for label in labels if block[label].hasnans)
+            with_missing.update(label for label in labels if pd.isna(block[label]).any())
         labels = [label for label in labels if label in with_missing]
         columns = _mapped_columns(training(labels), labels) if labels else {}
         self.proc.na_dict = {label: self._fill_value(label, values) for label, values in columns.items()}
@@ -116,17 +115,20 @@ class FillStep(Step):
 
     def encode(self, block: Block) -> Block:
         for label in self.roles.cont_names:
-            if label not in block or not (label in self.proc.na_dict or block[label].hasnans):
+            if label not in block:
                 continue
+            is_missing = pd.isna(block[label])
             if label not in self.proc.na_dict:
-                raise ValueError(
-                    f"Column {label!r} has a missing value outside the training rows and none in them, so FillMissing "
-                    "has no value for it. Fill that column yourself, or choose another split, with valid_idx or seed."
-                )
-            values = as_numbers(block[label])
-            is_missing = values.isna()
+                if is_missing.any():
+                    raise ValueError(
+                        f"Column {label!r} has a missing value outside the training rows and none in them, so "
+                        "FillMissing has no value for it. Fill that column yourself, or choose another split, with "
+                        "valid_idx or seed."
+                    )
+                continue
             if is_missing.any():
-                block[label] = values.fillna(values.dtype.type(self.proc.na_dict[label]))
+                values = as_numbers(block[label], label)
+                block[label] = np.where(is_missing, values.dtype.type(self.proc.na_dict[label]), values)
             if self.proc.add_col:
                 block[f"{label}_na"] = is_missing
         return block
@@ -139,38 +141,31 @@ class NormalizeStep(Step):
         moments = {label: Moments() for label in self.roles.cont_names}
         for block in training(list(moments)):
             for label, seen in moments.items():
-                seen.add(as_numbers(block[label]).to_numpy())
+                seen.add(as_numbers(block[label], label))
         self.proc.means = {label: float(seen.mean) for label, seen in moments.items()}
         self.proc.stds = {label: float(seen.std) + 1e-7 for label, seen in moments.items()}
 
     def encode(self, block: Block) -> Block:
         for label, mean in self.proc.means.items():
             if label in block:
-                values = as_numbers(block[label]).to_numpy().astype(np.float64)
+                values = as_numbers(block[label], label).astype(np.float64)
                 with np.errstate(invalid="ignore"):
                     values -= mean
                     values /= self.proc.stds[label]
-                block[label] = pd.Series(values, block[label].index, name=label, copy=False)
+                block[label] = values
         return block
 
 # %% ../../../nbs/applications/tabular/procs.ipynb #b0fa4585
-def _distinct_values(training: TrainingBlocks, labels: Sequence[Label]) -> dict[Label, pd.Series]:
-    seen: dict[Label, ValueCounts] = defaultdict(ValueCounts)
-    dtypes = {}
+def _distinct_values(training: TrainingBlocks, labels: Sequence[Label]) -> Block:
+    seen = {label: ValueCounts(label) for label in labels}
     for block in training(labels):
         for label in labels:
-            values = block[label]
-            dtypes[label] = values.dtype
-            # Counting a categorical's codes takes no time for the categories that the block lacks.
-            seen[label].add(values.cat.codes if isinstance(values.dtype, pd.CategoricalDtype) else values)
-    distinct = {}
-    for label, dtype in dtypes.items():
-        found = seen[label].counts().index
-        if isinstance(dtype, pd.CategoricalDtype):
-            distinct[label] = pd.Series(pd.Categorical.from_codes(found[found >= 0], dtype=dtype))
-        else:
-            distinct[label] = pd.Series(found, dtype=dtype)
-    return distinct
+            seen[label].add(block[label])
+    return {label: bare(counts.counts().index.to_series()) for label, counts in seen.items()}
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.number) else value
 
 
 class _Lookup:
@@ -183,26 +178,32 @@ class _Lookup:
         self._last_categories: pd.Index | None = None
         self._places = np.zeros(0, np.int64)
 
-    def codes(self, values: pd.Series) -> np.ndarray:
-        if isinstance(values.dtype, pd.CategoricalDtype):
-            if values.cat.categories is not self._last_categories:
-                self._last_categories = values.cat.categories
-                self._places = np.append(self.codes(values.cat.categories.to_series(name=values.name)), -1)
-            return self._places[values.cat.codes.to_numpy()]
-        values = values.infer_objects()
+    @cached_property
+    def _places_of_booleans(self) -> np.ndarray:
+        return codes_in(self.classes, np.array([False, True]))
+
+    def codes(self, values: PandasArray, label: Label) -> np.ndarray:
+        if values.dtype == bool and self.classes.dtype == bool:  # Such as the `_na` columns, which can be many
+            return self._places_of_booleans[np.asarray(values, np.intp)]
+        if isinstance(values, pd.Categorical):
+            if values.categories is not self._last_categories:
+                self._last_categories = values.categories
+                self._places = np.append(self.codes(bare(values.categories.to_series()), label), -1)
+            return self._places[values.codes]
+        if values.dtype == object:
+            values = bare(series_of(values).infer_objects())
         if self._are_float32 and pd.api.types.is_numeric_dtype(values.dtype):
-            values = as_numbers(values).astype(np.float32)  # As the training rows were rounded
+            values = as_numbers(values, label).astype(np.float32)  # As the training rows were rounded
         codes = codes_in(self.classes, values)
         if len(self.classes) and codes.max(initial=-1) < 0:
-            self._warn_of_another_type(values.dropna())
+            self._warn_of_another_type(values[~pd.isna(values)], label)
         return codes
 
-    def _warn_of_another_type(self, values: pd.Series) -> None:
-        if len(values) and isinstance(values.iloc[0], str) != self._are_text:
+    def _warn_of_another_type(self, values: PandasArray, label: Label) -> None:
+        if len(values) and isinstance(values[0], str) != self._are_text:
             warn(
-                f"Column {values.name!r} holds values such as {values.iloc[:1].tolist()[0]!r}, and its classes are "
-                f"such as {self.classes[:1].tolist()[0]!r}, so none of them matches. Give it the type that it had "
-                "in training."
+                f"Column {label!r} holds values such as {_plain(values[0])!r}, and its classes are such as "
+                f"{_plain(self.classes[0])!r}, so none of them matches. Give it the type that it had in training."
             )
 
 
@@ -213,7 +214,7 @@ class CategorifyStep(Step):
         # The classes of a categorical are its categories, which any block shows.
         plain = [label for label in labels if not isinstance(columns[label].dtype, pd.CategoricalDtype)]
         columns.update(_distinct_values(training, plain) if plain else {})
-        self.proc.classes = {label: CategoryMap(columns[label], add_na=True) for label in labels}
+        self.proc.classes = {label: CategoryMap(series_of(columns[label]), add_na=True) for label in labels}
 
     @cached_property
     def _lookups(self) -> dict[Label, _Lookup]:
@@ -222,7 +223,7 @@ class CategorifyStep(Step):
     def encode(self, block: Block) -> Block:
         for label, lookup in self._lookups.items():
             if label in block:
-                block[label] = pd.Series(lookup.codes(block[label]) + 1, block[label].index, name=label, copy=False)
+                block[label] = lookup.codes(block[label], label) + 1
         return block
 
 
@@ -234,8 +235,8 @@ class CategorizeStep(Step):
         if proc.vocab is None:
             (labels,) = _distinct_values(training, [self.roles.y_names[0]]).values()
             if isinstance(labels.dtype, pd.CategoricalDtype):
-                labels = labels.cat.remove_unused_categories()
-            proc.vocab = CategoryMap(labels)
+                labels = labels.remove_unused_categories()
+            proc.vocab = CategoryMap(series_of(labels))
         else:
             proc.vocab = CategoryMap(proc.vocab, sort=False, add_na=proc.add_na)
         proc.c = len(proc.vocab)
@@ -248,17 +249,16 @@ class CategorizeStep(Step):
         for label in self.roles.y_names:
             if label not in block:
                 continue
-            codes = self._lookup.codes(block[label])
+            codes = self._lookup.codes(block[label], label)
             if codes.min(initial=0) < 0:
-                unknown = block[label].iloc[[codes.argmin()]].tolist()[0]
+                unknown = _plain(block[label][codes.argmin()])
                 warn(
                     f"The target {label!r} holds {unknown!r}, which is not among its classes. It is encoded as -1, on "
                     "which the loss will fail. Leave out those rows, or pass y_block=CategoryBlock(vocab=[...]). For "
                     "a test set, leave out the column."
                 )
             # pandas picks the type of the codes, and fastai passes it on.
-            codes = pd.Categorical.from_codes(codes, self._lookup.classes).codes
-            block[label] = pd.Series(codes, block[label].index, name=label)
+            block[label] = pd.Categorical.from_codes(codes, self._lookup.classes).codes
         return block
 
 
@@ -273,9 +273,13 @@ def fastai_table(rows: pd.DataFrame, roles: Roles, procs: Pipeline | None = None
     return TabularPandas(rows, procs, **roles.copied(), y_block=TransformBlock(), do_setup=False, reduce_memory=False)
 
 
+def _as_frame(block: Block) -> pd.DataFrame:
+    return pd.DataFrame({label: series_of(values) for label, values in block.items()})
+
+
 class CustomStep(Step):
     def fit(self, training: TrainingBlocks) -> None:
-        sample = pd.DataFrame(next(training([]))).iloc[:1000].reset_index(drop=True)
+        sample = _as_frame(next(training([]))).iloc[:1000]
         whole = self._applied(sample)
         cuts = sorted({0, 1, len(sample) // 2, len(sample)})
         parts = [self._applied(sample.iloc[start:stop]).items for start, stop in pairwise(cuts)]
@@ -300,7 +304,7 @@ class CustomStep(Step):
         return table
 
     def encode(self, block: Block) -> Block:
-        return dict(self._applied(pd.DataFrame(block)).items.items())
+        return {label: bare(values) for label, values in self._applied(_as_frame(block)).items.items()}
 
 
 def proc_name(proc: Any) -> str:

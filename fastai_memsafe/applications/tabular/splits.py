@@ -76,18 +76,18 @@ def _rare_rows(
     "The rows that hold a category, or lack a number, as fewer than `fewest` rows do."
     rare_values, rarely_missing = {}, []
     for label in categories:
-        counts = count_values(frame, label).counts()
+        counts = count_values(frame, label)
         if len(rare := counts.index[counts.to_numpy() < fewest]):
             rare_values[label] = pd.Index(np.asarray(rare), tupleize_cols=False)
     for label in numbers:
-        if 0 < sum(read_column(frame, rows, label).isna().sum() for rows in block_ranges(frame, 1)) < fewest:
+        if 0 < sum(pd.isna(read_column(frame, rows, label)).sum() for rows in block_ranges(frame, 1)) < fewest:
             rarely_missing.append(label)
     for rows in block_ranges(frame, 1):
         is_rare = np.zeros(len(rows), bool)
         for label, values in rare_values.items():
             is_rare |= codes_in(values, read_column(frame, rows, label)) >= 0
         for label in rarely_missing:
-            is_rare |= read_column(frame, rows, label).isna().to_numpy()
+            is_rare |= pd.isna(read_column(frame, rows, label))
         yield np.flatnonzero(is_rare) + rows.start
 
 

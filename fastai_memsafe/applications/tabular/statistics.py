@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['ValueCounts', 'Moments', 'median', 'mode']
+__all__ = ['ValueCounts', 'bare', 'Moments', 'median', 'mode']
 
 # %% ../../../nbs/applications/tabular/statistics.ipynb #38410749
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...core.storage.columns import PandasArray, series_of
+
 # %% ../../../nbs/applications/tabular/statistics.ipynb #653d4da5
 _BLOCK = 262_144
 _DIGIT_BITS = 16
@@ -22,30 +24,38 @@ _MOST_COUNTED = 500_000  # Distinct values that one pass of `mode` counts
 
 
 class ValueCounts:
-    "How often each value has been seen. Missing values are counted apart."
+    "How often each value of a column has been seen, less the missing ones."
 
-    def __init__(self) -> None:
-        self.missing = 0
-        self._parts: list[pd.Series] = []
+    def __init__(self, label: object) -> None:
+        self.label = label
+        self._parts: list[tuple[PandasArray, np.ndarray]] = []  # Distinct values, and their counts
         self._unmerged = 0
 
-    def add(self, values: pd.Series) -> None:
-        counts = values.value_counts(sort=False)
-        self.missing += len(values) - int(counts.sum())
-        self._parts.append(counts[counts.to_numpy() > 0])
-        self._unmerged += len(self._parts[-1])
-        if self._unmerged > max(2 * len(self._parts[0]), 10_000):
+    def add(self, values: PandasArray) -> None:
+        try:
+            codes, distinct = pd.factorize(values)
+        except (TypeError, NotImplementedError) as error:
+            raise TypeError(f"The values in {self.label!r} cannot be categories ({error}). Make them text.") from None
+        self._parts.append((distinct, np.bincount(codes + 1, minlength=len(distinct) + 1)[1:]))
+        self._unmerged += len(distinct)
+        if self._unmerged > max(2 * len(self._parts[0][0]), 2000):
             self._merge()
 
     def _merge(self) -> None:
-        parts = [part for part in self._parts if len(part)] or self._parts[:1]
-        self._parts = [pd.concat(parts).groupby(level=0, sort=False, observed=True).sum()]
-        self._unmerged = 0
+        codes, distinct = pd.factorize(bare(pd.concat([series_of(values) for values, _ in self._parts])))
+        counts = np.bincount(codes, np.concatenate([counts for _, counts in self._parts]), len(distinct))
+        self._parts, self._unmerged = [(distinct, counts.astype(np.int64))], 0
 
     def counts(self) -> pd.Series:
         "The count of each value, in the order that they were first seen."
         self._merge()
-        return self._parts[0]
+        distinct, counts = self._parts[0]
+        return pd.Series(counts, pd.Index(distinct, dtype=distinct.dtype, tupleize_cols=False))
+
+
+def bare(series: pd.Series) -> PandasArray:
+    "The array of `series`: numpy's, where it has a type of numpy's."
+    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
 
 # %% ../../../nbs/applications/tabular/statistics.ipynb #c26995e9
 class Moments:
