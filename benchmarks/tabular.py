@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from itertools import islice
 from pathlib import Path
@@ -9,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute
 import pyarrow.parquet
 from fastai.tabular import all as fa
 
@@ -18,25 +18,20 @@ from fastai_memsafe import SafeTabularDataLoaders, SharedFrame
 
 CLASSES = {"colour": 8, "city": 300, "product": 5000, "weekday": 7, "shop": 1000, "customer": 20_000}
 CONTINUOUS = [f"x{number}" for number in range(10)]
-GROUP_ROWS = 500_000
 BATCH, TIMED_BATCHES, TRAINED_BATCHES = 1024, 200, 40
 
 
 def write_table(path: Path, n: int) -> None:
-    """Three columns of text, three of ids and ten of floats, two of them with missing values, and a label."""
-    chance, size = np.random.default_rng(0), min(n, GROUP_ROWS)
-    columns = {}
+    """Three columns of text, three of ids, ten of floats and a label. Half the floats are float32, and two have NaN."""
+    chance, columns = np.random.default_rng(0), {}
     for place, (name, count) in enumerate(CLASSES.items()):
-        codes = chance.integers(0, count, size)
-        columns[name] = pa.array([f"{name} {code}" for code in range(count)]).take(codes) if place < 3 else codes
+        codes = chance.integers(0, count, n)
+        columns[name] = pa.array([f"{name[0]}{code}" for code in range(count)]).take(codes) if place < 3 else codes
     for place, name in enumerate(CONTINUOUS):
-        columns[name] = pa.array(chance.normal(place, 2, size), mask=chance.random(size) < (0.1 if place < 2 else 0))
-    columns["label"] = pa.array(["no", "yes"]).take(chance.integers(0, 2, size))
-    group = pa.table(columns)
-    with pa.parquet.ParquetWriter(path, group.schema, use_dictionary=[*CLASSES, "label"], compression="none") as writer:
-        for number in range(n // size):  # Every group has other values, so that no column is a few values repeated.
-            shifted = [pa.compute.add(group[c], number / 1000) if c in CONTINUOUS else group[c] for c in columns]
-            writer.write_table(pa.table(shifted, schema=group.schema))
+        values = chance.standard_normal(n, np.float32 if place % 2 else np.float64) + place
+        columns[name] = pa.array(values, mask=chance.random(n) < 0.1 if place < 2 else None)
+    columns["label"] = pa.array(["no", "yes"]).take(chance.integers(0, 2, n))
+    pa.parquet.write_table(pa.table(columns), path, use_dictionary=[*CLASSES, "label"])
 
 
 def run(path: str, is_stock: bool) -> None:
@@ -81,13 +76,14 @@ def measure(path: Path, is_stock: bool) -> dict[str, float]:
 
 
 def main(quick: bool) -> None:
-    small, large = (20_000, 40_000) if quick else (3_000_000, 30_000_000)
-    with workspace(0.1 if quick else 14) as folder:
+    small, large = (5_000, 50_000) if quick else (3_000_000, 30_000_000)
+    with workspace(0.1 if quick else 9) as folder:
         path = folder / "rows.parquet"
         write_table(path, small)
         stock, ours = measure(path, is_stock=True), measure(path, is_stock=False)
-        write_table(path, large)
-        at_large = measure(path, is_stock=False)
+        for number in range(1, large // small):  # The large table is that file ten times.
+            os.link(path, folder / f"rows-{number}.parquet")
+        at_large = measure(folder / "*.parquet", is_stock=False)
     report(
         "Tabular: peak extra RAM, Parquet to trained batches",
         f"{ours['ram']:.0f} MB at {small:,} rows and {at_large['ram']:.0f} MB at {large:,} "
