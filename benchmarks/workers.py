@@ -1,75 +1,153 @@
-"""Supervised workers: a soak of random faults, the time to recover, and large batches against torch's loader."""
+"""Supervised workers: a fit through random faults and outages, the time to recover, and transport against torch's."""
 
 from __future__ import annotations
 
+import errno
+import multiprocessing
+import os
 import random
 import signal
 import statistics
 import time
 import warnings
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 import torch
-from fastai.vision.all import Callback
-from torch.utils.data import DataLoader
+from fastai.vision.all import Callback, PILImageBW, Transform
+from torch.utils.data import DataLoader, default_collate
 
 from benchmarks.chaos import fit_and_digest, noisy_learner
 from benchmarks.measure import interleaved, median_ratio, report
 from fastai_memsafe import SafeDL
 
-FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM, signal.SIGABRT, signal.SIGSTOP)
+DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM, signal.SIGABRT)
+OUTAGE_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOENT)
+LONGEST_OUTAGE = 3.0
+
+
+class Storage(Transform):
+    """Fails for every image while it is away."""
+
+    def __init__(self) -> None:
+        self.back_at, self.error = multiprocessing.RawValue("d"), multiprocessing.RawValue("i")
+
+    def encodes(self, image: PILImageBW) -> PILImageBW:
+        if time.monotonic() < self.back_at.value:
+            raise OSError(self.error.value, os.strerror(self.error.value))
+        return image
 
 
 class Saboteur(Callback):
-    """Strikes a random worker of this process, and times each replacement from its warning to the next batch."""
+    """Strikes workers and storage until the loader has warned of enough, and times each replacement."""
 
-    def __init__(self, faults: int) -> None:
-        self.faults, self.random = faults, random.Random(0)
+    def __init__(self, faults: int, outages: Sequence[float], storage: Storage) -> None:
+        self.faults, self.outages, self.storage = faults, outages, storage
+        self.random, self.strikes = random.Random(0), 0
+        self.faults_seen = self.outages_seen = 0
         self.noticed: list[float] = []
         self.recoveries: list[float] = []
 
+    def hear(self, message: object, *_: object) -> None:
+        if "being replaced" in str(message):
+            self.faults_seen += 1
+            self.noticed.append(time.monotonic())
+        self.outages_seen += "waits for up to" in str(message)
+
     def before_batch(self) -> None:
-        self.recoveries += [time.perf_counter() - moment for moment in self.noticed[len(self.recoveries) :]]
+        # A replacement during an outage also waits for the storage, so it is not timed.
+        self.recoveries += [time.monotonic() - at for at in self.noticed if at > self.storage.back_at.value + 2]
+        self.noticed.clear()
 
     def before_step(self) -> None:
-        if len(self.noticed) < self.faults and self.random.random() < 0.2:
+        if self.faults_seen < self.faults and self.random.random() < 0.3:
+            self.strikes += 1
+            fault = signal.SIGSTOP if self.strikes % 60 == 15 else self.random.choice(DEATHS)
             with suppress(psutil.Error, IndexError):
-                self.random.choice(psutil.Process().children()).send_signal(self.random.choice(FAULTS))
+                self.random.choice(psutil.Process().children()).send_signal(fault)
+        if self.outages_seen < len(self.outages) and self.iter % 30 == 20:
+            self.storage.error.value = OUTAGE_ERRORS[self.outages_seen % len(OUTAGE_ERRORS)]
+            self.storage.back_at.value = time.monotonic() + self.outages[self.outages_seen]
 
 
-def soak(faults: int) -> None:
-    epochs, saboteur = faults // 12 + 1, Saboteur(faults)
+def soak(faults: int, outages: int, longest: float) -> None:
+    epochs, storage = faults // 22 + 1, Storage()
+    saboteur = Saboteur(faults, np.geomspace(0.1, longest, outages).tolist(), storage)
+    learn = noisy_learner(num_workers=2, stall_seconds=longest + 0.5, on_bad_item="skip")
+    for dl in learn.dls.loaders:
+        dl.after_item.add(storage)
     with warnings.catch_warnings():
         warnings.simplefilter("always")
-        warnings.showwarning = lambda message, *_: (
-            "replaced" in str(message) and saboteur.noticed.append(time.perf_counter())
-        )
-        disturbed = fit_and_digest(noisy_learner(num_workers=2, stall_seconds=0.5), epochs, [saboteur])
+        warnings.showwarning = saboteur.hear
+        disturbed = fit_and_digest(learn, epochs, [saboteur])
     same = disturbed == fit_and_digest(noisy_learner(num_workers=0), epochs, [])
-    result = f"{'identical' if same else 'different'} weights and losses"
+    skipped = sum(len(dl.skipped) for dl in learn.dls.loaders)
     report(
-        f"{len(saboteur.noticed)} worker faults in one fit",
-        result,
-        "identical",
-        same and len(saboteur.noticed) >= faults,
+        f"{saboteur.faults_seen} worker faults and {saboteur.outages_seen} outages of 0.1 to {longest:g} s in one fit",
+        f"{'identical' if same else 'different'} weights and losses, {skipped} rows skipped",
+        "identical, none skipped",
+        same and not skipped and saboteur.faults_seen >= faults and saboteur.outages_seen >= outages,
     )
-    median, worst = statistics.median(saboteur.recoveries), max(saboteur.recoveries)
-    report("From detection to the next batch", f"median {median:.3f} s, worst {worst:.3f} s", "0.5 s", worst <= 0.5)
+    if saboteur.recoveries:
+        median, worst = statistics.median(saboteur.recoveries), max(saboteur.recoveries)
+        report("From detection to the next batch", f"median {median:.3f} s, worst {worst:.3f} s", "0.5 s", worst <= 0.5)
 
 
-def large_batches(count: int) -> None:
-    images = [(torch.rand(3, 224, 224), 0)] * (64 * count)
-    loaders = {"ours": SafeDL(images, 64, num_workers=2), "torch": DataLoader(images, 64, num_workers=2)}
-    seconds = interleaved({name: partial(deque, dl, maxlen=0) for name, dl in loaders.items()})
-    ratio, ours = median_ratio(seconds["torch"], seconds["ours"]), statistics.median(seconds["ours"]) / count
-    report(
-        "64x3x224x224 batches, 2 workers", f"{ours * 1000:.0f} ms each, {ratio:.2f}x as fast as torch", "1x", ratio >= 1
-    )
+class Pair(NamedTuple):
+    x: torch.Tensor
+    y: int
+
+
+@dataclass
+class Record:
+    x: torch.Tensor
+    names: list[str]
+
+
+def collate_records(samples: list[dict[str, Any]]) -> Record:
+    """torch's `default_collate` takes no dataclass, so one comes from a collate function."""
+    return Record(default_collate([sample["x"] for sample in samples]), [sample["name"] for sample in samples])
+
+
+def _peers() -> dict[str, type]:
+    try:
+        from torchdata.stateful_dataloader import StatefulDataLoader
+    except ImportError:
+        print('Skipping torchdata: pip install ".[benchmark]"')
+        return {"torch": DataLoader}
+    return {"torch": DataLoader, "torchdata": StatefulDataLoader}
+
+
+def transport(title: str, sample: object, count: int, rounds: int, **options: Any) -> None:
+    """Whole epochs with two workers, their start included."""
+    samples = [sample] * (64 * count)
+    classes = {"ours": SafeDL, **_peers()}
+    loaders = {name: cls(samples, batch_size=64, num_workers=2, **options) for name, cls in classes.items()}
+    seconds = interleaved({name: partial(deque, dl, maxlen=0) for name, dl in loaders.items()}, rounds)
+    ours = seconds.pop("ours")
+    ratios = {name: median_ratio(times, ours) for name, times in seconds.items()}
+    against = ", ".join(f"{ratio:.2f}x as fast as {name}" for name, ratio in ratios.items())
+    result = f"{statistics.median(ours) / count * 1000:.2f} ms each, {against}"
+    report(f"{title}, 2 workers", result, "1x", min(ratios.values()) >= 1)
 
 
 def main(quick: bool = False) -> None:
-    large_batches(20 if quick else 60)
-    soak(20 if quick else 200)
+    torch.set_num_threads(1)
+    small, count, rounds = torch.rand(16), 50 if quick else 300, 1 if quick else 3
+    transport("Light batches of tuples", (small, 0), count, rounds)
+    transport("Light batches of named tuples", Pair(small, 0), count, rounds)
+    transport("Light batches of dicts with strings", {"x": small, "y": 0, "name": "cat.png"}, count, rounds)
+    transport(
+        "Light batches as dataclasses", {"x": small, "name": "cat.png"}, count, rounds, collate_fn=collate_records
+    )
+    transport("64x3x224x224 batches (38 MB)", (torch.rand(3, 224, 224), 0), count // 8, rounds)
+    if quick:
+        soak(20, 2, 0.5)
+    else:
+        soak(200, 20, LONGEST_OUTAGE)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from doodles import epoch_of
 from items import Numbers, loader, messages, raise_error
 from processes import in_child
 
-from fastai_memsafe import WorkerError
+from fastai_memsafe import SafeDL, WorkerError
 from fastai_memsafe.core.storage.store import StoreError
 from fastai_memsafe.core.workers import faults, outages, pool
 from fastai_memsafe.core.workers.waiting import while_waiting
@@ -66,6 +67,20 @@ def test_an_outage_is_waited_out_with_one_warning(name, workers, pauses, recwarn
     (message,) = messages(recwarn)
     assert "waits for up to 300 seconds" in message
     assert len(pauses) == 4 and pauses == sorted(set(pauses))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(8))
+def test_errors_that_move_from_item_to_item_are_an_outage(seed, pauses):
+    dice = random.Random(seed)
+
+    def read():
+        if AWAY.exists() and dice.random() < 0.1:
+            raise ValueError("a garbled reply")
+
+    AWAY.touch()
+    dl = SafeDL(Numbers(read, range(128), always=True, n=128), bs=64, num_workers=0, on_bad_item="skip")
+    assert sum(len(ids) for _, ids in dl) == 128 and len(pauses) == 4
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -57,15 +57,27 @@ class _Case:
     run: Try
     left_out: list[int] = field(default_factory=list)  # Workers do not see what was skipped after their fork.
     blamed: Counter[int | None] = field(default_factory=Counter)
+    raisers: list[int] = field(default_factory=list)  # The items that raised, in turn
     first_error: Failure | None = None
     outage: Outage | None = None
     suspect: int | None = None  # An item that failed throughout an outage that no other item shows
     began: float = field(default_factory=time.monotonic)
 
+    def is_erratic(self, failure: Failure) -> bool:
+        "Note `failure`, and tell whether errors move from item to item. A bad item fails at every try."
+        if failure.kind is Kind.LOST or failure.index is None or self.raisers[-1:] == [failure.index]:
+            return False
+        self.raisers.append(failure.index)
+        if len(self.raisers) < MANY:
+            return False
+        self.blamed.clear()
+        return True
+
     def leave_out(self, index: int) -> None:
         "Go on without item `index`, and with a clean record."
         self.left_out.append(index)
         self.blamed.clear()
+        self.raisers.clear()
         if self.first_error and self.first_error.index == index:
             self.first_error = None
         self.outage, self.began = None, time.monotonic()
@@ -113,11 +125,12 @@ class Judge:
         elif failure.kind is Kind.PASSING:
             if not self._has_waited(case, failure, stall_seconds):
                 self._end_the_wait(case, failure, stall_seconds)
-        elif patience := self._patience(case, failure, stall_seconds):
-            if not self._has_waited(case, failure, patience):
-                raise self._lasting(case, failure) from failure.cause
         else:
-            self._blame(case, failure)
+            patience = stall_seconds if case.is_erratic(failure) else self._patience(case, failure, stall_seconds)
+            if not patience:
+                self._blame(case, failure)
+            elif not self._has_waited(case, failure, patience):
+                raise self._lasting(case, failure) from failure.cause
 
     def _end_the_wait(self, case: _Case, failure: Failure, stall_seconds: float) -> None:
         "An error that looked passing has not passed."
@@ -211,7 +224,8 @@ class Judge:
     def _has_waited(self, case: _Case, failure: Failure, patience: float) -> bool:
         "Pause before the next try. False once `patience` seconds are used up."
         is_news = case.outage is None
-        case.outage = case.outage or Outage(case.began)
+        # Hung workers have taken their time already.
+        case.outage = case.outage or Outage(case.began if failure.kind is Kind.LOST else time.monotonic())
         if case.outage.seconds >= patience:
             return False
         self._outages += is_news
