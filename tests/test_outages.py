@@ -72,10 +72,10 @@ def test_an_outage_is_waited_out_with_one_warning(name, workers, pauses, recwarn
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", range(8))
 def test_errors_that_move_from_item_to_item_are_an_outage(seed, pauses):
-    dice = random.Random(seed)
+    luck = iter(random.Random(seed).random, None)  # The loader would reseed a generator that it could see.
 
     def read():
-        if AWAY.exists() and dice.random() < 0.1:
+        if AWAY.exists() and next(luck) < 0.1:
             raise ValueError("a garbled reply")
 
     AWAY.touch()
