@@ -12,7 +12,7 @@ from fastai.vision.all import CategoryBlock, DataBlock, RandomSplitter, Transfor
 
 from benchmarks.measure import ROOT, mark, report, watch, workspace
 from benchmarks.pipelines import light, our_loaders, stock_loaders
-from benchmarks.rows import CLASSES, write_csvs
+from benchmarks.rows import CLASSES, linked_csvs
 from fastai_memsafe import SafeRandomSplitter, SharedFrame, SharedList, safe_dataloaders
 
 
@@ -53,37 +53,44 @@ def _report_workers(label: str, marks: dict[str, Any], stock: bool) -> None:
     report(f"Private memory of a worker, {label}", result, *target)
 
 
-def _draw(curves: dict[str, Any], file: Path) -> None:
+def _draw(peaks: dict[bool, dict[int, float]], file: Path) -> None:
     figure, ax = plt.subplots(figsize=(7, 3), layout="constrained")
-    for (label, (marks, readings)), colour in zip(curves.items(), ("#c44e52", "#4c72b0", "#55a868"), strict=True):
-        start, end = marks["loaders"]["time"], marks["end"]["time"]
-        during = [r for r in readings if start <= r["time"] <= marks["late"]["time"]]
-        progress = [100 * (r["time"] - start) / (end - start) for r in during]
-        ax.plot(
-            progress, [r["extra"] for r in during], label=label, color=colour, linestyle="--" if "10," in label else "-"
-        )
-    ax.set(xlabel="Progress through one epoch, 4 workers (%)", ylabel="RAM above the imports (MB)", xlim=(0, 100))
-    ax.set_ylim(bottom=0)
+    for stock, label, colour in ((True, "stock fastai", "#c44e52"), (False, "fastai_memsafe", "#4c72b0")):
+        ax.plot(list(peaks[stock]), list(peaks[stock].values()), "o-", label=label, color=colour)
+        for n, peak in peaks[stock].items():
+            ax.annotate(f"{peak:,.0f} MB", (n, peak), (0, 6), textcoords="offset points", ha="center", color=colour)
+    sizes = sorted({*peaks[True], *peaks[False]})
+    ax.set(xscale="log", xlabel="Rows, from CSV files through one epoch with 4 workers")
+    ax.set(ylabel="Peak RAM and page tables (MB)", ylim=(0, 1.15 * max(peaks[True].values())))
+    ax.set_xticks(sizes, [f"{n:,}" for n in sizes])
+    ax.minorticks_off()
+    ax.margins(x=0.08)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(frameon=False, loc="center right")
+    ax.legend(frameon=False, loc="upper right")
     figure.savefig(file, dpi=110)
 
 
+def _measure_pass(n: int, stock: bool) -> float:
+    """The peak of RAM plus page tables, above the imports."""
+    with workspace(n * 800 / 2**30) as folder:
+        marks, readings = watch(__name__, "from_files", linked_csvs(folder, n), stock)
+    label = f"{'stock fastai' if stock else 'fastai_memsafe'}, {n:,} rows"
+    peak = max([*readings, *marks.values()], key=lambda reading: reading["extra"] + reading["page_tables"])
+    page_tables = peak["page_tables"] - marks["imported"]["page_tables"]
+    total = peak["extra"] + page_tables
+    target = () if stock else ("at most 200 MB", total <= 200)
+    result = f"{total:,.0f} MB, of which page tables {page_tables:.0f} MB"
+    report(f"Peak extra RAM plus page tables, {label}", result, *target)
+    _report_workers(label, marks, stock)
+    return total
+
+
 def main(quick: bool = False) -> None:
-    small, curves = 50_000 if quick else 1_000_000, {}
-    for n, contestants in ((small, (True, False)), (10 * small, (False,))):
-        with workspace(n * 800 / 2**30) as folder:
-            pattern = write_csvs(folder, n)
-            for stock in contestants:
-                label = f"{'stock fastai' if stock else 'fastai_memsafe'}, {n:,} rows"
-                marks, readings = curves[label] = watch(__name__, "from_files", pattern, stock)
-                peak = max(reading["extra"] for reading in [*readings, *marks.values()])
-                report(
-                    f"Peak extra RAM, {label}", f"{peak:,.0f} MB", *(() if stock else ("at most 200 MB", peak <= 200))
-                )
-                _report_workers(label, marks, stock)
+    small = 50_000 if quick else 1_000_000
+    sizes = {True: [small // 10, 3 * small // 10, small], False: [small // 10, small, 10 * small]}
+    peaks = {stock: {n: _measure_pass(n, stock) for n in sizes[stock] if n >= 50_000} for stock in sizes}
     if not quick:
-        _draw(curves, ROOT / "docs" / "ram.png")
+        _draw(peaks, ROOT / "docs" / "ram.png")
     for stock in (True, False):
         marks, _ = watch(__name__, "from_paths", small, stock)
         _report_workers(f"{'stock fastai' if stock else 'fastai_memsafe'}, {small:,} paths", marks, stock)

@@ -47,5 +47,15 @@ def write_csvs(folder: Path, n: int) -> str:
     return str(folder / "*.csv")
 
 
+def linked_csvs(folder: Path, n: int, distinct: int = 5_000_000) -> str:
+    """As `write_csvs`, but past `distinct` rows the files are hard links, which are read and stored like any others."""
+    copies = -(-n // distinct)
+    pattern = write_csvs(folder, n // copies)
+    for file in sorted(folder.glob("*.csv")):
+        for copy in range(1, copies):
+            file.with_stem(f"{file.stem} copy {copy}").hardlink_to(file)
+    return pattern
+
+
 def dataframe(n: int) -> pd.DataFrame:
     return pa.concat_tables(class_table(number, size) for number, size in enumerate(_class_sizes(n))).to_pandas()

@@ -19,6 +19,7 @@ website:
       - docs/tutorial.md
       - docs/troubleshooting.md
       - docs/data.md
+      - docs/frames.md
       - docs/files.md
       - docs/tabular.md
       - docs/splits.md

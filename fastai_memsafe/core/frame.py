@@ -6,39 +6,85 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SharedFrame']
+__all__ = ['is_table', 'SharedFrame']
 
 # %% ../../nbs/core/frame.ipynb #0d77d7bc
 import html
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .exchange import is_hugging_face, is_stream, read_hugging_face, read_stream, stream_of
 from .reading.archives import read_archives
 from .reading.convert import read_files
-from .storage.rows import Block, Row, refuse_write
+from .storage.access import as_dataframe
+from .storage.assigning import new_column, rows_where
+from .storage.columns import Positions, series_of
+from .storage.header import check_unique
+from .storage.joining import concatenated
+from .storage.rows import Row, refuse_write
 from .storage.selection import Shuffled, Span, is_position
 from .storage.table import Table, write_dataframe
-from .storage.view import View
+from .storage.view import View, ViewParts, each_item, item_or_view, parts_of, picked, view_of
 from .system.arguments import whole_number
 
 # %% ../../nbs/core/frame.ipynb #c87c64a0
-class SharedFrame(View):
-    "A read-only table in a memory-mapped file. `SharedFrame(df)` makes a temporary one; delete `df` to free its RAM."
+def is_table(source: object) -> bool:
+    "Whether `SharedFrame(source)` takes it."
+    return isinstance(source, (pd.DataFrame, SharedFrame)) or is_hugging_face(source) or is_stream(source)
 
-    def __init__(self, df: pd.DataFrame | SharedFrame) -> None:
-        if isinstance(df, SharedFrame):
-            self._show(df._table, df._rows, df._labels)
-        elif isinstance(df, pd.DataFrame):
-            self._show(Table(write_dataframe(df)))
-        else:
-            raise TypeError(
-                f"SharedFrame takes a pandas DataFrame, not a {type(df).__name__}. "
-                "Use `SharedFrame.from_files` for files and `SharedList` for a list."
-            )
+
+def _table_of(source: Any) -> Table:
+    if isinstance(source, pd.DataFrame):
+        return Table(write_dataframe(source))
+    if is_hugging_face(source):
+        return Table(read_hugging_face(source))
+    if is_stream(source):
+        return Table(read_stream(source))
+    if is_hugging_face(source, "DatasetDict"):
+        raise TypeError(f"This DatasetDict has the splits {list(source)}. Pass one, such as `dataset['train']`.")
+    raise TypeError(
+        f"SharedFrame takes a DataFrame, an Arrow stream or a Hugging Face Dataset, not a {type(source).__name__}. "
+        "Use `SharedFrame.from_files` for files, `SharedList` for a list, and `.collect()` on a lazy frame."
+    )
+
+
+def _parts(source: Any) -> ViewParts:
+    return parts_of(source if isinstance(source, SharedFrame) else view_of(SharedFrame, _table_of(source)))
+
+
+def _all_positions(frame: SharedFrame) -> Positions:
+    rows = parts_of(frame).rows
+    return rows.rows if isinstance(rows, Span) else np.asarray(rows)
+
+
+def _preview(frame: SharedFrame) -> tuple[pd.DataFrame, str]:
+    labels = parts_of(frame).labels
+    # Of 22 columns, pandas shows the first and the last ten, with dots between.
+    shown = labels if len(labels) <= 22 else [*labels[:11], *labels[-11:]]
+    return frame.head()[shown].to_pandas(), f"SharedFrame: {len(frame):,} rows, {len(labels):,} columns"
+
+
+# fastai raises the width of a column to 999.
+_PREVIEW_OPTIONS = ("display.max_colwidth", 60, "display.max_columns", 20, "display.show_dimensions", False)
+
+# %% ../../nbs/core/frame.ipynb #6907ac76
+class SharedFrame(View):
+    """A read-only table in a memory-mapped file, which workers share instead of copying.
+
+    Rows and columns read as they do in pandas, and values come back as they went in. Picking rows or columns gives
+    a view, which copies nothing. The file is temporary, and goes away with the process; `save` keeps one. Delete a
+    DataFrame afterwards to free its RAM.
+    """
+
+    def __init__(
+        self,
+        df: Any,  # A pandas DataFrame, a Hugging Face `Dataset`, or anything with `__arrow_c_stream__`
+    ) -> None:
+        super().__init__(*_parts(df))
 
     @classmethod
     def from_files(
@@ -57,7 +103,7 @@ class SharedFrame(View):
         The files may be compressed, and in different formats. A column gets the one type that holds all its values
         unchanged. A file that can be read in two ways gives an error that names the line and the argument to pass.
         """
-        return cls._of(Table(read_files(paths, columns, dtypes, cache, path_col, sep, names, encoding)))
+        return view_of(cls, Table(read_files(paths, columns, dtypes, cache, path_col, sep, names, encoding)))
 
     @classmethod
     def from_archives(
@@ -70,72 +116,88 @@ class SharedFrame(View):
         The column `name` is a file's path inside its archive or folder, and `data` is its bytes, which `ImageBlock`
         reads as it does a path. Hidden files are left out.
         """
-        return cls._of(Table(read_archives(paths, cache)))
+        return view_of(cls, Table(read_archives(paths, cache)))
+
+    @classmethod
+    def concat(
+        cls,
+        frames: Iterable[Any],  # SharedFrames, or whatever else `SharedFrame` takes
+        ignore_index: bool = False,  # Number the rows afresh, instead of keeping each frame's index
+    ) -> SharedFrame:
+        """The rows of all `frames` in one, copied in bounded RAM.
+
+        As in `pd.concat`, a column gets a dtype that holds all its values, and is missing where a frame lacks it.
+        """
+        if is_table(frames):
+            raise TypeError("`concat` takes a list of frames, as in `SharedFrame.concat([first, second])`.")
+        parts = [_parts(frame) for frame in frames]
+        if not parts:
+            raise ValueError("There are no frames to concatenate.")
+        return view_of(cls, Table(concatenated(parts, ignore_index)))
 
     @property
     def columns(self) -> pd.Index:
-        return pd.Index(self._labels)
+        "The column labels."
+        return parts_of(self).labels.places.index.copy()
+
+    @property
+    def dtypes(self) -> pd.Series:
+        "The dtype that `to_pandas` gives each column."
+        header = parts_of(self).labels
+        dtypes = [header.column(label).array(range(0), mapped=False).dtype for label in header]
+        return pd.Series(dtypes, self.columns, dtype=object)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self), len(self._labels)
+        "The numbers of rows and of columns."
+        return len(self), len(parts_of(self).labels)
 
     @property
     def index(self) -> pd.Index:
-        return self._table.index(self._positions())
+        "The row labels."
+        return parts_of(self).table.index(_all_positions(self))
 
     @property
     def iloc(self) -> _Positions:
         "A row by its position, or a view by a slice, positions or a mask."
         return _Positions(self)
 
-    def _items(self, block: Block) -> list[Row]:
-        return block.rows()
-
-    def _positions(self) -> Any:
-        return self._rows.rows if isinstance(self._rows, Span) else np.asarray(self._rows)
-
-    def _column(self, label: Any) -> Any:
-        if label not in self._labels:
-            raise KeyError(
-                f"There is no column {label!r}. The columns are {self._labels}. For a row, use `frame.iloc[i]`."
-            )
-        return self._table.columns[label]
-
-    def _series(self, label: Any, positions: Any, index: pd.Index, mapped: bool) -> pd.Series:
-        array = self._column(label).array(positions, mapped)
-        return pd.Series(array, index, dtype=array.dtype, name=label, copy=False)
-
     def __getitem__(self, key: Any) -> Any:
-        "A column by its label, or a view by a mask, a slice or a list of labels."
+        "A column by its label, or a view by a mask, a slice or a list of labels. A Series mask goes by its index."
+        table, rows, header = parts_of(self)
         if isinstance(key, slice):
-            return self._pick(key)
+            return picked(self, key)
         if isinstance(key, tuple) or not pd.api.types.is_list_like(key):
-            positions = self._positions()
-            return self._series(key, positions, self._table.index(positions), mapped=True)
-        if isinstance(key, pd.Series) and len(key) == len(self) and not key.index.equals(self.index):
-            raise IndexError("The mask's index differs from the frame's. Pass `mask.to_numpy()` to go by position.")
-        if pd.api.types.is_bool_dtype(key if isinstance(key, pd.Series) else np.asarray(key[:1])):
-            return self._pick(key)
+            column = header.column(key, advice=" For a row, use `frame.iloc[i]`.")
+            positions = _all_positions(self)
+            return series_of(column.array(positions, mapped=True), table.index(positions), key)
+        if isinstance(key, pd.Series) and pd.api.types.is_bool_dtype(key):
+            return picked(self, rows_where(key, self))
+        if pd.api.types.is_bool_dtype(np.asarray(key[:1])):
+            return picked(self, key)
         for label in key:
-            self._column(label)
-        return self._of(self._table, self._rows, list(key))
+            header.column(label)
+        check_unique(key)
+        return view_of(type(self), table, rows, list(key))
 
     def __getattr__(self, name: str) -> pd.Series:
-        if name in vars(self).get("_labels", ()):
+        if vars(self) and name in parts_of(self).labels:
             return self[name]
         raise AttributeError(f"SharedFrame has no {name!r}. For more of pandas, call `.to_pandas()` on a small view.")
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._labels)
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(parts_of(self).labels)
 
     def itertuples(self) -> Iterator[Row]:
         "Each row in turn."
-        return self._each_item()
+        return each_item(self)
 
-    def head(self, n: int = 5) -> SharedFrame:
+    def head(
+        self,
+        n: int = 5,  # How many rows
+    ) -> SharedFrame:
         "A view of the first `n` rows."
-        return self._pick(slice(n))
+        return picked(self, slice(n))
 
     def sample(
         self,
@@ -146,46 +208,87 @@ class SharedFrame(View):
         "A view of random rows, none twice. They are not the rows that pandas picks for the same seed."
         if n is not None and frac is not None:
             raise ValueError("Pass `n` or `frac` to `sample`, not both.")
-        n = whole_number(round(frac * len(self)) if frac is not None else 1 if n is None else n, "n", least=0)
+        if frac is not None:
+            n = round(frac * len(self))
+        n = whole_number(1 if n is None else n, "n", least=0)
         if n > len(self):
             raise ValueError(f"Cannot sample {n} rows out of {len(self)}.")
         seed = np.random.randint(2**31) if random_state is None else random_state
-        return self._pick(Shuffled(len(self), whole_number(seed, "random_state", least=0), 0, n))
+        return picked(self, Shuffled(len(self), whole_number(seed, "random_state", least=0), 0, n))
+
+    def assign(
+        self,
+        /,
+        **columns: Any,  # For each label: a scalar, an array, a Series, or a function of a DataFrame
+    ) -> SharedFrame:
+        """A frame with columns added or replaced. Only those are written, and this frame stays as it is.
+
+        A Series is matched to the rows by its index. A function is given the rows as DataFrames of a few megabytes,
+        with the columns assigned before it, and returns a value for each row. So it must not look at other rows, as a
+        mean does. To check that, it is called again on a few rows.
+        """
+        table, rows, header = parts_of(self)
+        table = table.part(rows, header)
+        for label, value in columns.items():
+            table = table.with_columns({label: new_column(value, view_of(type(self), table), label)})
+        return view_of(type(self), table)
+
+    def drop(
+        self,
+        labels: Any = None,  # With `axis=1`, the same as `columns`
+        *,
+        axis: int | str = 0,  # 1 or "columns", if `labels` is given
+        columns: Any = None,  # A label, or a list of them
+        errors: str = "raise",  # "ignore" passes over labels that are not there
+    ) -> SharedFrame:
+        "A view without some columns."
+        if columns is None and axis in (1, "columns"):
+            columns, labels = labels, None
+        if columns is None or labels is not None:
+            raise TypeError("Name the columns, as in `frame.drop(columns=['a'])`. To drop rows, use `frame[mask]`.")
+        if errors not in ("raise", "ignore"):
+            raise ValueError(f'`errors` must be "raise" or "ignore", not {errors!r}.')
+        is_list = pd.api.types.is_list_like(columns) and not isinstance(columns, tuple)
+        dropped = dict.fromkeys(columns if is_list else [columns])
+        table, rows, header = parts_of(self)
+        if errors == "raise":
+            for label in dropped:
+                header.column(label)
+        return view_of(type(self), table, rows, [label for label in header if label not in dropped])
 
     def to_pandas(self) -> pd.DataFrame:
-        "A copy of these rows in RAM."
-        positions, plain = self._positions(), pd.RangeIndex(len(self))
-        df = pd.DataFrame({label: self._series(label, positions, plain, False) for label in self._labels}, plain)
-        df.index = self._table.index(positions)
-        return df
+        "A copy of these rows in RAM, with the original dtypes and index."
+        positions, header = _all_positions(self), parts_of(self).labels
+        return as_dataframe(self, positions, (header.column(label).arrow(positions) for label in header))
 
-    def _preview(self) -> tuple[pd.DataFrame, str]:
-        return self.head().to_pandas(), f"SharedFrame: {len(self):,} rows, {len(self._labels)} columns"
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        "The columns, without the index, for DuckDB, Polars and pyarrow to read in batches."
+        return stream_of(self).__arrow_c_stream__(requested_schema)
 
     def __repr__(self) -> str:
-        head, summary = self._preview()
-        with pd.option_context("display.max_colwidth", 60):  # fastai raises it to 999.
+        head, summary = _preview(self)
+        with pd.option_context(*_PREVIEW_OPTIONS):
             return f"{head!r}\n{summary}"
 
     def _repr_html_(self) -> str:
-        head, summary = self._preview()
-        with pd.option_context("display.max_colwidth", 60):
+        head, summary = _preview(self)
+        with pd.option_context(*_PREVIEW_OPTIONS):
             return f"{head._repr_html_() or head.to_html()}<p>{html.escape(summary)}</p>"
 
     __setitem__ = __delitem__ = __setattr__ = refuse_write
 
-
+# %% ../../nbs/core/frame.ipynb #ea23e5cc
 class _Positions:
     def __init__(self, frame: SharedFrame) -> None:
         self.frame = frame
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, tuple):
-            return self.frame._at(key)
+            return item_or_view(self.frame, key)
         rows, columns = key
         if is_position(rows):
-            return self.frame._at(rows).iloc[columns]
+            return item_or_view(self.frame, rows).iloc[columns]
         labels = self.frame.columns[columns]
-        return self.frame._pick(rows)[labels if is_position(columns) else list(labels)]
+        return picked(self.frame, rows)[labels if is_position(columns) else list(labels)]
 
     __setitem__ = refuse_write

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['read_arrow']
+__all__ = ['plain_type', 'schema_without_views', 'spelt_out_bytes', 'read_arrow']
 
 # %% ../../../nbs/core/reading/arrow_files.ipynb #46062bd0
 import json
@@ -27,15 +27,15 @@ from ..system.arguments import MB
 from ..system.files import explain_full_disk, scratch_file, scratch_folder
 
 # %% ../../../nbs/core/reading/arrow_files.ipynb #c05fbd1b
-def _plain_type(kind: pa.DataType) -> pa.DataType:
+def plain_type(kind: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain_type(kind.storage_type)
+        return plain_type(kind.storage_type)
     if pa.types.is_map(kind):
-        return pa.large_list(pa.struct({"key": _plain_type(kind.key_type), "value": _plain_type(kind.item_type)}))
+        return pa.large_list(pa.struct({"key": plain_type(kind.key_type), "value": plain_type(kind.item_type)}))
     if pa.types.is_struct(kind):
-        return pa.struct({field.name: _plain_type(field.type) for field in kind})
+        return pa.struct({field.name: plain_type(field.type) for field in kind})
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return pa.large_list(_plain_type(kind.value_type))
+        return pa.large_list(plain_type(kind.value_type))
     return storable_type(kind)
 
 
@@ -46,7 +46,7 @@ def _fits_json(kind: pa.DataType) -> bool:
 
 
 def _plain_values(values: pa.Array) -> pa.Array | list[Any]:
-    kind = _plain_type(values.type)
+    kind = plain_type(values.type)
     if pa.types.is_map(values.type) and kind.value_type[0].type == pa.large_string() and _fits_json(kind):
         return [None if pairs is None else dict(pairs) for pairs in values.to_pylist()]
     if isinstance(values, pa.ExtensionArray):
@@ -69,7 +69,7 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _schema_without_views(schema: pa.Schema) -> pa.Schema:
+def schema_without_views(schema: pa.Schema) -> pa.Schema:
     return pa.schema([field.with_type(_without_views(field.type)) for field in schema])
 
 
@@ -82,7 +82,7 @@ def _check_storable(name: str, field: pa.Field) -> None:
     try:
         if extension == "pandas.period":  # Stored as bare counts, which would mean nothing.
             raise TypeError(extension)
-        _plain_type(field.type)
+        plain_type(field.type)
     except TypeError:
         raise ValueError(
             f"{name}: the column {field.name!r} has the type {extension or field.type}, which cannot be stored. "
@@ -113,9 +113,9 @@ class _ParquetFile:
         done, rows, schema = 0, 16, None
         for group in range(self.file.num_row_groups):
             for batch in self.file.iter_batches(rows, [group], names, use_threads=False):
-                schema = schema or _schema_without_views(batch.schema)
+                schema = schema or schema_without_views(batch.schema)
                 batch = _cast_views(batch, schema)
-                done, rows = done + len(batch), next_chunk_rows(len(batch), _spelt_out_bytes(batch))
+                done, rows = done + len(batch), next_chunk_rows(len(batch), spelt_out_bytes(batch))
                 self.file.reader.set_batch_size(rows)
                 yield batch, done / max(self.file.metadata.num_rows, 1)
 
@@ -138,15 +138,15 @@ class _FeatherFile:
         for whole, share in self._whole_batches():
             whole = whole.select(names)
             whole.validate(full=True)  # Nothing else checks the offsets of a damaged file.
-            schema = schema or _schema_without_views(whole.schema)
+            schema = schema or schema_without_views(whole.schema)
             while len(whole):
                 batch = _cast_views(whole.slice(0, rows), schema)
                 whole = whole.slice(len(batch))
-                rows = next_chunk_rows(len(batch), _spelt_out_bytes(batch))
+                rows = next_chunk_rows(len(batch), spelt_out_bytes(batch))
                 yield batch, share
 
 
-def _spelt_out_bytes(batch: pa.RecordBatch) -> int:
+def spelt_out_bytes(batch: pa.RecordBatch) -> int:
     return sum(
         len(c) * (8 + c.dictionary.nbytes // max(len(c.dictionary), 1)) if pa.types.is_dictionary(c.type) else c.nbytes
         for c in batch.columns
@@ -183,7 +183,7 @@ def read_arrow(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
             }
             return Batch(source.name, "arrow", len(rows), columns, partial(_place, source.name, first), share)
 
-        schema = _schema_without_views(pa.schema(fields))
+        schema = schema_without_views(pa.schema(fields))
         yield as_batch(pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema), 0, 0)
         first = 0
         for rows, share in reader.batches([field.name for field in fields]):

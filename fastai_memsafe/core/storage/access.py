@@ -6,16 +6,17 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['arrow_blocks', 'series_blocks', 'numpy_blocks', 'gather_arrow', 'gather_numpy']
+__all__ = ['arrow_blocks', 'series_blocks', 'numpy_blocks', 'gather_arrow', 'gather_numpy', 'block_rows', 'stored_blocks',
+           'as_dataframe']
 
 # %% ../../../nbs/core/storage/access.ipynb #ec095684
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Column, Positions, series_of
+from .columns import Column, Positions, next_chunk_rows, series_of
 from .view import View, column_of, parts_of
 
 # %% ../../../nbs/core/storage/access.ipynb #5726781b
@@ -53,3 +54,31 @@ def gather_numpy(view: View, labels: Sequence[Hashable], positions: Positions) -
     "Each column of `labels` at `positions`, as `numpy_blocks` gives it."
     columns, rows = _located(view, labels, positions)
     return [np.asarray(column.array(rows, mapped=False)) for column in columns]
+
+# %% ../../../nbs/core/storage/access.ipynb #1646656c
+def block_rows(view: View) -> int:
+    "How many of the view's rows take a few megabytes, going by their average size."
+    header = parts_of(view).labels
+    return next_chunk_rows(2**20, round(2**20 * sum(header.column(label).row_size for label in header)))
+
+
+def stored_blocks(view: View) -> Iterator[tuple[Positions, list[pa.Array]]]:
+    "One or more blocks of rows: their positions in the table, and the stored form of each column."
+    _, rows, header = parts_of(view)
+    start, step = 0, block_rows(view)
+    while start < max(len(rows), 1):
+        positions = rows.take(range(start, min(start + step, len(rows))))
+        pieces = [header.column(label).arrow(positions) for label in header]
+        yield positions, pieces
+        start += step
+        step = next_chunk_rows(step, sum(piece.nbytes for piece in pieces))
+
+
+def as_dataframe(view: View, positions: Positions, pieces: Iterable[pa.Array]) -> pd.DataFrame:
+    "A copy in pandas of a block from `stored_blocks`."
+    table, _, header = parts_of(view)
+    plain = pd.RangeIndex(len(positions))
+    arrays = (header.column(label).as_pandas(piece) for label, piece in zip(header, pieces, strict=True))
+    df = pd.DataFrame({label: series_of(array, plain) for label, array in zip(header, arrays, strict=True)}, plain)
+    df.index = table.index(positions)
+    return df

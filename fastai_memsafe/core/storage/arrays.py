@@ -143,8 +143,8 @@ class StoredArray:
     def __init__(self, file: StoreFile, kind: pa.DataType, layout: Layout) -> None:
         self._file = file
         self._root = _Node(file, kind, layout)
-        self._row_size = self._root.size / max(self._root.length, 1)
-        self._spares_page_tables = file.is_large and self._row_size >= _LONG_VALUE
+        self.row_size = self._root.size / max(self._root.length, 1)
+        self._spares_page_tables = file.is_large and self.row_size >= _LONG_VALUE
         self._verified_at = -1  # The file's `changes` when all of the array was verified
         self._rows_copied = 0
         self._disk = DiskWatch()
@@ -173,7 +173,7 @@ class StoredArray:
         stop = min(stop, self._root.length)
         if start >= stop:
             return pa.array([], self._root.type)
-        if self._spares_page_tables and (stop - start) * self._row_size <= 16 * MB:
+        if self._spares_page_tables and (stop - start) * self.row_size <= 16 * MB:
             rows = self._root.copy(np.array([start]), np.array([stop]), is_cold=False)
         else:
             self._verify(start, stop)

@@ -101,6 +101,11 @@ class Column:
     def _stored(self) -> StoredArray:
         return self.store.stored(self.spec["array"])
 
+    @property
+    def row_size(self) -> float:
+        "The bytes that a row takes on average."
+        return self._stored.row_size
+
     @cached_property
     def categories(self) -> Column:
         return Column(self.store, self.spec["categories"])

@@ -17,18 +17,23 @@ import pandas as pd
 
 from .encoding import write_objects
 from .store import writing_store
-from .table import Block, Table, table_meta
-from .view import View, parts_of
+from .table import Table, table_meta
+from .view import View, each_item, item_or_view, parts_of
 
 # %% ../../../nbs/core/storage/shared_list.ipynb #6f3831ca
-class SharedList(View):
-    "Paths, strings or any picklable `items` in a memory-mapped file."
+class SharedList(View, holds="list"):
+    """A read-only list in a memory-mapped file, which workers share instead of copying.
 
-    _holds = "list"
+    It has `len`, iteration, and indexing by a position, a slice, positions or a mask. All but the first give a view.
+    The file is temporary, and goes away with the process; `save` keeps one.
+    """
 
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        items: Iterable[Any],  # Paths, strings or any objects that can be pickled
+    ) -> None:
         if isinstance(items, SharedList):
-            self._show(*parts_of(items))
+            super().__init__(*parts_of(items))
             return
         if isinstance(items, (str, bytes, Path, Mapping, pd.DataFrame, View)) or not isinstance(items, Iterable):
             raise TypeError(
@@ -41,17 +46,14 @@ class SharedList(View):
                 **table_meta(len(items), ["item"], [write_objects(writer, lambda: [items], "item")]),
                 "holds": "list",
             }
-        self._show(Table(writer.store))
-
-    def _items(self, block: Block) -> list[Any]:
-        return block["item"]
+        super().__init__(Table(writer.store))
 
     def __getitem__(self, key: Any) -> Any:
         "An item by its position, or a view by a slice, positions or a mask."
-        return self._at(key)
+        return item_or_view(self, key)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._each_item()
+        return each_item(self)
 
     # fastai's `L` turns anything into a list unless it has these two.
     @property

@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['V', 'View', 'ViewParts', 'parts_of', 'view_of', 'column_of', 'items_in', 'each_item', 'distinct_values']
+__all__ = ['V', 'View', 'ViewParts', 'parts_of', 'view_of', 'column_of', 'items_in', 'each_item', 'picked', 'item_or_view',
+           'distinct_values']
 
 # %% ../../../nbs/core/storage/view.ipynb #a95cb84e
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -37,34 +38,21 @@ class View:
     _labels: Header
     _holds = "frame"  # Kept in a saved store, so that a list is not opened as a frame
 
-    @classmethod
-    def _of(cls: type[V], table: Table, rows: Selection | None = None, labels: list[Any] | None = None) -> V:
-        view = object.__new__(cls)
-        view._show(table, rows, labels)
-        return view
+    def __init_subclass__(cls, holds: str | None = None) -> None:
+        cls._holds = holds or cls._holds
 
-    def _show(self, table: Table, rows: Selection | None = None, labels: list[Any] | None = None) -> None:
+    def __init__(self, table: Table, rows: Selection | None = None, labels: Sequence[Hashable] | None = None) -> None:
         rows = Span(range(table.n)) if rows is None else rows
         vars(self).update(_table=table, _rows=rows, _labels=table.labels if labels is None else table.header(labels))
 
-    def _pick(self: V, key: Any) -> V:
-        return self._of(self._table, self._rows.select(selection_of(key, len(self))), self._labels)
+    @classmethod
+    def _of(cls: type[V], table: Table, rows: Selection | None = None, labels: Sequence[Hashable] | None = None) -> V:
+        view = object.__new__(cls)
+        View.__init__(view, table, rows, labels)
+        return view
 
     def _block(self, positions: Positions) -> Block:
         return Block(self._table, self._labels, self._rows.take(positions))
-
-    def _items(self, block: Block) -> list[Any]:
-        "What `iloc` gives for each row of `block`."
-        raise NotImplementedError
-
-    def _each_item(self) -> Iterator[Any]:
-        blocks = (self._block(range(len(self))[start : start + 256]) for start in range(0, len(self), 256))
-        return chain.from_iterable(map(self._items, blocks))
-
-    def _at(self, key: Any) -> Any:
-        if is_position(key):
-            return self._items(self._block(np.array([checked_position(key, len(self))])))[0]
-        return self._pick(key)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -73,16 +61,26 @@ class View:
         "The items at `positions`, fetched together. torch's `DataLoader` calls this for each batch."
         array = np.fromiter(map(operator.index, positions), np.int64, len(positions))
         if len(array) and not 0 <= array.min() <= array.max() < len(self):
-            return [self._at(position) for position in positions]
-        return self._items(self._block(array))
+            return [item_or_view(self, position) for position in positions]
+        return items_in(self, self._block(array))
 
-    def save(self, path: str | Path) -> None:
-        "Write these rows to the file `path`. It is replaced only once the new one is whole."
+    def save(
+        self,
+        path: str | Path,  # The file to write
+    ) -> None:
+        "Write these rows to one file. An existing one is replaced only once the new one is whole, and may be in use."
         self._table.copy(self._rows, self._labels, path)
 
     @classmethod
-    def open(cls: type[V], path: str | Path) -> V:
-        "Map a saved store. Columns of arbitrary objects are pickles, so open only files that you trust."
+    def open(
+        cls: type[V],
+        path: str | Path,  # A file that `save` wrote
+    ) -> V:
+        """Map a saved file, at once, whatever its size.
+
+        Damage gives a `ValueError` that names the file, when the damaged part is read. Columns of arbitrary objects are
+        pickles, so open only files that you trust.
+        """
         store = Store.open(path)
         if (holds := store.meta.get("holds", "frame")) != cls._holds:
             raise ValueError(f"{path} holds a {holds}. Open it with `Shared{holds.title()}.open`.")
@@ -114,23 +112,35 @@ def parts_of(view: View) -> ViewParts:
     return ViewParts(view._table, view._rows, view._labels)
 
 
-def view_of(cls: type[V], table: Table, rows: Selection | None = None, labels: list[Any] | None = None) -> V:
+def view_of(cls: type[V], table: Table, rows: Selection | None = None, labels: Sequence[Hashable] | None = None) -> V:
     "A `cls` that shows `rows` and `labels` of `table`, by default all of them."
     return cls._of(table, rows, labels)
 
 
-def column_of(view: View, label: Any) -> Column:
+def column_of(view: View, label: Hashable) -> Column:
     "A column of the view's table. `parts_of(view).rows` says which of its rows the view shows."
     return view._labels.column(label)
 
 
 def items_in(view: View, block: Block) -> list[Any]:
     "What `view.iloc` gives for each row of `block`."
-    return view._items(block)
+    return block["item"] if view._holds == "list" else block.rows()
 
 
 def each_item(view: View) -> Iterator[Any]:
-    return view._each_item()
+    blocks = (view._block(range(len(view))[start : start + 256]) for start in range(0, len(view), 256))
+    return chain.from_iterable(items_in(view, block) for block in blocks)
+
+
+def picked(view: V, key: Any) -> V:
+    "A view of the rows that a slice, a mask or positions pick."
+    return view._of(view._table, view._rows.select(selection_of(key, len(view))), view._labels)
+
+
+def item_or_view(view: View, key: Any) -> Any:
+    if is_position(key):
+        return items_in(view, view._block(np.array([checked_position(key, len(view))])))[0]
+    return picked(view, key)
 
 # %% ../../../nbs/core/storage/view.ipynb #b1439a5c
 def distinct_values(view: View, label: Any) -> list[Any] | None:

@@ -1,0 +1,159 @@
+"""Shuffled reads from a cold and a warm store, their page tables, and rows of a wide table, against the release."""
+
+from __future__ import annotations
+
+import gc
+import os
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import psutil
+import torch
+
+from benchmarks.measure import ROOT, mark, released_root, report, watch, workspace
+from benchmarks.pipelines import our_loaders
+from benchmarks.rows import dataframe
+from fastai_memsafe import SharedFrame
+
+BS = 256
+COLD_BATCHES = 40  # So few that, as in a store larger than RAM, hardly a page of text is met twice
+PIXELS = 32_332
+
+
+def evict(path: str) -> None:
+    """Drop one file from the page cache. Pages that are still mapped would stay."""
+    gc.collect()
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _train_loader(path: str, seed: int = 0, workers: int = 0) -> Any:
+    return our_loaders(SharedFrame.open(path), bs=BS, num_workers=workers, seed=seed).train
+
+
+def _cold_round(path: str, seed: int) -> tuple[float, float, list[int]]:
+    """Rows a second, pages read for a row, and the labels served."""
+    evict(path)
+    batches, me = iter(_train_loader(path, seed)), psutil.Process()
+    next(batches)
+    started, read = time.perf_counter(), me.io_counters().read_bytes
+    labels = torch.cat([y for _, y in islice(batches, COLD_BATCHES)]).tolist()
+    seconds = time.perf_counter() - started
+    return len(labels) / seconds, (me.io_counters().read_bytes - read) / 4096 / len(labels), labels
+
+
+def _cpu_seconds(run: Callable[[], Any]) -> float:
+    started = time.process_time()
+    run()
+    return time.process_time() - started
+
+
+def _warm_rates(path: str) -> tuple[float, float]:
+    """Rows a CPU second: in the first epoch after opening, and at best in a stretch of the second."""
+    dl = _train_loader(path)
+    first = len(dl) * BS / _cpu_seconds(lambda: deque(dl, maxlen=0))
+    batches, count = iter(dl), len(dl) // 25
+    return first, count * BS / min(_cpu_seconds(lambda: deque(islice(batches, count), maxlen=0)) for _ in range(12))
+
+
+def _measure_reads(name: str, path: str) -> None:
+    rounds = [_cold_round(path, seed) for seed in range(3)]
+    with open(path, "rb") as file:
+        while file.read(2**22):
+            pass
+    first, warm = _warm_rates(path)
+    rates, pages, labels = zip(*rounds, strict=True)
+    facts = {"cold": statistics.median(rates), "pages": statistics.median(pages), "order": hash(tuple(labels[0]))}
+    gc.collect()
+    mark(f"{name}, closed")
+    frame = SharedFrame.open(path)
+    rng = np.random.default_rng(0)
+    for positions in rng.integers(0, len(frame), (100, BS)).tolist():
+        deque(((row.drawing, row.word) for row in frame.__getitems__(positions)), maxlen=0)
+    mark(name, first=first, warm=warm, **facts)
+
+
+def _wide_seconds(is_release: bool, n_pixels: int) -> dict[str, float]:
+    """For a row of pixels to become an array of its own, from a table with a text label first."""
+    pixels = [f"pixel {i}" for i in range(n_pixels)]
+    numbers = pd.DataFrame(np.random.default_rng(0).integers(0, 256, (500, n_pixels), np.uint8), columns=pixels)
+    labelled = pd.concat([pd.DataFrame({"label": ["a"] * len(numbers)}), numbers], axis=1)
+    frame = SharedFrame(labelled)
+    ways = {
+        "whole": (numbers, frame[pixels], lambda row: np.array(row.values)),
+        "by position": (labelled, frame, lambda row: np.array(row.iloc[1:].values, np.uint8)),
+        "by label": (labelled, frame, lambda row: np.array(row[pixels].values, np.uint8)),
+    }
+    seconds = {}
+    for way, (df, shared, read) in list(ways.items())[: 1 if is_release else None]:
+        for name, rows in (("pandas", df), ("ours", shared)):
+            positions = [7] if is_release else range(7, len(df), 20)
+            times = [_cpu_seconds(lambda: read(rows.iloc[i])) for i in positions]  # noqa: B023
+            seconds[f"{way}, {name}"] = statistics.median(times)
+        if not is_release:
+            assert np.array_equal(read(df.iloc[3]), read(shared.iloc[3]))
+    return seconds
+
+
+def measure(folder: str, n: int, n_pixels: int, is_release: bool) -> None:
+    torch.set_num_threads(1)
+    mark("imported")
+    path = f"{folder}/{'release' if is_release else 'ours'}.frame"
+    SharedFrame(dataframe(n)[["drawing", "word"]]).save(path)
+    _measure_reads("store", path)
+    if not is_release:
+        from fastai_memsafe.core.storage import pages
+
+        usual, pages.LARGE_STORE = pages.LARGE_STORE, 0
+        _measure_reads("large store", path)
+        pages.LARGE_STORE = usual
+    mark("wide", **_wide_seconds(is_release, n_pixels))
+
+
+def _report_reads(label: str, ours: dict[str, Any], release: dict[str, Any], least_warm: float) -> None:
+    ratio = ours["cold"] / release["cold"]
+    is_same = ours["order"] == release["order"]
+    report(
+        f"{label}: cold, shuffled, no workers",
+        f"{ours['cold']:,.0f} rows a second at {ours['pages']:.1f} pages a row, {ratio:.1f}x the release's "
+        f"{release['cold']:,.0f} at {release['pages']:.1f}; {'the same' if is_same else 'ANOTHER'} order",
+        "3x",
+        ratio >= 3 and is_same,
+    )
+    for key, when in (("first", "first epoch after opening, which verifies"), ("warm", "later epochs")):
+        ratio = ours[key] / release[key]
+        result = f"{ours[key]:,.0f} rows a CPU second, {ratio:.2f}x the release"
+        report(f"{label}: warm, {when}", result, f"{least_warm}x", ratio >= least_warm)
+
+
+def _page_tables(marks: dict[str, Any], name: str) -> str:
+    return f"{marks[name]['page_tables'] - marks[f'{name}, closed']['page_tables']:.2f} MB"
+
+
+def main(quick: bool = False) -> None:
+    n, n_pixels = (100_000, 2000) if quick else (1_500_000, PIXELS)
+    with workspace(n * 1200 / 2**30) as folder, released_root() as released:
+
+        def marks_of(root: Path) -> dict[str, Any]:
+            return watch(__name__, "measure", str(folder), n, n_pixels, root != ROOT, every=5, root=root)[0]
+
+        release, ours = marks_of(released), marks_of(ROOT)
+    _report_reads(f"{n:,} rows", ours["store"], release["store"], 0.95)
+    _report_reads("Read as a store over 4 GB is", ours["large store"], release["store"], 0.8)
+    report(
+        "Page tables for that store, in each process",
+        f"{_page_tables(ours, 'large store')} read so, {_page_tables(release, 'store')} in the release",
+    )
+    for way in ("whole", "by position", "by label"):
+        seconds, in_pandas = ours["wide"][f"{way}, ours"], ours["wide"][f"{way}, pandas"]
+        result = f"{seconds * 1000:.2f} ms, {seconds / in_pandas:.2f}x pandas' time"
+        if way == "whole":
+            result += f"; {release['wide']['whole, ours'] * 1000:,.0f} ms in the release"
+        report(f"A row of {n_pixels:,} numbers, {way}", result, "at most 2x", seconds <= 2 * in_pandas)
