@@ -5,7 +5,9 @@ One validation row has a tag of its own. That is the slowest case, since every t
 
 from __future__ import annotations
 
+import io
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +50,8 @@ def main(quick: bool = False) -> None:
     with workspace(large * 100 / 2**30) as folder:
         for n, is_ours in ((10_000 if quick else 50_000, False), (small, True), (large, True)):
             write_tags(folder / "tags.parquet", n)
-            SharedFrame.from_files(folder / "tags.parquet").save(folder / "tags.frame")
+            with redirect_stdout(io.StringIO()):  # Its progress bar
+                SharedFrame.from_files(folder / "tags.parquet").save(folder / "tags.frame")
             marks, readings = watch(__name__, "build", str(folder / "tags.frame"), is_ours, every=0.02)
             peak = max(reading["extra"] for reading in [*readings, marks["end"]])
             microseconds[n] = 1e6 * marks["end"]["seconds"] / n

@@ -273,3 +273,42 @@ def test_a_label_that_fails_during_set_up_is_named_or_skipped():
     with pytest.raises(IndexError, match="at item 0: key_id"):
         build()
     assert list(build(on_bad_item="skip").vocab) == list("acem")
+
+
+def drawn(dls):
+    return sorted({int(score) for _ in range(3) for x, _ in dls.train for score in x})
+
+
+def numbered_block(**kwargs):
+    blocks, splitter = (RegressionBlock, CategoryBlock), fa.IndexSplitter([0, 3])
+    return DataBlock(blocks, get_x=ColReader("number"), get_y=ColReader("word"), splitter=splitter, **kwargs)
+
+
+def numbered_rows():
+    return pd.DataFrame({"number": range(8), "word": ["cat", "map"] * 4, "weight": [1, 1, 0, 1, 0, 0, 0, 1]})
+
+
+@pytest.mark.parametrize(
+    "block, arguments",
+    [
+        ({}, {"weights": "weight"}),
+        ({}, {"dl_type": fa.WeightedDL, "wgts": [1, 0, 0, 0, 0, 1]}),
+        ({"dl_type": fa.WeightedDL}, {"dl_kwargs": [{"wgts": np.array([2, 0, 0, 0, 0, 2])}, {}]}),
+        ({"dl_type": fa.WeightedDL}, {"weights": "weight"}),
+    ],
+)
+def test_weights_count_the_sources_rows_and_fastais_wgts_the_training_rows(block, arguments):
+    dls = safe_dataloaders(numbered_block(**block), numbered_rows(), bs=2, num_workers=0, seed=0, **arguments)
+    assert drawn(dls) == [1, 7] and dls.valid.one_batch()[0].tolist() == [0, 3]
+
+
+def test_wgts_that_do_not_fit_name_weights():
+    for arguments in ({"wgts": np.ones(8)}, {"wgts": np.ones(6), "balance_by": "word"}):
+        with pytest.raises(ValueError, match="weights="):
+            safe_dataloaders(numbered_block(), numbered_rows(), bs=2, **arguments)
+
+
+def test_balance_by_reaches_the_training_loader():
+    rows = pd.DataFrame({"number": range(200), "word": ["cat"] * 190 + ["map"] * 10})
+    dls = safe_dataloaders(numbered_block(), rows, bs=500, epoch_size=1000, balance_by="word", seed=0, num_workers=0)
+    assert 0.4 < float(dls.one_batch()[1].float().mean()) < 0.6 and len(dls.valid) == 1

@@ -135,7 +135,9 @@ def test_a_bad_text_is_named_or_left_out():
         list(SafeLMDL(numbered_texts([3, 4]), 1, num_workers=0, lens=[3, 5]))
 
 
-@pytest.mark.parametrize("argument", [{"weights": "id"}, {"balance_by": "category"}, {"n": 5}, {"seq_len": 0}])
+@pytest.mark.parametrize(
+    "argument", [{"weights": "id"}, {"balance_by": "category"}, {"n": 5}, {"seq_len": 0}, {"fast_images": True}]
+)
 def test_what_a_language_model_cannot_honour_is_named(argument):
     with pytest.raises((TypeError, ValueError), match=next(iter(argument))):
         SafeTextDataLoaders.from_df(queries(10), **{**OPTIONS, **argument})

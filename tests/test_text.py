@@ -140,3 +140,11 @@ def test_raw_texts_are_measured_once_and_a_bad_one_is_named_or_skipped():
     assert list(dl.get_idxs()) == [1, 3, 0, 2] and dl.skipped == [2]
     dl.dataset.tls[0].items[0] = "w1 " * 9
     assert list(dl.new(bs=2).get_idxs()) == [1, 3, 0, 2]
+
+
+def test_a_classifiers_batches_can_be_weighted_and_are_still_sorted():
+    df = queries(300).assign(weight=lambda df: df.category == "a")
+    dls = safe_dataloaders(text_block(tok=SPACES), df, bs=4, weights="weight", num_workers=0)
+    batches = list(dls.train)
+    assert {int(label) for _, y in batches for label in y} == {0}
+    assert (torch.cat([x.flatten() for x, _ in batches]) == 1).float().mean() < 0.1

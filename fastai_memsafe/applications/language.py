@@ -129,24 +129,12 @@ class _TokenIds(Sequence):
     def __getitem__(self, index: Any) -> Any:
         return text_at(self.dataset, index)
 
-
-_NO_ROWS_TO_PICK = ("weights", "balance_by", "sampler", "batch_sampler", "n")
-
-
-def _refuse_row_picking(arguments: Mapping[str, Any]) -> None:
-    for name in _NO_ROWS_TO_PICK:
-        if arguments.get(name) is not None:
-            raise TypeError(
-                f"A language model reads its texts end to end, so it cannot honour {name}. "
-                "Choose the texts in the source, or shorten the epochs with epoch_size."
-            )
-
 # %% ../../nbs/applications/language.ipynb #37c06b09
 @stands_in_for(LMDataLoader)
 class SafeLMDL(MeasuringDL):
     "The `SafeDL` for fastai's `LMDataLoader`. Its rows, which `bs` and `epoch_size` count, are windows of tokens."
 
-    length_follows_split = True
+    serves_rows = False
 
     def __init__(
         self,
@@ -158,7 +146,8 @@ class SafeLMDL(MeasuringDL):
         cache: int | None = 2,  # Transformed texts to keep while a batch is made
         **kwargs: Any,
     ) -> None:
-        _refuse_row_picking(kwargs)
+        if kwargs.get("n") is not None:
+            raise TypeError("A language model reads all its texts, so it cannot honour n. Pass epoch_size instead.")
         if kwargs.get("fast_images"):
             raise TypeError("fast_images is for images, and this is a language model's loader. Remove it.")
         self.seq_len, self.cache = whole_number(seq_len, "seq_len"), cache
@@ -197,9 +186,6 @@ class SafeLMDL(MeasuringDL):
 
     def create_item(self, index: int | None) -> tuple[torch.Tensor, torch.Tensor]:
         return self._strips().samples(np.array([index or 0]), [NO_ITEM])[0]
-
-    def set_weights(self, weights: Any) -> None:
-        _refuse_row_picking({"weights": weights})
 
     def _order(self) -> Order:
         return InWindows(self._strips(), self.shuffle, whole_passes=self.epoch_size is None)

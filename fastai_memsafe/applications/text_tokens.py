@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from fastai.text.core import FLD, Tokenizer, TokenizeWithRules
+from fastai.text.core import FLD, Tokenizer
+from fastcore.basics import compose, defaults
 from fastcore.foundation import L
 from fastprogress.fastprogress import progress_bar
 
@@ -148,12 +149,19 @@ def with_tokens(
     kept = [label for label in labels if label not in (*drop, name, length_column(name))]
     return view_of(SharedFrame, Table(table.copy(rows, kept, None, write_tokens))), counts
 
+# %% ../../nbs/applications/text_tokens.ipynb #4d125d3f
+def _tokenized(tok: Any, before: Callable[[str], str], after: Callable[[str], str], texts: list[str]) -> list[Any]:
+    "As fastai's `TokenizeWithRules`, which spends most of its time calling `after` again for each repeat of a token."
+    tokenized = [list(tokens) for tokens in tok(map(before, texts))]
+    finished = {token: after(token) for token in set(chain.from_iterable(tokenized))}
+    return [map(finished.__getitem__, tokens) for tokens in tokenized]
+
 
 def rules_and_tokenizer(tokenizer: Tokenizer, texts: Chunks) -> Callable[[list[str]], Any]:
     "What fastai applies to a corpus. A tokenizer that learns its pieces, such as SentencePiece, learns from `texts`."
     if hasattr(tokenizer.tok, "setup"):
         tokenizer.tok.setup(texts, L(tokenizer.rules))
-    return TokenizeWithRules(tokenizer.tok, tokenizer.rules)
+    return partial(_tokenized, tokenizer.tok, compose(*L(tokenizer.rules)), compose(*defaults.text_postproc_rules))
 
 # %% ../../nbs/applications/text_tokens.ipynb #0c358bf0
 @prepare_rows.register(Tokenizer)
