@@ -1,8 +1,10 @@
+import io
 import random
 from itertools import islice
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from doodles import describe, draw, epoch_of, image_block, jitter, small_cnn, table
@@ -312,3 +314,23 @@ def test_balance_by_reaches_the_training_loader():
     rows = pd.DataFrame({"number": range(200), "word": ["cat"] * 190 + ["map"] * 10})
     dls = safe_dataloaders(numbered_block(), rows, bs=500, epoch_size=1000, balance_by="word", seed=0, num_workers=0)
     assert 0.4 < float(dls.one_batch()[1].float().mean()) < 0.6 and len(dls.valid) == 1
+
+
+def test_a_hugging_face_dataset_of_images_gives_the_batches_of_its_bytes():
+    datasets = pytest.importorskip("datasets")
+
+    def png(row):
+        fa.PILImageBW.create(draw(row)).save(file := io.BytesIO(), "png")
+        return file.getvalue()
+
+    df = table(20).assign(image=lambda df: df.apply(png, axis=1))[["image", "word", "is_valid"]]
+    dataset = datasets.Dataset.from_dict(df.to_dict("list")).cast_column("image", datasets.Image())
+    options = {"bs": 4, "shuffle": False, "num_workers": 0}
+    blocks = [image_block(get_x=ColReader("image"), splitter=fa.ColSplitter()) for _ in range(2)]
+    stock = blocks[0].dataloaders(df, **options)
+    for source in (dataset, pa.Table.from_pandas(df)):
+        ours = safe_dataloaders(blocks[1], source, **options)
+        assert [epoch_of(dl) for dl in ours.loaders] == [epoch_of(dl) for dl in stock.loaders]
+        assert epoch_of(ours.test_dl(source, with_labels=True)) == epoch_of(stock.test_dl(df, with_labels=True))
+    with pytest.raises(TypeError, match=r"dataset\['train'\]"):
+        safe_dataloaders(blocks[1], datasets.DatasetDict(train=dataset))

@@ -22,7 +22,8 @@ from fastai.data.core import DataLoaders, Datasets, TfmdLists
 from fastcore.foundation import L
 
 from ..compat import loader_type_of, type_transforms
-from ..core.frame import SharedFrame
+from ..core.exchange import is_hugging_face
+from ..core.frame import SharedFrame, is_table
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
 from ..core.storage.selection import Selection, selection_of
 from ..core.storage.shared_list import SharedList
@@ -36,7 +37,7 @@ from .splits import origin_of
 def _shared(items: Any) -> View:
     if isinstance(items, View):
         return items
-    if isinstance(items, pd.DataFrame):
+    if is_table(items) or is_hugging_face(items, "DatasetDict"):  # The frame says which part of the latter to pass.
         return SharedFrame(items)
     if isinstance(items, (Sequence, np.ndarray, pd.Series, torch.Tensor)) and not isinstance(items, (str, bytes)):
         return SharedList(items)
@@ -117,6 +118,8 @@ def block_loaders(dblock: DataBlock, items: View, split: Split, **kwargs: Any) -
 def _items_and_split(dblock: DataBlock, source: Any, splitter: Any) -> tuple[View, Split]:
     items = dblock.get_items(source) if dblock.get_items else source
     shared = _shared(items)
+    if is_table(items) and not isinstance(items, pd.DataFrame):
+        items = shared  # A splitter knows only pandas' ways, and a stream is used up by now.
     return shared, split_rows(splitter or dblock.splitter or SafeRandomSplitter(), items)
 
 # %% ../../nbs/data/datablock.ipynb #34a3c38c

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import Categorize, MultiCategorize
 from fastcore.foundation import L
@@ -22,7 +23,7 @@ from fastprogress.fastprogress import progress_bar
 from fasttransform import Pipeline
 
 from ..compat import HookedLists, can_resolve_dispatch, find_encodes
-from ..core.frame import SharedFrame
+from ..core.frame import SharedFrame, is_table
 from ..core.storage.selection import Span
 from ..core.storage.shared_list import SharedList
 from ..core.storage.table import Row
@@ -36,7 +37,7 @@ from .splits import SplitRows, origin_of
 # %% ../../nbs/data/lists.ipynb #8bd8b7c0
 def _shared_test_items(items: Any) -> Any:
     "What `test_dl` was given, shared where that is worth a file. `predict` passes one item, of any kind."
-    if isinstance(items, pd.DataFrame):
+    if is_table(items) and not isinstance(items, SharedFrame):
         return SharedFrame(items)
     is_long_list = isinstance(items, (list, L)) and len(items) > 1000
     return SharedList(items) if is_long_list and isinstance(items[0], (str, Path)) else items
@@ -52,6 +53,11 @@ def _check_label_list(labels: Any) -> None:
     if is_missing(labels):
         raise ValueError(_NO_LIST)
 
+
+_ENTRIES_OF_TABLES = (
+    dict,
+    pa.ChunkedArray,
+)  # `table[0]`, by which fastai tells the kind of a Dataset's or Table's rows
 
 # Exports of version 1 hold these attributes with an underscore.
 _RELEASED_NAMES = {f"_{name}": name for name in ("source", "wants_series", "split_is_unseeded", "skips_bad_items")}
@@ -86,6 +92,8 @@ class SafeLists(SplitRows, HookedLists):
         return self.tfms(item.to_series() if self.wants_series and isinstance(item, Row) else item)
 
     def infer_idx(self, x: Any) -> int:
+        if isinstance(self.items, SharedFrame) and len(self) and isinstance(x, _ENTRIES_OF_TABLES):
+            x = self.items.iloc[0]
         return super().infer_idx(x.to_series() if isinstance(x, Row) else x)
 
     def _raw_items(self) -> Iterator[Any]:
