@@ -375,7 +375,7 @@ def test_ctrl_c_ends_a_conversion_and_its_thread(monkeypatch):
     fill = text_blocks.Text.fill
 
     def fill_and_interrupt(text, size):
-        if threading.current_thread() is not threading.main_thread() and 1000 < text.line < 25_000:
+        if threading.current_thread() is not threading.main_thread() and 1000 < text.line < 100_000:
             monkeypatch.setattr(text_blocks.Text, "fill", fill)
             os.kill(os.getpid(), signal.SIGINT)
         fill(text, size)

@@ -80,23 +80,11 @@ def _locked(path: Path) -> Iterator[None]:
         # Where there are no locks, each process converts for itself, which is slower but as safe.
         with suppress(NotImplementedError, OSError):
             _acquire(lock, path.parent)
-            _remove_partial_files(path)
+            for leftover in path.parent.glob(f".{path.name}.*.partial"):  # We have the lock, so its writer is dead.
+                leftover.unlink()
         yield
     finally:
         lock.release()
-
-
-def _remove_partial_files(path: Path) -> None:
-    for leftover in path.parent.glob(f".{path.name}.*.partial"):
-        leftover.unlink(missing_ok=True)
-
-
-def _clear_killed_conversions(folder: Path) -> None:
-    "A half-written store whose lock is free has lost its writer, whichever request it was for."
-    for leftover in folder.glob(".rows-*.frame.*.partial"):
-        path = folder / f"{leftover.name.split('.')[1]}.frame"
-        with suppress(NotImplementedError, OSError), FileLock(path.with_suffix(".lock"), timeout=0):
-            _remove_partial_files(path)
 
 # %% ../../../nbs/core/reading/cache.ipynb #336549f9
 def cached_store(
@@ -110,7 +98,6 @@ def cached_store(
     key = hashlib.sha256(json.dumps([CACHE_VERSION, request]).encode()).hexdigest()[:20]
     path = folder / f"rows-{key}.frame"
     note = {"cache_version": CACHE_VERSION, "sources": sources}
-    _clear_killed_conversions(folder)
     if (store := open_if_fresh(path, note)) is not None:
         return store
     with _locked(path):

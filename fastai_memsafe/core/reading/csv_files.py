@@ -28,7 +28,7 @@ from .text_window import BLOCK_BYTES, Text, count_lines
 _QUOTE_FIX = 'Put quotes round the whole cell, and double each quote inside it: "a ""b"" c".'
 
 _ONE, _TOP = np.uint64(1), np.uint64(63)
-_CACHED_BYTES = 2**17
+_CACHED_BYTES = 2**18
 
 
 def _masks_of(data: bytes, end: int, characters: str) -> np.ndarray:
@@ -45,9 +45,10 @@ def _masks_of(data: bytes, end: int, characters: str) -> np.ndarray:
 
 def _positions(mask: np.ndarray) -> np.ndarray:
     occupied = np.flatnonzero(mask.view(np.uint8) != 0)
-    bits = np.flatnonzero(np.unpackbits(mask.view(np.uint8)[occupied], bitorder="little").view(bool))
-    bits, occupied = bits.astype(np.int32), occupied.astype(np.int32)
-    return occupied[bits >> 3] * 8 + (bits & 7)
+    bits = np.flatnonzero(np.unpackbits(mask.view(np.uint8).take(occupied), bitorder="little").view(bool))
+    positions = (occupied << 3).take(bits >> 3)
+    positions |= bits & 7
+    return positions
 
 
 class _Cells(NamedTuple):
@@ -71,8 +72,8 @@ def _find_cells(data: bytes, end: int, separator: str) -> _Cells | None:
         shifted[1:] |= mask[:-1] >> _TOP
         return shifted
 
-    edges, after_closing = quotes | breaks, after(quotes & ~inside)
-    misplaced = (quotes & inside & after(~edges)) | (after_closing & ~edges)
+    others, after_closing = ~(quotes | breaks), after(quotes & ~inside)
+    misplaced = (quotes & inside & after(others)) | (after_closing & others)
     if misplaced.any():
         return None
     return _Cells(_positions(breaks & ~inside), bool((after_closing & quotes).any()), bool((line_ends & inside).any()))
@@ -95,11 +96,14 @@ def _has_blank_row(data: bytes, starts: np.ndarray, ends: np.ndarray, firsts: np
     return not all(data[start:end].decode().replace(separator, "").strip() for start, end in places)
 
 
-def _take_columns(data: bytes, starts: np.ndarray, ends: np.ndarray, chosen: list[int]) -> pa.Array:
+def _take_columns(
+    data: bytes, starts: np.ndarray, ends: np.ndarray, is_quoted: np.ndarray, chosen: list[int]
+) -> pa.Array:
     "The cells of the `chosen` columns, one column after the other."
     # An array over the block itself, whose entries are in turn a cell and what lies between two cells.
     offsets = np.empty((starts.size, 2), np.int64)
-    offsets[:, 0], offsets[:, 1] = starts.ravel(), ends.ravel()
+    np.add(starts.ravel(), is_quoted.ravel(), out=offsets[:, 0])
+    np.subtract(ends.ravel(), is_quoted.ravel(), out=offsets[:, 1])
     pieces = pa.Array.from_buffers(pa.large_string(), offsets.size - 1, [None, *map(pa.py_buffer, (offsets, data))])
     row_starts = np.arange(0, offsets.size, 2 * starts.shape[1], dtype=np.int32)
     return pc.take(pieces, (2 * np.array(chosen, np.int32)[:, None] + row_starts).ravel(), boundscheck=False)
@@ -111,11 +115,11 @@ def _parse_quickly(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -
     if (found := _find_cells(data, end, separator)) is None:
         return None
     codes, ends = np.frombuffer(data, np.uint8), found.ends
-    ends_row = codes[ends] != ord(separator)
+    ends_row = codes.take(ends) != ord(separator)
     if not ends_row.any():
         return _Rows([], 0)
     ends = ends[: len(ends) - ends_row[::-1].argmax()]
-    starts, ends_row = np.append(np.int32(0), ends[:-1] + 1), ends_row[: len(ends)]
+    starts, ends_row = np.append(0, ends[:-1] + 1), ends_row[: len(ends)]
     length, lines = int(ends[-1]) + 1, np.count_nonzero(ends_row)
     # A CRLF is a line end followed by an empty line.
     if (is_empty_line := ends_row & (starts == ends) & np.append(True, ends_row[:-1])).any():
@@ -126,11 +130,10 @@ def _parse_quickly(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -
     if not n or n * width != len(ends) or not ends_row[width - 1 :: width].all():
         return None
     starts, ends = starts.reshape(n, width), ends.reshape(n, width)
-    firsts = codes[starts]
+    firsts = codes.take(starts)
     if _has_blank_row(data, starts, ends, firsts, separator):
         return None
-    is_quoted = firsts == ord('"')
-    cells = _take_columns(data, starts + is_quoted, ends - is_quoted, chosen)
+    cells = _take_columns(data, starts, ends, firsts == ord('"'), chosen)
     if found.has_doubled_quotes:
         cells = pc.replace_substring(cells, '""', '"')
     columns = [cells.slice(start, n) for start in range(0, len(cells), n)]
@@ -141,15 +144,18 @@ def _parse_carefully(text: Text, end: int, dialect: Dialect, chosen: list[int]) 
     "The whole rows in `text.data[:end]`."
     records, stop, problem = parse_records(text.data, end, dialect.options)
     width = len(dialect.names)
-    for cells, start, _ in records:
+    for number, (cells, start, _) in enumerate(records):
         if len(cells) < width or used_width(cells) > width:
+            if number:  # The rows before it go first, since one of them may have a fault too.
+                records, stop = records[:number], start
+                break
             header = "`names`" if text.source.options.names else "the header"
             raise ValueError(
                 f"{text.where(start)}: this row has {len(cells)} cells, but {header} has {width}: {brief(cells)}. "
                 f"Mend or remove the row. A cell with a {dialect.separator!r} in it needs quotes round it. If that is "
                 "not the file's separator, pass `sep`."
             )
-    if problem not in (None, UNCLOSED):
+    if problem not in (None, UNCLOSED) and not records:
         raise ValueError(f"{text.where(stop)}: a quote in this row is unclosed or misplaced ({problem}). {_QUOTE_FIX}")
     return _Rows([pa.array([record.cells[i] for record in records], pa.large_string()) for i in chosen], stop)
 
@@ -180,12 +186,18 @@ def read_csv(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
     chosen = choose_columns(dialect.header_place, dialect.names, wanted, "" if source.options.names else hint)
     no_cells = dict.fromkeys(chosen, pa.array([], pa.large_string()))
     yield Batch(source.name, "csv", 0, no_cells, lambda _: dialect.header_place, source.share_read(), dialect.separator)
+    text.fill(_batch_bytes(dialect.cell_bytes))
     batches = _read_rows(text, dialect, chosen)
-    yield from batches if text.ended else read_ahead(batches)
+    yield from batches if text.ended else read_ahead(batches, depth=1)
+
+
+def _batch_bytes(cell_bytes: float) -> int:
+    "A batch has a fixed cost in time, and each of its cells one in RAM."
+    return BLOCK_BYTES * min(max(int(cell_bytes) // 4, 1), 4)
 
 
 def _fill_for_wide_rows(text: Text, separator: str) -> None:
-    "Each column of a batch has a fixed cost in time, and each cell one in RAM. So go by the number of cells."
+    "Each column of a batch has a fixed cost too, so a wide table needs more cells in one."
     cells, counted = 0, 0
     while not text.ended and len(text.data) < _MOST_BLOCKS * BLOCK_BYTES:
         cells += text.data.count(separator.encode(), counted)
@@ -196,9 +208,9 @@ def _fill_for_wide_rows(text: Text, separator: str) -> None:
 
 
 def _read_rows(text: Text, dialect: Dialect, chosen: dict[str, int]) -> Generator[Batch, None, None]:
-    source, width, blocks = text.source, len(dialect.names), 1
+    source, cell_bytes = text.source, dialect.cell_bytes
     while text.data or not text.ended:
-        text.fill(blocks * BLOCK_BYTES)
+        text.fill(_batch_bytes(cell_bytes))
         if len(chosen) >= _WIDE_FROM:
             _fill_for_wide_rows(text, dialect.separator)
         if text.ended and not text.data.endswith((b"\n", b"\r")):
@@ -207,9 +219,8 @@ def _read_rows(text: Text, dialect: Dialect, chosen: dict[str, int]) -> Generato
         if rows.length:
             where = partial(_place_of_row, source.name, text.line, text.data, dialect)
             text.drop(rows.length, rows.lines)
-            n = len(rows.columns[0])
-            blocks = 2 if rows.length > 8 * width * n else 1  # Long cells are few, and cheap for their bytes.
-            if n:
+            if n := len(rows.columns[0]):
+                cell_bytes = rows.length / (n * len(dialect.names))
                 cells = dict(zip(chosen, rows.columns, strict=True))
                 yield Batch(source.name, "csv", n, cells, where, source.share_read(), dialect.separator)
         elif not text.ended:

@@ -108,6 +108,8 @@ def _reading_without_header(text: Text, samples: dict[str, list[Record]], width:
 
 def _choose_reading(text: Text, samples: dict[str, list[Record]], wanted: list[str] | None) -> _Reading:
     readings = [_Reading(separator, records, find_header(records)) for separator, records in samples.items()]
+    if len(readings) == 1 and readings[0].header == 0 and not wanted:
+        return readings[0]
     if wanted and (named := [found for reading in readings if (found := reading.with_names(wanted))]):
         return max(named, key=lambda reading: (len(reading.names) > 1, reading.fitting))
     if len(samples) > 1 and ";" in samples and _is_column_of_decimal_commas(text, samples[";"]):
@@ -132,6 +134,7 @@ class Dialect:
     names: list[str]
     header_place: str
     options: dict[str, Any]  # For `csv.reader`
+    cell_bytes: float  # On average, in the first rows
 
     @property
     def separator(self) -> str:
@@ -196,9 +199,11 @@ def read_header(text: Text, wanted: list[str] | None) -> Dialect:
     text.drop(header_end)
     if separator == "\t" and not has_quoted_names and _has_plain_quotes(text, width):
         options["quoting"] = csv.QUOTE_NONE
+    cell_bytes = (records[-1].end - records[0].start) / (len(records) * width)
     if given_names:
-        return Dialect(given_names, place, options)
+        return Dialect(given_names, place, options, cell_bytes)
     # A separator at the end of each line makes no column.
     if used_width(reading.names) < width:
         width = max(1, *(used_width(record.cells[:width]) for record in records))
-    return Dialect([name or f"Unnamed: {i}" for i, name in enumerate(reading.names[:width])], place, options)
+    names = [name or f"Unnamed: {i}" for i, name in enumerate(reading.names[:width])]
+    return Dialect(names, place, options, cell_bytes)

@@ -10,7 +10,7 @@ __all__ = ['EXACT_IN_FLOAT', 'Guesses', 'Guess', 'guess_columns']
 
 # %% ../../../nbs/core/reading/guess_cells.ipynb #5a79b115
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from functools import cached_property, partial
@@ -26,6 +26,7 @@ from .parse_cells import WHOLE, decimal_pattern, matches, trimmed
 EXACT_IN_FLOAT = 2**53
 _CELLS_AT_ONCE = 100_000
 _DIGITS_IN_INT64 = 18
+_TRUE, _FALSE = (pa.scalar(word, pa.large_string()) for word in ("true", "false"))
 
 
 class Guess(NamedTuple):
@@ -75,8 +76,9 @@ class _Grid:
     def only(self, kept: np.ndarray) -> _Grid:
         if kept.all():
             return self
-        cells = self.cells.filter(pa.array(np.repeat(kept, self.n_rows))) if kept.any() else self.cells[:0]
-        return _Grid(cells, self.numbers[kept], self.n_rows)
+        edges = np.flatnonzero(np.diff(kept, prepend=False, append=False)) * self.n_rows
+        runs = [self.cells[start:stop] for start, stop in edges.reshape(-1, 2).tolist()] or [self.cells[:0]]
+        return _Grid(runs[0] if len(runs) == 1 else pa.concat_arrays(runs), self.numbers[kept], self.n_rows)
 
     def matching(self, pattern: str) -> _Grid:
         return self.only(self.every(matches(self.cells, pattern))) if len(self.numbers) else self
@@ -111,7 +113,7 @@ def _booleans(grid: _Grid) -> Guesses:
     grid = grid.only(((grid.lengths == 4) | (grid.lengths == 5) | (grid.lengths == 0)).all(axis=1))
     if len(grid.numbers):
         lower = pc.ascii_lower(grid.cells)
-        is_true, is_false = (pc.equal(lower, pa.scalar(word, lower.type)) for word in ("true", "false"))
+        is_true, is_false = pc.equal(lower, _TRUE), pc.equal(lower, _FALSE)
         columns = grid.columns(is_true)
         for i in np.flatnonzero(grid.every(pc.or_(is_true, is_false))).tolist():
             yield int(grid.numbers[i]), Guess(columns[i])
@@ -155,10 +157,14 @@ def _is_exact(cell: str, value: float) -> bool:
 
 def _inexact_cells(cells: pa.Array, values: pa.Array) -> list[int]:
     "Fifteen digits always fit a float, and so does its own shortest spelling. Python checks the few others."
-    risky = pc.or_(pc.greater(pc.binary_length(cells), 15), pc.match_substring_regex(cells, r"[eE][+-]?\d{3}"))
-    if not risky.true_count:
+    is_risky = pc.binary_length(cells).fill_null(0).to_numpy() > 15
+    sizes = np.abs(values.to_numpy(zero_copy_only=False))
+    if len(extremes := np.flatnonzero((sizes < 1e-300) | (sizes > 1e300))):  # The exponent may be out of range.
+        is_risky[extremes] |= pc.match_substring_regex(cells.take(extremes), "[eE]").to_numpy(zero_copy_only=False)
+    if not is_risky.any():
         return []
-    places, cells, values = pc.indices_nonzero(risky), cells.filter(risky), values.filter(risky)
+    places = pa.array(np.flatnonzero(is_risky))
+    cells, values = cells.take(places), values.take(places)
     odd = pc.or_(pc.not_equal(values.cast(cells.type), cells), pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-")))
     suspects = zip(*(array.filter(odd).to_pylist() for array in (places, cells, values)), strict=True)
     return [place for place, cell, value in suspects if not _is_exact(cell, value)]
@@ -171,15 +177,14 @@ def _like_thousands(grid: _Grid, mark: str, mark_at: np.ndarray) -> set[int]:
 
 def _floats(mark: str, grid: _Grid) -> Guesses:
     "The columns of floats that have this decimal `mark`. Without one, those such as `1e3` and `inf`."
-    if mark:
-        grid = grid.only(grid.some(pc.match_substring(grid.cells, mark)))
-    grid = grid.matching(decimal_pattern(mark or "."))
+    mark_at, numbers = grid.shaped(pc.find_substring(grid.cells, mark or "."), -1), grid.numbers
+    grid = grid.only((mark_at >= 0).any(axis=1) == bool(mark)).matching(decimal_pattern(mark or "."))
     if not len(grid.numbers):
         return
     cells = pc.replace_substring(grid.cells, ",", ".") if mark == "," else grid.cells
     values = cells.cast(pa.float64())
     inexact = {place // grid.n_rows for place in _inexact_cells(cells, values)}
-    is_finite, mark_at = pc.is_finite(values), grid.shaped(pc.find_substring(cells, "."), -1)
+    is_finite, mark_at = pc.is_finite(values), mark_at[np.isin(numbers, grid.numbers)]
     has_number, has_words = grid.some(is_finite).tolist(), (~grid.every(is_finite)).tolist()
     first_marked = (mark_at >= 0).argmax(axis=1).tolist()
     doubtful = _like_thousands(grid, mark, mark_at) if mark else set()
@@ -188,6 +193,7 @@ def _floats(mark: str, grid: _Grid) -> Guesses:
         yield number, None if i in inexact else guess
 
 # %% ../../../nbs/core/reading/guess_cells.ipynb #2baa641f
+_USUAL_STEPS = (_plain_digits, _gaps, _booleans)  # Tried first, since they cost less than trimming spaces
 _STEPS = (
     _gaps,
     _booleans,
@@ -200,17 +206,17 @@ _STEPS = (
 
 
 def _guess_together(columns: list[pa.Array]) -> list[Guess | None]:
-    def unsettled(grid: _Grid) -> _Grid:
-        return grid.only(np.array([number not in found for number in grid.numbers.tolist()], bool))
+    def settle(grid: _Grid, steps: Iterable[Callable[[_Grid], Guesses]]) -> _Grid:
+        for step in steps:
+            if len(grid.numbers):
+                found.update(step(grid))
+                grid = grid.only(np.array([number not in found for number in grid.numbers.tolist()]))
+        return grid
 
-    grid = _Grid(pa.concat_arrays(columns), np.arange(len(columns)), len(columns[0]))
-    found = dict(_plain_digits(grid))
-    grid = unsettled(grid)
-    grid = _Grid(trimmed(grid.cells), grid.numbers, grid.n_rows)
-    for step in _STEPS:
-        if len(found) < len(columns):
-            grid = unsettled(grid)
-            found.update(step(grid))
+    found: dict[int, Guess | None] = {}
+    rest = settle(_Grid(pa.concat_arrays(columns), np.arange(len(columns)), len(columns[0])), _USUAL_STEPS)
+    if len(rest.numbers):
+        settle(_Grid(trimmed(rest.cells), rest.numbers, rest.n_rows), _STEPS)
     return [found.get(number) for number in range(len(columns))]
 
 

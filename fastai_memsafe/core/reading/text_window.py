@@ -70,11 +70,11 @@ class Text:
 
     def __init__(self, source: Source) -> None:
         self.source, self.data, self.line, self.ended = source, b"", 1, False
-        self._pending = source.stream.read(512)
+        start, self._pending = source.stream.peek(512)[:512], b""
         if source.options.encoding:
-            _check_mark(source, self._pending)
+            _check_mark(source, start)
         # `None` for as long as all is ASCII. A byte-order mark settles it as any other character does.
-        self._encoding = source.options.encoding or _wide_encoding(self._pending)
+        self._encoding = source.options.encoding or _wide_encoding(start)
         self._decoder = codecs.getincrementaldecoder(self._encoding or "utf-8")()
         self.fill(BLOCK_BYTES)
         self.data = self.data.removeprefix(codecs.BOM_UTF8)

@@ -1,0 +1,72 @@
+"""The CPU time of a numeric CSV cell as the same cells are laid out in more columns, beside pandas."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from benchmarks.measure import mark, median_ratio, report, watch, workspace
+from fastai_memsafe.core.frame import SharedFrame
+
+WIDTHS = (100, 5000, 32_332)
+
+
+def cpu_seconds(read: Callable[[str], object], path: str) -> float:
+    started = time.process_time()
+    read(path)
+    return time.process_time() - started
+
+
+def take_turns(paths: list[str], rounds: int) -> None:
+    turns = [[cpu_seconds(SharedFrame.from_files, path) for path in paths] for _ in range(rounds)]
+    mark("end", ours=list(zip(*turns, strict=True)), pandas=[cpu_seconds(pd.read_csv, path) for path in paths])
+
+
+def convert(path: str) -> None:
+    mark("start")
+    frame = SharedFrame.from_files(path)
+    mark("end", rows=len(frame))
+
+
+def write_table(path: Path, cells: int, width: int) -> str:
+    columns = np.random.default_rng(0).normal(size=(width, cells // width)).round(4)
+    pyarrow.csv.write_csv(pa.table({f"f{i}": column for i, column in enumerate(columns)}), path)
+    return str(path)
+
+
+def refused(path: str) -> None:
+    with suppress(ValueError):
+        SharedFrame.from_files(path)
+        raise AssertionError(f"{path} was not refused")
+
+
+def main(quick: bool = False) -> None:
+    cells, widths, rounds = (100_000, WIDTHS[:2], 1) if quick else (4_000_000, WIDTHS, 3)
+    with workspace(0.2) as folder:
+        paths = [write_table(folder / f"{width}.csv", cells, width) for width in widths]
+        seconds = watch("benchmarks.wide_csv", "take_turns", paths, rounds, every=1)[0]["end"]
+        for width, ours, theirs in zip(widths, seconds["ours"], seconds["pandas"], strict=True):
+            ratio = median_ratio(ours, seconds["ours"][0])
+            result = (
+                f"{min(ours) / cells * 1e9:.0f} ns, {ratio:.1f}x that at 100 (pandas: {theirs / cells * 1e9:.0f} ns)"
+            )
+            verdict = ("3x", ratio <= 3) if width == 5000 else ()
+            report(f"A cell at {width:,} columns, of {cells:,} cells", result, *verdict)
+        _, readings = watch("benchmarks.wide_csv", "convert", paths[-1], every=0.02)
+        report(f"Peak extra RAM at {widths[-1]:,} columns", f"{max((r['extra'] for r in readings), default=0):.0f} MB")
+        (folder / "wide.csv").write_text(",".join(map(str, range(1_000_000))))
+        (folder / "keys.jsonl").write_text("".join(f'{{"k{i}": 1}}\n' for i in range(10_001)))
+        for name, what in (("wide.csv", "a million columns"), ("keys.jsonl", "10,001 JSON keys")):
+            took = cpu_seconds(refused, str(folder / name))
+            report(f"Refusing {what}", f"{took:.2f} s", "1 s", took <= 1)
+
+
+if __name__ == "__main__":
+    main()
