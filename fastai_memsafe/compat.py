@@ -8,10 +8,12 @@ from __future__ import annotations
 # %% auto #0
 __all__ = ['PRIVATE_NAMES', 'Body', 'require', 'is_stock', 'find_encodes', 'can_resolve_dispatch', 'wrapped_function',
            'dispatches_as_usual', 'loader_hooks', 'TypedLoader', 'type_transforms', 'loader_type_of', 'HookedLists',
-           'run_stage', 'stage_runner', 'set_stage_runner', 'write_table_row', 'calling_learner',
-           'arguments_for_training', 'callbacks_of', 'is_finding_lr', 'ranks_of']
+           'transforms_as_usual', 'is_fastais', 'crops_as_usual', 'mode_opened_as', 'tensor_class_of', 'run_stage',
+           'stage_runner', 'set_stage_runner', 'write_table_row', 'calling_learner', 'arguments_for_training',
+           'callbacks_of', 'is_finding_lr', 'ranks_of']
 
 # %% ../nbs/compat.ipynb #b51cb2e5
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,7 +28,7 @@ from fastai.callback.schedule import LRFinder
 from fastai.data.block import DataBlock
 from fastai.data.core import DataLoaders, FilteredBase, TfmdDL, TfmdLists
 from fastai.learner import Learner
-from fasttransform import Transform, explode_types
+from fasttransform import Pipeline, Transform, explode_types
 from plum import NotFoundLookupError
 
 from .core.system.ranks import Ranks
@@ -155,6 +157,31 @@ class HookedLists(TfmdLists):
 
     def _after_item(self, item: Any) -> Any:
         return self._transformed(item)
+
+# %% ../nbs/compat.ipynb #8d362e76
+def transforms_as_usual(tl: TfmdLists) -> bool:
+    "Whether an item of `tl` is what its pipeline makes of the raw one."
+    return hasattr(TfmdLists, "_after_item") and is_stock(tl, TfmdLists, "_after_item") and type(tl.tfms) is Pipeline
+
+
+def is_fastais(function: object) -> bool:
+    "Whether fastai wrote `function`. A patch may copy a function's name and module, but not its code's file."
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(fastai.__path__[0] + os.sep)
+
+
+def crops_as_usual(image_class: Any) -> bool:
+    return all(is_fastais(getattr(image_class, name, None)) for name in ("crop_pad", "_do_crop_pad"))
+
+
+def mode_opened_as(image_class: Any) -> str | None:
+    "The PIL mode to which `image_class.create` converts a file."
+    arguments = getattr(image_class, "_open_args", {})
+    return arguments["mode"] if set(arguments) == {"mode"} else None
+
+
+def tensor_class_of(image_class: Any) -> type:
+    return image_class._tensor_cls
 
 # %% ../nbs/compat.ipynb #6918969e
 Body = Callable[[], None]

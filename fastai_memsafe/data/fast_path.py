@@ -6,13 +6,15 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Step', 'resolved_steps', 'column_read_by', 'DataBlockMaker', 'has_fast_path', 'default_maker']
+__all__ = ['column_read_by', 'DataBlockMaker', 'default_maker']
 
 # %% ../../nbs/data/fast_path.ipynb #473d64f2
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,58 +22,20 @@ from fastai.data.core import Datasets, TfmdDL, TfmdLists
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import Categorize, ColReader
 from fastai.torch_core import TensorCategory
-from fasttransform import Pipeline, retain_type
+from fastcore.foundation import L
+from fasttransform import Pipeline
 
-from ..compat import can_resolve_dispatch, dispatches_as_usual, find_encodes, is_stock
+from ..compat import can_resolve_dispatch, find_encodes, is_stock, transforms_as_usual
 from ..core.frame import SharedFrame
 from ..core.storage.columns import Positions
 from ..core.storage.selection import as_array
-from ..core.storage.table import Block
+from ..core.storage.table import Block, Row
 from ..core.storage.view import View, items_in, parts_of
+from ..core.system.messages import warn
 from ..core.workers.worker import NO_ITEM
 from .makers import BatchMaker, Current, Made, PlainMaker
 from .splits import SplitRows
-
-# %% ../../nbs/data/fast_path.ipynb #ba2aa0c5
-Step = Callable[[Any], Any]
-
-
-def _is_active(tfm: Any, split_idx: int | None) -> bool:
-    return tfm.split_idx in (None, split_idx) and hasattr(tfm, "encodes")
-
-
-def _resolved(tfm: Any) -> Step:
-    known: dict[type, tuple[Any, Any]] = {}
-
-    def learn(x: Any) -> tuple[Any, Any]:
-        method: Step | None
-        if isinstance(x, tuple) and not hasattr(x, "_fields"):
-            method, returns, by_type = (lambda parts: tuple(map(step, parts))), Any, True
-        else:
-            method, returns, by_type = find_encodes(tfm, x)
-        if by_type:
-            known[type(x)] = method, returns
-        return method, returns
-
-    def step(x: Any) -> Any:
-        method, returns = known.get(type(x)) or learn(x)
-        if method is None:
-            return x
-        new = method(x)
-        if type(new) is returns or (returns is Any and not isinstance(x, type(new))):
-            return new
-        return retain_type(new, x, returns)
-
-    return step
-
-
-def resolved_steps(tfms: Iterable[Any], split_idx: int | None) -> list[Step]:
-    "Functions that, called in turn, do what a `Pipeline` of `tfms` does."
-    return [
-        _resolved(tfm) if dispatches_as_usual(tfm) else partial(tfm, split_idx=split_idx)
-        for tfm in tfms
-        if not dispatches_as_usual(tfm) or _is_active(tfm, split_idx)
-    ]
+from .steps import Route, Step, is_active, resolved_steps  # noqa: F401
 
 # %% ../../nbs/data/fast_path.ipynb #3ecc5fbd
 def column_read_by(tfm: Any, items: Any) -> Any:
@@ -85,22 +49,28 @@ def column_read_by(tfm: Any, items: Any) -> Any:
     return column if column in labels else None
 
 
+def _as_series(item: Any) -> Any:
+    return item.to_series() if isinstance(item, Row) else item
+
+
 class _Element:
-    def __init__(self, tl: Any) -> None:
-        self.items: View = tl.items
-        tfms = list(tl.tfms.fs)
-        self.column = column_read_by(tfms[0], self.items) if tfms else None
+    def __init__(self, tl: Any, route: Route, is_shared: bool) -> None:
+        self.items, tfms = tl.items, list(tl.tfms.fs)
+        self.column = column_read_by(tfms[0], self.items) if tfms and is_shared else None
         if self.column is not None and (tfms[0].pref or tfms[0].suff or tfms[0].label_delim is not None):
             self.column = None
-        tfms = tfms[self.column is not None :]
-        self.steps = resolved_steps(tfms, tl.tfms.split_idx)
-        if self.column is None and tl.wants_series:
-            self.steps.insert(0, lambda row: row.to_series())
+        if self.column is not None:
+            del tfms[0]
+        self.steps = route.element_steps(tfms, tl.tfms.split_idx)
         is_label = self.column is not None and len(tfms) == len(self.steps) == 1 and type(tfms[0]) is Categorize
         is_label = is_label and all(
             m.implementation.__module__.startswith("fastai.") for m in Categorize.encodes.methods
         )
         self.ids = tfms[0].vocab.o2i if is_label else None
+        if self.column is None and isinstance(tl, SplitRows) and tl.wants_series:
+            self.steps.insert(0, _as_series)
+        if not is_shared:  # Its inputs are then the indices.
+            self.steps.insert(0, L(self.items, use_list=None).__getitem__)
 
     def inputs(self, block: Block) -> list[Any]:
         return items_in(self.items, block) if self.column is None else block[self.column]
@@ -116,44 +86,60 @@ class _Element:
             return None
 
 # %% ../../nbs/data/fast_path.ipynb #e1896732
-class DataBlockMaker(BatchMaker):
-    "Makes the batches of a loader for which `has_fast_path` holds."
+_Work = tuple[list[Step], list[Any]]  # An element's steps, and its input for each item
 
-    def __init__(self, dl: TfmdDL) -> None:
-        self.dl, self.elements = dl, [_Element(tl) for tl in dl.dataset.tls]
-        self.views = [element.items for element in self.elements]
-        split_idx, label = dl.after_item.split_idx, TensorCategory(0)
-        self.after_item = resolved_steps(dl.after_item.fs, split_idx)
+
+class DataBlockMaker(BatchMaker):
+    "Makes the batches of a loader that reads `Datasets` in the usual way."
+
+    def __init__(self, dl: TfmdDL, route: Route) -> None:
+        self.dl, self.route, is_shared = dl, route, _has_shared_rows(dl)
+        self.elements = [_Element(tl, route, is_shared) for tl in dl.dataset.tls]
+        self.views = [element.items for element in self.elements] if is_shared else []
+        self.after_item = route.after_item()
+        active = [tfm for tfm in dl.after_item.fs if is_active(tfm, dl.after_item.split_idx)]
         # Whether nothing between the dataset and the stacked batch sees a label, or a sample as a whole
         self.elements_are_apart = (
             is_stock(dl, TfmdDL, "do_batch", "create_batch", "retain")
             and type(dl.before_batch) is Pipeline
             and not dl.before_batch.fs
-            and all(map(dispatches_as_usual, dl.after_item.fs))
-            and all(
-                find_encodes(tfm, label) == (None, Any, True) for tfm in dl.after_item.fs if _is_active(tfm, split_idx)
-            )
+            and all(map(route.is_elementwise, dl.after_item.fs))
+            and all(find_encodes(tfm, TensorCategory(0)) == (None, Any, True) for tfm in active)
+            and (route.takes_lone_elements or self.elements[0].ids is None)  # A crop is sized by the first element.
         )
 
-    def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
+    def _read(self, indices: Positions, positions: Sequence[Positions]) -> tuple[dict[int, np.ndarray], list[_Work]]:
+        "The labels that are encoded already, by their place in the sample, and what the other elements need."
+        if not self.views:
+            return {}, [(element.steps, as_array(indices).tolist()) for element in self.elements]
         labels, others = {}, []
         for place, element in enumerate(self.elements):
             # Each element reads for itself, so that one getter cannot change a list that another is given.
             table, _, columns = parts_of(element.items)
             block = Block(table, columns, positions[place])
-            if self.elements_are_apart and element.ids is not None and (ids := element.label_ids(block)) is not None:
-                labels[place] = ids
-            else:
+            ids = element.label_ids(block) if self.elements_are_apart and element.ids is not None else None
+            if ids is None:
                 others.append((element.steps, element.inputs(block)))
-        if is_single := self.elements_are_apart and len(others) == 1:
-            samples, dropped = _run(others[0][0] + self.after_item, others[0][1], indices, current)
+            else:
+                labels[place] = ids
+        return labels, others
+
+    def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
+        labels, others = self._read(indices, positions)
+        is_lone = self.elements_are_apart and self.route.takes_lone_elements and len(others) == 1
+        if is_lone:
+            steps, inputs = others[0]
+            samples, dropped = _run(steps + self.after_item, inputs, indices, current)
         else:
             gather = partial(_gather, others)
             samples, dropped = _run([gather, *self.after_item], range(len(indices)), indices, current, drop_none=True)
         current[0] = NO_ITEM
         if not samples:
             return None, dropped
-        batch = self._stacked(samples) if is_single else self.dl.do_batch(samples) if others else ()
+        if is_lone:
+            batch = self._stacked(samples)
+        else:
+            batch = self.route.joined(samples, self.elements_are_apart) if others else ()
         for place, ids in labels.items():
             stacked = torch.from_numpy(np.delete(ids, dropped) if dropped else ids).as_subclass(TensorCategory)
             batch = (*batch[:place], stacked, *batch[place:])
@@ -166,7 +152,7 @@ class DataBlockMaker(BatchMaker):
         return self.dl.do_batch(list(zip(values)))
 
 
-def _gather(elements: list[tuple[list[Step], list[Any]]], place: int) -> tuple[Any, ...]:
+def _gather(elements: list[_Work], place: int) -> tuple[Any, ...]:
     sample = []
     for steps, inputs in elements:
         x = inputs[place]
@@ -192,21 +178,44 @@ def _run(
             dropped.append(len(samples) + len(dropped))
     return samples, dropped
 
-
-def has_fast_path(dl: TfmdDL) -> bool:
-    "Whether `dl` reads shared rows in the usual way."
+# %% ../../nbs/data/fast_path.ipynb #f69fc622
+def _reads_datasets_as_usual(dl: TfmdDL) -> bool:
     return (
         not dl.prebatched
         and is_stock(dl, TfmdDL, "do_item", "create_item")
         and type(dl.after_item) is Pipeline
         and is_stock(dl.dataset, Datasets, "__getitem__")
-        and all(
-            is_stock(tl, TfmdLists, "__getitem__") and isinstance(tl, SplitRows) and isinstance(tl.items, View)
-            for tl in dl.dataset.tls
-        )
+        and all(is_stock(tl, TfmdLists, "__getitem__") for tl in dl.dataset.tls)
+        and all(isinstance(tl, SplitRows) or transforms_as_usual(tl) for tl in dl.dataset.tls)
         and can_resolve_dispatch()
     )
 
 
+def _has_shared_rows(dl: TfmdDL) -> bool:
+    return all(isinstance(tl, SplitRows) and isinstance(tl.items, View) for tl in dl.dataset.tls)
+
+
+_warned_of: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def _warn_once(dl: TfmdDL, obstacle: str) -> None:
+    owner = next(iter(getattr(dl.after_item, "fs", ())), dl)  # A loader shares its transforms with its copies.
+    if id(owner) not in _warned_of:
+        _warned_of[id(owner)] = owner
+        warn(f"fast_images=True has no effect, since {obstacle}")
+
+
 def default_maker(dl: TfmdDL) -> BatchMaker:
-    return DataBlockMaker(dl) if has_fast_path(dl) else PlainMaker(dl)
+    "The fastest maker that gives the batches of `dl`."
+    is_usual = _reads_datasets_as_usual(dl)
+    obstacle = "this loader does not make its items from an ImageBlock in fastai's usual way. Leave it out."
+    if is_usual and "fastai.vision.core" in sys.modules:  # Otherwise there is no image, and importing it patches PIL.
+        from fastai_memsafe.data.image_route import ImageRoute, has_images, obstacle_for_images
+
+        if has_images(dl):
+            obstacle = obstacle_for_images(dl)
+            if not obstacle:
+                return DataBlockMaker(dl, ImageRoute(dl))
+    if dl.fast_images:
+        _warn_once(dl, obstacle)
+    return DataBlockMaker(dl, Route(dl)) if is_usual and _has_shared_rows(dl) else PlainMaker(dl)
