@@ -20,12 +20,12 @@ import numpy as np
 import torch
 from fastai.data.core import Datasets, TfmdDL, TfmdLists
 from fastai.data.load import SkipItemException
-from fastai.data.transforms import Categorize, ColReader
+from fastai.data.transforms import ColReader
 from fastai.torch_core import TensorCategory
 from fastcore.foundation import L
 from fasttransform import Pipeline
 
-from ..compat import can_resolve_dispatch, find_encodes, is_stock, transforms_as_usual
+from ..compat import can_resolve_dispatch, is_stock, transforms_as_usual
 from ..core.frame import SharedFrame
 from ..core.storage.columns import Positions
 from ..core.storage.selection import as_array
@@ -35,7 +35,7 @@ from ..core.system.messages import warn
 from ..core.workers.worker import NO_ITEM
 from .makers import BatchMaker, Current, Made, PlainMaker
 from .splits import SplitRows
-from .steps import Route, Step, is_active, resolved_steps  # noqa: F401
+from .steps import Route, Step, class_numbers
 
 # %% ../../nbs/data/fast_path.ipynb #3ecc5fbd
 def column_read_by(tfm: Any, items: Any) -> Any:
@@ -62,11 +62,7 @@ class _Element:
         if self.column is not None:
             del tfms[0]
         self.steps = route.element_steps(tfms, tl.tfms.split_idx)
-        is_label = self.column is not None and len(tfms) == len(self.steps) == 1 and type(tfms[0]) is Categorize
-        is_label = is_label and all(
-            m.implementation.__module__.startswith("fastai.") for m in Categorize.encodes.methods
-        )
-        self.ids = tfms[0].vocab.o2i if is_label else None
+        self.ids = class_numbers(tfms[0]) if self.column is not None and len(tfms) == len(self.steps) == 1 else None
         if self.column is None and isinstance(tl, SplitRows) and tl.wants_series:
             self.steps.insert(0, _as_series)
         if not is_shared:  # Its inputs are then the indices.
@@ -97,16 +93,6 @@ class DataBlockMaker(BatchMaker):
         self.elements = [_Element(tl, route, is_shared) for tl in dl.dataset.tls]
         self.views = [element.items for element in self.elements] if is_shared else []
         self.after_item = route.after_item()
-        active = [tfm for tfm in dl.after_item.fs if is_active(tfm, dl.after_item.split_idx)]
-        # Whether nothing between the dataset and the stacked batch sees a label, or a sample as a whole
-        self.elements_are_apart = (
-            is_stock(dl, TfmdDL, "do_batch", "create_batch", "retain")
-            and type(dl.before_batch) is Pipeline
-            and not dl.before_batch.fs
-            and all(map(route.is_elementwise, dl.after_item.fs))
-            and all(find_encodes(tfm, TensorCategory(0)) == (None, Any, True) for tfm in active)
-            and (route.takes_lone_elements or self.elements[0].ids is None)  # A crop is sized by the first element.
-        )
 
     def _read(self, indices: Positions, positions: Sequence[Positions]) -> tuple[dict[int, np.ndarray], list[_Work]]:
         "The labels that are encoded already, by their place in the sample, and what the other elements need."
@@ -117,7 +103,7 @@ class DataBlockMaker(BatchMaker):
             # Each element reads for itself, so that one getter cannot change a list that another is given.
             table, _, columns = parts_of(element.items)
             block = Block(table, columns, positions[place])
-            ids = element.label_ids(block) if self.elements_are_apart and element.ids is not None else None
+            ids = element.label_ids(block) if self.route.elements_are_apart and element.ids is not None else None
             if ids is None:
                 others.append((element.steps, element.inputs(block)))
             else:
@@ -126,7 +112,7 @@ class DataBlockMaker(BatchMaker):
 
     def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
         labels, others = self._read(indices, positions)
-        is_lone = self.elements_are_apart and self.route.takes_lone_elements and len(others) == 1
+        is_lone = self.route.elements_are_apart and self.route.takes_lone_elements and len(others) == 1
         if is_lone:
             steps, inputs = others[0]
             samples, dropped = _run(steps + self.after_item, inputs, indices, current)
@@ -139,7 +125,7 @@ class DataBlockMaker(BatchMaker):
         if is_lone:
             batch = self._stacked(samples)
         else:
-            batch = self.route.joined(samples, self.elements_are_apart) if others else ()
+            batch = self.route.joined(samples) if others else ()
         for place, ids in labels.items():
             stacked = torch.from_numpy(np.delete(ids, dropped) if dropped else ids).as_subclass(TensorCategory)
             batch = (*batch[:place], stacked, *batch[place:])

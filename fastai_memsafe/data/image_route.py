@@ -6,10 +6,10 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Picture', 'Pixels', 'has_images', 'obstacle_for_images', 'ImageRoute']
+__all__ = ['Picture', 'Pixels', 'ClassNumber', 'has_images', 'obstacle_for_images', 'ImageRoute']
 
 # %% ../../nbs/data/image_route.ipynb #78acde10
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from typing import Any
 import fastai
 import numpy as np
 import torch
-from fastai.data.core import TfmdDL
+from fastai.data.core import TfmdDL, TfmdLists
 from fastai.data.transforms import ToTensor
+from fastai.torch_core import TensorCategory
 from fastai.vision import core as vision
 from fastai.vision.augment import CropPad, RandomCrop, RandomResizedCrop, RandTransform, Resize
 from fastai.vision.core import PILImage, PILImageBW, PILMask, PointScaler
@@ -47,7 +48,7 @@ from fastai_memsafe.data.image_pixels import (
     plain_jpeg,
     sample_jpeg,
 )
-from .steps import Route, Step, is_active, resolved, resolved_steps
+from .steps import Route, Step, class_numbers, is_active, resolved, resolved_steps
 
 # %% ../../nbs/data/image_route.ipynb #97bdaad0
 _CLASSES = (PILImage, PILImageBW, PILMask)
@@ -110,8 +111,23 @@ class Pixels:
         return (channels[0] if self.cls is PILMask else channels).as_subclass(tensor_class_of(self.cls))
 
 
+class ClassNumber:
+    "What `Categorize` makes of a label, before it is a tensor. That tensor costs half as much as a small image."
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def as_tensor(self) -> torch.Tensor:
+        return TensorCategory(self.number)
+
+
+_NOT_YET_TENSORS = (Pixels, ClassNumber)
+
+
 def _stacked(column: Sequence[Any]) -> torch.Tensor | None:
-    "The batch of one element, if it is pictures that fit together."
+    "The batch of one element, if it is class numbers, or pictures that fit together."
+    if all(type(x) is ClassNumber for x in column):
+        return torch.tensor([x.number for x in column]).as_subclass(TensorCategory)
     first = column[0]
     if not all(type(x) is Pixels and x.cls is first.cls and x.array.shape == first.array.shape for x in column):
         return None
@@ -135,7 +151,7 @@ def _jpeg_in(source: object) -> Jpeg | None:
 
 def _class_opened_by(tfm: Any) -> type | None:
     "The class of image, if `tfm` is fastai's `create` for one."
-    method = find_encodes(tfm, "a.jpg")[0] if dispatches_as_usual(tfm) and hasattr(tfm, "encodes") else None
+    method = find_encodes(tfm, "a.jpg")[0]
     cls = getattr(method, "__self__", None)
     is_create = cls in _CLASSES and is_fastais(method) and method.__name__ == "create"  # type: ignore[union-attr]
     return cls if is_create and mode_opened_as(cls) in _MODES and is_fastais(vision.load_image) else None
@@ -151,12 +167,20 @@ def _opening(cls: type, create: Step) -> Step:
     return step
 
 
+def _numbering(numbers: Mapping[Any, int], categorize: Step) -> Step:
+    def step(label: object) -> Any:
+        is_known = isinstance(label, (str, int, np.generic)) and label in numbers
+        return ClassNumber(numbers[label]) if is_known else categorize(label)
+
+    return step
+
+
 def _with_pictures(sample: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([Picture(type(x), x, x.mode) if type(x) in _CLASSES and x.mode in _MODES else x for x in sample])
 
 
 def _with_tensors(sample: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([x.as_tensor() if type(x) is Pixels else x for x in sample])
+    return tuple([x.as_tensor() if type(x) in _NOT_YET_TENSORS else x for x in sample])
 
 
 @cache
@@ -243,8 +267,12 @@ def _agrees_with_fastai() -> bool:
     return agrees
 
 
+def _gives_images(tl: TfmdLists) -> bool:
+    return bool(tl.types) and tl.types[-1] in _CLASSES
+
+
 def has_images(dl: TfmdDL) -> bool:
-    return any(tl.types and tl.types[-1] in _CLASSES for tl in dl.dataset.tls)
+    return any(map(_gives_images, dl.dataset.tls))
 
 
 def obstacle_for_images(dl: TfmdDL) -> str:
@@ -268,10 +296,21 @@ class ImageRoute(Route):
 
     takes_lone_elements = False
 
+    def __init__(self, dl: TfmdDL) -> None:
+        super().__init__(dl)
+        # A crop is sized by the first element, so that one must stay first when labels are taken out.
+        self.elements_are_apart &= _gives_images(dl.dataset.tls[0])
+
     def element_steps(self, tfms: Sequence[Any], split_idx: int | None) -> list[Step]:
         steps = resolved_steps(tfms, split_idx)
-        cls = _class_opened_by(tfms[-1]) if tfms and is_active(tfms[-1], split_idx) else None
-        return steps if cls is None else [*steps[:-1], _opening(cls, steps[-1])]
+        if not tfms or not dispatches_as_usual(tfms[-1]) or not is_active(tfms[-1], split_idx):
+            return steps
+        cls, numbers = _class_opened_by(tfms[-1]), class_numbers(tfms[-1])
+        if cls is not None:
+            steps[-1] = _opening(cls, steps[-1])
+        elif numbers is not None and self.elements_are_apart:
+            steps[-1] = _numbering(numbers, steps[-1])
+        return steps
 
     def after_item(self) -> list[Step]:
         tfms, split_idx = list(self.dl.after_item.fs), self.dl.after_item.split_idx
@@ -286,12 +325,12 @@ class ImageRoute(Route):
     def is_elementwise(self, tfm: Any) -> bool:
         return dispatches_as_usual(tfm) or _is_known(tfm)
 
-    def joined(self, samples: list[Any], elements_are_apart: bool) -> Any:
-        if elements_are_apart:
+    def joined(self, samples: list[Any]) -> Any:
+        if self.elements_are_apart:
             columns = list(zip(*samples, strict=True))
             batch = [_stacked(column) for column in columns]
             rest = [place for place, stacked in enumerate(batch) if stacked is None]
-            if not any(type(x) is Pixels for place in rest for x in columns[place]):
+            if not any(type(x) in _NOT_YET_TENSORS for place in rest for x in columns[place]):
                 for place in rest:
                     (batch[place],) = self.dl.do_batch(list(zip(columns[place])))
                 return tuple(batch)

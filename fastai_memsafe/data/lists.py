@@ -29,10 +29,11 @@ from ..core.storage.shared_list import SharedList
 from ..core.storage.table import Row
 from ..core.storage.view import View, distinct_values, each_item
 from ..core.workers.faults import skip_cap
-from .fast_path import column_read_by, resolved_steps
+from .fast_path import column_read_by
 from .job import preview_item
 from .labels import is_missing, labels_of_column, warn_of_empty_label
 from .splits import SplitRows, origin_of
+from .steps import resolved_steps
 
 # %% ../../nbs/data/lists.ipynb #8bd8b7c0
 def _shared_test_items(items: Any) -> Any:

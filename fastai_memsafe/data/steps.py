@@ -6,17 +6,19 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Step', 'is_active', 'resolved', 'resolved_steps', 'Route']
+__all__ = ['Step', 'is_active', 'resolved', 'resolved_steps', 'class_numbers', 'Route']
 
 # %% ../../nbs/data/steps.ipynb #0af54144
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from fastai.data.core import TfmdDL
-from fasttransform import retain_type
+from fastai.data.transforms import Categorize
+from fastai.torch_core import TensorCategory
+from fasttransform import Pipeline, retain_type
 
-from ..compat import dispatches_as_usual, find_encodes
+from ..compat import dispatches_as_usual, find_encodes, is_fastais, is_stock
 
 # %% ../../nbs/data/steps.ipynb #694ecf86
 Step = Callable[[Any], Any]
@@ -64,6 +66,13 @@ def resolved_steps(tfms: Iterable[Any], split_idx: int | None) -> list[Step]:
     ]
 
 # %% ../../nbs/data/steps.ipynb #e4056895
+def class_numbers(tfm: Any) -> Mapping[Any, int] | None:
+    "The number of each label, if all that `tfm` does is to look it up."
+    if type(tfm) is not Categorize or not all(is_fastais(m.implementation) for m in Categorize.encodes.methods):
+        return None
+    return tfm.vocab.o2i
+
+
 class Route:
     "The steps from a loader's items to its batches."
 
@@ -71,6 +80,15 @@ class Route:
 
     def __init__(self, dl: TfmdDL) -> None:
         self.dl = dl
+        active = [tfm for tfm in dl.after_item.fs if is_active(tfm, dl.after_item.split_idx)]
+        # Whether nothing between the dataset and the stacked batch sees a label, or a sample as a whole
+        self.elements_are_apart = (
+            is_stock(dl, TfmdDL, "do_batch", "create_batch", "retain")
+            and type(dl.before_batch) is Pipeline
+            and not dl.before_batch.fs
+            and all(map(self.is_elementwise, dl.after_item.fs))
+            and all(find_encodes(tfm, TensorCategory(0)) == (None, Any, True) for tfm in active)
+        )
 
     def element_steps(self, tfms: Sequence[Any], split_idx: int | None) -> list[Step]:
         "What makes one element of a sample."
@@ -83,6 +101,6 @@ class Route:
         "Whether `tfm` does nothing to a sample but give each element to the `encodes` for its type."
         return dispatches_as_usual(tfm)
 
-    def joined(self, samples: list[Any], elements_are_apart: bool) -> Any:
+    def joined(self, samples: list[Any]) -> Any:
         "The batch of `samples`."
         return self.dl.do_batch(samples)
