@@ -23,6 +23,7 @@ website:
       - docs/files.md
       - docs/tabular.md
       - docs/splits.md
+      - docs/images.md
       - docs/predictions.md
       - docs/text.md
       - docs/workers.md

@@ -107,7 +107,7 @@ TARGETS = {
 def outcome(*args, **options):
     try:
         return batches(loaders(*args, **options))
-    except WorkerError as error:  # Such as a crop of no pixels
+    except (WorkerError, RuntimeError) as error:  # fastai itself fails on a crop of no pixels, or CropPad with boxes.
         return type(error)
 
 
@@ -210,8 +210,8 @@ def test_bad_files_are_skipped_and_named(monkeypatch):
 )
 def test_fast_images_are_close_with_the_same_crops(tfm):
     near, large = photos((40, 33), (29, 31)), photos((403, 301), (130, 171))
-    # A reduced JPEG is cut to the nearest half pixel, and these small pictures change by up to 30 levels a pixel.
-    for images, mean, most in ((near, 0.3, 2), (large, 7, 60)):
+    # A reduced JPEG is cut to the nearest half pixel, and these small pictures change by up to 80 levels a pixel.
+    for images, mean, most in ((near, 0.3, 2), (large, 4, 60)):
         fast, exact = loaders(images, tfm, fast_images=True), loaders(images, tfm)
         differences = torch.cat([pixels(a) - pixels(b) for a, b in zip(fast.loaders, exact.loaders, strict=True)]).abs()
         assert differences.mean() < mean and 0 < differences.max() <= most

@@ -124,8 +124,10 @@ class DataBlockMaker(BatchMaker):
             return None, dropped
         if is_lone:
             batch = self._stacked(samples)
+        elif others:
+            batch = self.route.joined(samples)
         else:
-            batch = self.route.joined(samples) if others else ()
+            batch = ()
         for place, ids in labels.items():
             stacked = torch.from_numpy(np.delete(ids, dropped) if dropped else ids).as_subclass(TensorCategory)
             batch = (*batch[:place], stacked, *batch[place:])

@@ -90,6 +90,9 @@ class Window(NamedTuple):
     resize_to: tuple[int, int] | None
     resample: int
 
+    def sticks_out(self, width: int, height: int) -> bool:
+        return self.left < 0 or self.top < 0 or self.right > width or self.bottom > height
+
     def reduced(self, scale: int) -> Window:
         "The nearest window in an image that is `scale` times smaller."
         left, top, right, bottom = (_reduced(edge, scale) for edge in self[:4])
@@ -102,7 +105,7 @@ def _cut(pixels: np.ndarray, window: Window) -> np.ndarray:
     "The pixels in `window`, padded where it sticks out."
     height, width, _ = pixels.shape
     left, top, right, bottom = window[:4]
-    if left >= 0 and top >= 0 and right <= width and bottom <= height:
+    if not window.sticks_out(width, height):
         return pixels[top:bottom, left:right]
     pads = (max(-top, 0), max(bottom - height, 0)), (max(-left, 0), max(right - width, 0)), (0, 0)
     return np.pad(pixels[max(top, 0) : bottom, max(left, 0) : right], pads, _NUMPY_PAD_MODES[window.pad_mode])  # type: ignore[call-overload]
@@ -113,7 +116,7 @@ def exact_pixels(image: Image.Image, windows: Sequence[Window]) -> np.ndarray:
     for window in windows:
         width, height = image.size
         left, top, right, bottom = box = window[:4]
-        if window.pad_mode != "zeros" and (left < 0 or top < 0 or right > width or bottom > height):
+        if window.pad_mode != "zeros" and window.sticks_out(width, height):
             image = as_image(_cut(as_pixels(image), window))
         elif box != (0, 0, width, height):
             image = image.crop(box)  # PIL fills what is outside with zeros.
@@ -141,12 +144,14 @@ def _torchvision_decodes() -> bool:
         return False
 
 
-def _scale_for(window: Window) -> int:
+def _scale_for(window: Window, size: tuple[int, int]) -> int:
     "By how much a JPEG can be reduced, and still have more pixels in `window` than are wanted."
     if window.resize_to is None:
         return 1
     width, height = window.resize_to
     spare = min((window.right - window.left) // width, (window.bottom - window.top) // height)
+    if window.pad_mode == "reflection" and window.sticks_out(*size):
+        spare //= 2  # A reflection doubles the error of rounding the edge.
     return next(scale for scale in (8, 4, 2, 1) if scale <= max(spare, 1))
 
 
@@ -172,7 +177,7 @@ def _resized(pixels: np.ndarray, size: tuple[int, int], resample: int) -> np.nda
 
 def fast_pixels(source: Jpeg | Image.Image, mode: str, windows: Sequence[Window]) -> np.ndarray:
     "Nearly what fastai makes of `source`."
-    scale = _scale_for(windows[0]) if windows else 1
+    scale = _scale_for(windows[0], source.size) if windows else 1
     if not isinstance(source, Jpeg):
         pixels = as_pixels(source)
     elif scale > 1:
