@@ -151,8 +151,9 @@ class _Sums:
         block = np.zeros((rows[-1] - rows[0] + 1, 1 + self.width), np.float32)
         self._seek(int(rows[0]))
         self.file.readinto(block)  # type: ignore[attr-defined]
-        block[rows - rows[0], 0] += 1
-        block[rows - rows[0], 1:] += scores
+        places = slice(None) if len(rows) == len(block) else rows - rows[0]  # A slice spares two copies.
+        block[places, 0] += 1
+        block[places, 1:] += scores
         return block
 
     def keep(self, first_row: int, block: np.ndarray) -> None:
