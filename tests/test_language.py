@@ -17,6 +17,7 @@ from fastai_memsafe import SafeTextDataLoaders, SharedFrame, WorkerError, safe_d
 from fastai_memsafe.applications import language_corpus
 from fastai_memsafe.applications.language import SafeLMDL
 from fastai_memsafe.core.order.place import go_on_from
+from fastai_memsafe.core.storage.selection import Span
 
 OPTIONS = {"is_lm": True, "tok_tfm": SPACES, "seed": 0, "bs": 4, "seq_len": 7, "num_workers": 0}
 
@@ -168,3 +169,24 @@ def test_a_learner_trains_validates_writes_and_exports_as_on_stock_loaders():
     ours.export()
     assert written(text.load_learner("export.pkl")) == written(stock)
     assert b"a secret" not in Path("export.pkl").read_bytes()
+
+
+def test_datasets_that_are_split_already():
+    texts = numbered_texts([9, 8, 8])
+    options = {"dl_type": text.LMDataLoader, "bs": 2, "seq_len": 3, "num_workers": 0}
+    ours = SafeTextDataLoaders.from_dsets(texts, texts[:2], epoch_size=2, **options)
+    assert epoch_of(ours.valid) == epoch_of(text.DataLoaders.from_dsets(texts, texts[:2], **options).valid)
+    assert len(ours.train) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Item")
+def test_another_split_is_measured_again_and_forgets_what_was_skipped():
+    def ids(number):
+        return torch.full((2 + number % 2,), 6 // number)
+
+    lists = text.TfmdLists([1, 0, 2, 3, 6], ids, do_setup=False)
+    options = {"dl_type": text.LMDataLoader, "bs": 1, "shuffle": False, "on_bad_item": "skip", "num_workers": 0}
+    dl = safe_dataloaders(lists, splitter=text.IndexSplitter([3, 4]), **options).train
+    assert strips(list(dl)).tolist() == [[6, 6, 6, 3]] and dl.skipped == [1]
+    dl.dataset.take_splits([Span(range(2, 5)), Span(range(2))])
+    assert strips(list(dl)).tolist() == [[3, 3, 2, 2, 2, 1]] and dl.skipped == []

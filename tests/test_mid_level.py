@@ -13,7 +13,7 @@ from resuming import Strike, assert_resumes_exactly, outcome, saver
 from texts import SPACES, queries
 
 from fastai_memsafe import SafeDL, SafeRandomSplitter, SharedFrame, SharedList, safe_dataloaders
-from fastai_memsafe.data.fast_path import has_fast_path
+from fastai_memsafe.data.fast_path import DataBlockMaker, default_maker
 
 IN_ORDER = {"bs": 8, "shuffle": False, "num_workers": 0}
 
@@ -43,7 +43,7 @@ def test_datasets_over_a_frame_are_split_and_set_up_as_stock_would():
     unfitted = fa.Datasets(SharedFrame(table()), pipelines(), do_setup=False)
     fitted = fa.Datasets(table(), pipelines(), splits=splitter(table()))
     for ours in (safe_dataloaders(unfitted, splitter=splitter, **IN_ORDER), safe_dataloaders(fitted, **IN_ORDER)):
-        assert has_fast_path(ours.train) and list(ours.vocab) == list(stock.vocab)
+        assert isinstance(default_maker(ours.train), DataBlockMaker) and list(ours.vocab) == list(stock.vocab)
         assert epochs(ours) == epochs(stock) and predicted(ours) == predicted(stock)
 
 

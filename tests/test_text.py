@@ -148,3 +148,20 @@ def test_a_classifiers_batches_can_be_weighted_and_are_still_sorted():
     batches = list(dls.train)
     assert {int(label) for _, y in batches for label in y} == {0}
     assert (torch.cat([x.flatten() for x, _ in batches]) == 1).float().mean() < 0.1
+
+
+class LearnsItsPieces:
+    """As SentencePiece does. Its tokens hold spaces, which fastai's last rule replaces."""
+
+    def setup(self, texts, rules):
+        self.width = 2 + len(texts) % 2 + sum(len(text.compose(*rules)(one)) for one in texts) % 3
+
+    def __call__(self, texts):
+        return ([one[i : i + self.width] for i in range(0, len(one), self.width)] for one in texts)
+
+
+def test_a_tokenizer_that_learns_from_the_texts():
+    ours, stock = (text_block(tok=LearnsItsPieces(), n_workers=0) for _ in range(2))
+    ours = safe_dataloaders(ours, queries(40), bs=4, num_workers=0)
+    assert_same_text_loaders(ours, stock.dataloaders(queries(40), bs=4, num_workers=0))
+    assert any("▁" in token for token in ours.vocab[0])

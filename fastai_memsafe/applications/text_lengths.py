@@ -62,14 +62,17 @@ class MeasuringDL(SafeDL):
     "A `SafeDL` that reads all its items once, and shares what it found with its copies."
 
     def _findings(self) -> dict[Hashable, tuple[object, Any]]:
-        return vars(self).setdefault("_found", {})
+        return self.__dict__.setdefault("_found", {})
 
     def _once(self, name: Hashable, find: Callable[[], T]) -> T:
         "What `find` gives. It is called again when the rows change, as when a resume brings back its split."
         parts = split_parts(self.dataset)
         rows = parts[0].items if parts else self.dataset
         findings = self._findings()
-        if name not in findings or findings[name][0] is not rows:
+        if any(found_in is not rows for found_in, _ in findings.values()):
+            findings.clear()
+            self._skipped.clear()  # They would mean other rows.
+        if name not in findings:
             findings[name] = rows, find()
         return findings[name][1]
 
@@ -87,7 +90,7 @@ class MeasuringDL(SafeDL):
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         copy = super().new(dataset, cls, **kwargs)
         if isinstance(copy, MeasuringDL) and copy.dataset is self.dataset and copy.on_bad_item == self.on_bad_item:
-            vars(copy)["_found"] = self._findings()
+            copy.__dict__["_found"] = self._findings()
         return copy
 
     def __getstate__(self) -> dict[str, Any]:

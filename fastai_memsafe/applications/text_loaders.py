@@ -25,6 +25,8 @@ from fasttransform import Pipeline
 from .text_tokens import Chunks, read_text_file, rules_and_tokenizer, with_tokens
 from ..core.frame import SharedFrame
 from ..data.datablock import block_loaders, safe_dataloaders, split_rows
+from ..data.loader import SafeDL
+from ..data.registry import safe_loader_type
 
 # %% ../../nbs/applications/text_loaders.ipynb #3199c6e6
 def _tokenized_files(
@@ -63,6 +65,16 @@ class SafeTextDataLoaders(TextDataLoaders):
     ) -> DataLoaders:
         "The loaders of `dblock`. `from_df` ends here."
         return safe_dataloaders(dblock, source, path=path, bs=bs, **kwargs)
+
+    @classmethod
+    def from_dsets(
+        cls,
+        *datasets: Any,  # For training, for validation, and any others
+        dl_type: type = SafeDL,  # Or fastai's `LMDataLoader` or `SortedDL`, for their counterparts
+        **kwargs: Any,  # As for `DataLoaders.from_dsets` and `SafeDL`
+    ) -> DataLoaders:
+        "Loaders for datasets that are split already."
+        return super().from_dsets(*datasets, dl_type=safe_loader_type(dl_type), **kwargs)
 
     @classmethod
     def from_csv(
