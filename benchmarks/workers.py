@@ -66,9 +66,9 @@ class Saboteur(Callback):
         self.noticed.clear()
 
     def before_step(self) -> None:
-        if self.faults_seen < self.faults and self.random.random() < 0.3:
+        if self.faults_seen < self.faults and self.random.random() < 0.45:
             self.strikes += 1
-            fault = signal.SIGSTOP if self.strikes % 60 == 15 else self.random.choice(DEATHS)
+            fault = signal.SIGSTOP if self.strikes % 100 == 15 else self.random.choice(DEATHS)
             with suppress(psutil.Error, IndexError):
                 self.random.choice(psutil.Process().children()).send_signal(fault)
         if self.outages_seen < len(self.outages) and self.iter % 30 == 20:
@@ -77,7 +77,7 @@ class Saboteur(Callback):
 
 
 def soak(faults: int, outages: int, longest: float) -> None:
-    epochs, storage = faults // 22 + 1, Storage()
+    epochs, storage = faults // 25 + 1, Storage()
     saboteur = Saboteur(faults, np.geomspace(0.1, longest, outages).tolist(), storage)
     learn = noisy_learner(num_workers=2, stall_seconds=longest + 0.5, on_bad_item="skip")
     for dl in learn.dls.loaders:

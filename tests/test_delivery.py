@@ -9,7 +9,7 @@ import torch
 from fastai.vision.all import IntToFloatTensor, Normalize, RandomErasing, TensorCategory, TensorImage
 
 from fastai_memsafe import SafeDL
-from fastai_memsafe.core.workers import transport
+from fastai_memsafe.core.workers import pool
 from fastai_memsafe.data import delivery
 
 Pair = namedtuple("Pair", "left right")
@@ -46,7 +46,7 @@ def test_a_workers_tensors_are_read_straight_into_the_pinned_blocks(pinned, monk
         return blocks[-1]
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(transport, "_pinned_bytes", allocate)
+    monkeypatch.setattr(pool, "pinned_bytes", allocate)
     sent = (TensorImage(torch.rand(2, 3, 4, 4).to(memory_format=torch.channels_last)), np.arange(3), torch.arange(5))
     ((image, array, ids),) = as_it_is(sent, num_workers=1, pin_memory=True)
     assert [image.untyped_storage(), ids.untyped_storage()] == [block.untyped_storage() for block in blocks]

@@ -24,7 +24,7 @@ from items import Numbers, first_time, loader, messages, raise_error
 from processes import Child, has_ended, in_child, wait_until
 
 from fastai_memsafe import SafeDL, SafeRandomSplitter, WorkerError, safe_dataloaders
-from fastai_memsafe.core.workers import pool, transport
+from fastai_memsafe.core.workers import buffers, pool, transport
 
 FAULTS = {
     "kill": (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL.*out-of-memory killer"),
@@ -223,6 +223,42 @@ def test_large_batches_need_no_dev_shm():
             with suppress(psutil.NoSuchProcess):  # The worker leaves after its last batch.
                 shm_files |= {m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/torch")}
     assert not shm_files
+
+
+def test_the_memory_of_a_large_batch_is_reused_only_when_nothing_refers_to_it():
+    lend, size = buffers.ReusedBytes(), 2**24
+    first = lend(size).fill_(1)
+    address, corner = first.data_ptr(), first.view(torch.int32)[5:6].numpy()[:]
+    del first
+    second = lend(size).fill_(2)
+    assert second.data_ptr() != address and corner.view(np.uint8).tolist() == [1] * 4
+    del corner
+    assert lend(size).data_ptr() == address and second.min() == 2
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda i: torch.full((3, 200, 200), i / 2),
+        lambda i: TensorImage(torch.full((1, 600, 600), i, dtype=torch.uint8), img_size=(600, 600)),
+        lambda i: torch.full((200, 200, 3), i / 2).permute(2, 0, 1),
+        lambda i: torch.full((300, 300, 1), i / 2).permute(2, 0, 1),
+        lambda i: torch.full((3, 200, 200), i, dtype=torch.float64 if i % 2 else torch.int32),
+    ],
+    ids=["plain", "subclass", "channels last", "grey", "mixed types"],
+)
+def test_large_stacks_in_a_worker_are_torchs(sample):
+    def layout(x):
+        return describe(x), x.stride(), vars(x)
+
+    def collate(samples):
+        kept.append(torch.utils.data.default_collate(samples))  # As for mixing a batch with the one before
+        return [kept[0], kept[-1]]
+
+    kept, samples = [], [sample(i) for i in range(12)]
+    wanted = [layout(torch.stack(samples[start : start + 4])) for start in (0, 4, 8)]
+    batches = list(SafeDL(samples, batch_size=4, num_workers=1, collate_fn=collate))
+    assert [(layout(first), layout(last)) for first, last in batches] == [(wanted[0], last) for last in wanted]
 
 
 def test_kept_batches_hold_no_descriptors():

@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Try', 'Request', 'Kind', 'Failure', 'failure_from']
+__all__ = ['Try', 'Request', 'Kind', 'Failure', 'failure_from', 'cause_of_death']
 
 # %% ../../../nbs/core/workers/failures.ipynb #2a663e8f
 import errno
+import signal
 import socket
 import time
 import traceback
@@ -91,3 +92,18 @@ def failure_from(error: BaseException, index: int | None) -> Failure:
             return Failure(index, str(link), kind=Kind.DAMAGED, cause=error)
     what = f"it raised {type(error).__name__}: {str(error)[:500]}"
     return Failure(index, what, "".join(traceback.format_exception(error)), _kind_of(error), error)
+
+# %% ../../../nbs/core/workers/failures.ipynb #c794f067
+def cause_of_death(code: int | None, oom_kills_before: int | None, oom_kills: int | None) -> str:
+    if code is None or code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    if name != "SIGKILL":
+        suspicion = "not the out-of-memory killer"
+    elif oom_kills_before is None or oom_kills is None:
+        suspicion = "the out-of-memory killer is the likely cause"
+    elif oom_kills > oom_kills_before:
+        suspicion = "the out-of-memory killer is the likely cause: the cgroup counted a kill"
+    else:
+        suspicion = "probably not the out-of-memory killer: the cgroup counted no kill"
+    return f"was killed by {name} ({suspicion})"

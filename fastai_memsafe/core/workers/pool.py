@@ -11,7 +11,6 @@ __all__ = ['why_no_workers', 'default_worker_count', 'PoolOptions', 'supervised_
 # %% ../../../nbs/core/workers/pool.ipynb #fdd05fbe
 import multiprocessing
 import os
-import signal
 import sys
 import time
 import weakref
@@ -25,7 +24,8 @@ from ..system.arguments import MB, format_size
 from ..system.limits import memory_limit, oom_kill_count, usable_cpus
 from ..system.messages import warn
 from . import relief
-from .failures import Failure, Request
+from .buffers import ReusedBytes, pinned_bytes
+from .failures import Failure, Request, cause_of_death
 from .faults import Judge
 from .gauge import Leaving
 from .waiting import LOOK_SECONDS, do_chores, pause
@@ -88,21 +88,6 @@ def _close_workers(workers: dict[int, Worker], owner: int) -> None:
         while workers:
             workers.popitem()[1].close()
 
-
-def _cause_of_death(code: int | None, oom_kills_before: int | None, oom_kills: int | None) -> str:
-    if code is None or code >= 0:
-        return f"exited with code {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    if name != "SIGKILL":
-        suspicion = "not the out-of-memory killer"
-    elif oom_kills_before is None or oom_kills is None:
-        suspicion = "the out-of-memory killer is the likely cause"
-    elif oom_kills > oom_kills_before:
-        suspicion = "the out-of-memory killer is the likely cause: the cgroup counted a kill"
-    else:
-        suspicion = "probably not the out-of-memory killer: the cgroup counted no kill"
-    return f"was killed by {name} ({suspicion})"
-
 # %% ../../../nbs/core/workers/pool.ipynb #6417f34a
 class _Pool:
     "Runs requests in workers, which it forks as they are needed, or in this process when it has none."
@@ -125,6 +110,7 @@ class _Pool:
         self.forks = Counter[int]()  # By id
         self.errands: dict[int, _Errand] = {}  # By batch
         self.outcomes: dict[int, Any] = {}  # Taken out of their slots early, or lost with their worker
+        self.tensor_bytes = pinned_bytes if options.pin_memory else ReusedBytes()
         self.asked_to = 0  # No batch before this one needs asking for
         self.warned_of_bloat = False
         self._finalizer = weakref.finalize(self, _close_workers, self.workers, os.getpid())
@@ -214,7 +200,7 @@ class _Pool:
         errand = self.errands.pop(number)
         assert errand.n_parts is not None
         errand.worker.free_slots.append(errand.slot)
-        return errand.worker.slots[errand.slot].read(errand.n_parts, self.options.pin_memory)
+        return errand.worker.slots[errand.slot].read(errand.n_parts, self.tensor_bytes)
 
     def _retire(self, worker: Worker) -> None:
         "End `worker`, and keep the batches that it has announced. The others will be asked for again."
@@ -262,7 +248,7 @@ class _Pool:
             except EOFError:
                 code, before = worker.exit_code(), self.oom_kills
                 self.oom_kills = oom_kill_count()
-                self._lose(number, _cause_of_death(code, before, self.oom_kills), worker.stack())
+                self._lose(number, cause_of_death(code, before, self.oom_kills), worker.stack())
                 return
             if notice is not None:
                 self._note(worker, *notice)

@@ -25,6 +25,8 @@ import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
+from .buffers import stacked
+
 if sys.platform != "win32":
     import fcntl
 
@@ -72,7 +74,7 @@ def set_up_memory() -> None:
 def _stack_in_own_memory(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
     if batch[0].is_nested or batch[0].layout != torch.strided:  # torch refuses these in words of its own.
         return torch_collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-    return torch.stack(batch)
+    return stacked(batch)
 
 
 def set_worker_info(worker_id: int, count: int, seed: int, dataset: Any) -> None:

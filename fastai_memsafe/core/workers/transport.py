@@ -13,12 +13,14 @@ import io
 import mmap
 import os
 import pickle
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 import torch
 
 from ..system.files import scratch_file
+from .buffers import aligned_bytes
 
 # %% ../../../nbs/core/workers/transport.ipynb #5ec17ed6
 def memory_file() -> IO[bytes]:
@@ -65,19 +67,7 @@ def _rebuild_tensor(
     tensor.__dict__ = attributes
     return tensor
 
-
-def _aligned_bytes(size: int) -> np.ndarray:
-    # numpy asks for huge pages, which makes a large batch several times cheaper to fill than `torch.empty` would.
-    spare = np.empty(size + 64, np.uint8)
-    start = -spare.ctypes.data % 64
-    return spare[start : start + size]
-
-
-def _pinned_bytes(size: int) -> torch.Tensor:
-    # The tensor must own this storage: that is how torch knows not to reuse it while a copy to the GPU is under way.
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
+# %% ../../../nbs/core/workers/transport.ipynb #536df5ab
 class Slot:
     "Room for one batch. Made before the fork, written by the worker, and read once the worker has said so."
 
@@ -98,7 +88,8 @@ class Slot:
         if self._mapping is None or needed > self.capacity:
             # Reserving the room makes a lack of it an error here, not a SIGBUS at the write.
             os.posix_fallocate(self._file.fileno(), 0, needed)
-            self._mapping, self.capacity = mmap.mmap(self._file.fileno(), needed), needed
+            self._mapping = mmap.mmap(self._file.fileno(), needed, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self.capacity = needed
         self._mapping.seek(0)
         for part in (header.data, *parts):
             self._mapping.write(part)
@@ -110,17 +101,17 @@ class Slot:
             done += os.preadv(self._file.fileno(), [part[done:].data], start + done)
         return part
 
-    def read(self, n_parts: int, pin_memory: bool = False) -> Any:
+    def read(self, n_parts: int, tensor_bytes: Callable[[int], torch.Tensor]) -> Any:
+        "What was written, with each tensor in the memory that `tensor_bytes` gives for its size."
         start = 2 * 8 * n_parts
         sizes, are_tensors = self._fill(np.empty(start, np.uint8), 0).view(np.int64).reshape(2, -1).tolist()
         parts: list[Any] = []
         for size, is_tensor in zip(sizes, are_tensors, strict=True):
-            if is_tensor and pin_memory:
-                parts.append(_pinned_bytes(size))
+            if is_tensor:
+                parts.append(tensor_bytes(size))
                 self._fill(parts[-1].numpy(), start)
             else:
-                part = self._fill(_aligned_bytes(size), start)
-                parts.append(torch.from_numpy(part) if is_tensor else part)
+                parts.append(self._fill(aligned_bytes(size), start))
             start += size
         return pickle.loads(parts[0].data, buffers=parts[1:])
 
