@@ -6,82 +6,73 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['describe_fit', 'LearnerState']
+__all__ = ['REMEMBERED', 'NOT_SAVED', 'LearnerState']
 
 # %% ../../nbs/callbacks/learner_state.ipynb #b488850f
 from collections import defaultdict
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
-from fastai.callback.progress import ShowGraphCallback
+from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision, get_master
 from fastai.callback.schedule import ParamScheduler
-from fastai.callback.tracker import TrackerCallback
-from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Recorder
 from fastai.torch_core import get_model
 from fastcore.foundation import L
 
-from ..core.checkpoint.identity import describe_model, describe_numbers, digest
-from ..core.checkpoint.plain import PackedSeries
-from ..core.checkpoint.saver import Snapshot
-from fastai_memsafe.core.checkpoint.state import (
+from .learner_identity import BYSTANDERS, is_shipped_as
+from fastai_memsafe.core.checkpoint.callback_state import (
+    UnsavedState,
     callback_state,
-    gradient_state,
-    keeps_own_state,
+    is_shipped,
     named_callbacks,
     picked,
     restore_callback,
+)
+from ..core.checkpoint.identity import Changes
+from ..core.checkpoint.parts import is_stateful, own_identity
+from ..core.checkpoint.plain import PackedSeries, map_tensors, placed_like, to_plain
+from ..core.checkpoint.snapshot import Snapshot
+from fastai_memsafe.core.checkpoint.state import (
+    gradient_state,
+    module_attributes,
     restore_gradients,
+    restore_module_attributes,
     weights_of,
 )
 from ..core.order.randomness import generator_states, restore_generators
-from ..data.state import adopt_normalization, describe_data, normalization_state, split_state
+from ..data.state import adopt_normalization, normalization_state
 
 # %% ../../nbs/callbacks/learner_state.ipynb #ef373ede
-def _describe_schedule(learn: Learner) -> str:
-    schedules = {name: f for cb in learn.cbs if isinstance(cb, ParamScheduler) for name, f in cb.scheds.items()}
-    parts = [f"{learn.n_epoch} epochs"]
-    for name, schedule in schedules.items():
-        curve = np.array([np.ravel(schedule(step / 100)) for step in range(100)], float)
-        shape = digest([describe_numbers(curve.ravel())])
-        parts.append(f"{name} from {describe_numbers(curve[0])} peaking at {describe_numbers(curve.max(0))} ({shape})")
-    # An interrupted fit leaves the other hyper-parameters wherever its schedule had got to.
-    parts += [f"{n} {describe_numbers(h.get(n) for h in learn.opt.hypers)}" for n in ("lr", "wd") if n not in schedules]
-    return ", ".join(parts)
-
-
-def describe_fit(learn: Learner) -> dict[str, str]:
-    inner = vars(learn.opt).get("opt", learn.opt)
-    steps = [getattr(step, "func", step).__name__ for step in vars(inner).get("cbs", ())]
-    return {
-        "model": describe_model(get_model(learn.model)),
-        "optimizer": f"{type(inner).__name__}({', '.join(steps)}) with {len(learn.opt.hypers)} parameter groups",
-        "loss": getattr(learn.loss_func, "__name__", type(learn.loss_func).__name__),
-        "schedule": _describe_schedule(learn),
-        **describe_data(learn.dls),
-    }
-
-# %% ../../nbs/callbacks/learner_state.ipynb #a6f19fe7
-_REMEMBERED = {
-    TrackerCallback: ("best", "new_best", "wait", "last_saved_path"),
-    GradientAccumulation: ("count",),
-    NonNativeMixedPrecision: ("count", "loss_scale"),
-    ShowGraphCallback: ("nb_batches",),
+REMEMBERED = {
+    "TrackerCallback": ("best", "new_best", "wait", "last_saved_path"),
+    "GradientAccumulation": ("count",),
+    "NonNativeMixedPrecision": ("count", "loss_scale"),
+    "ShowGraphCallback": ("nb_batches",),
+    "GANTrainer": ("gen_mode",),
+    "FixedGANSwitcher": ("n_c", "n_g"),
 }
+_SERIES = {"MixedPrecision": ("scales",), "GANTrainer": ("gen_losses", "crit_losses")}  # A number for each batch
+_AVERAGES = {"GANTrainer": ("gen_loss", "crit_loss")}
+NOT_SAVED = {"ActivationStats", "CollectDataCallback"}  # They collect too much to put in every checkpoint.
 _METRIC_TOTALS = ("total", "count", "val", "preds", "targs", "inter", "union")
 
 
-class LearnerState:
-    "Captures and restores one learner during one fit."
+def _listed_for(cb: object, table: dict[str, tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(name for base in type(cb).__mro__ if is_shipped(base) for name in table.get(base.__name__, ()))
 
+
+def _masters(cb: object) -> list[torch.Tensor]:
+    "The float32 weights that `to_non_native_fp16` keeps while a fit runs."
+    groups = vars(cb).get("master_pgs", ()) if isinstance(cb, NonNativeMixedPrecision) else ()
+    return [master for group in groups for master in group]
+
+# %% ../../nbs/callbacks/learner_state.ipynb #af6350ac
+class _CallbackStates:
     def __init__(self, learn: Learner) -> None:
-        self.learn, self.loss = learn, learn.loss_func  # `MixUp` swaps the learner's for its own during training.
-        self.device = next(learn.model.parameters()).device
+        self.learn = learn
         self._series: defaultdict[str, PackedSeries] = defaultdict(PackedSeries)
-        for cb in learn.cbs:
-            keeps_own_state(cb)
 
     def _recorder_state(self, recorder: Recorder) -> dict[str, Any]:
         metrics = [recorder.smooth_loss, *(self.learn.metrics if recorder.train_metrics else ())]
@@ -104,8 +95,15 @@ class LearnerState:
         if recorder.values:
             self.learn.final_record = recorder.values[-1]
 
-    def _callback_state(self, name: str, cb: Any) -> dict[str, Any]:
-        state = callback_state(cb, _REMEMBERED)
+    def capture(self, name: str, cb: Any) -> dict[str, Any]:
+        state = callback_state(cb, _listed_for(cb, REMEMBERED))
+        series = {key: values for key, values in picked(vars(cb), _listed_for(cb, _SERIES)).items() if values}
+        if series:
+            state["series"] = {key: self._series[f"{name} {key}"].pack(values) for key, values in series.items()}
+        if averages := picked(vars(cb), _listed_for(cb, _AVERAGES)):
+            state["averages"] = {key: picked(vars(metric), _METRIC_TOTALS) for key, metric in averages.items()}
+        if masters := _masters(cb):
+            state["masters"] = masters
         if isinstance(cb, Recorder):
             state["recorder"] = self._recorder_state(cb)
         if isinstance(cb, ParamScheduler):
@@ -114,54 +112,164 @@ class LearnerState:
             state["scaler"] = self.learn.scaler.state_dict()
         return state
 
-    def _restore_callback(self, cb: Any, state: dict[str, Any]) -> None:
+    def restore(self, cb: Any, state: dict[str, Any], moved_to: torch.device | None) -> None:
+        for key, values in state.get("series", {}).items():
+            if getattr(cb, key) is not None:
+                vars(cb)[key] = type(getattr(cb, key))(values.unbind() if key.endswith("losses") else values.tolist())
+        for key, totals in state.get("averages", {}).items():
+            vars(getattr(cb, key)).update(totals)
+        if _masters(cb):
+            _restore_masters(cb, state.get("masters", []))
         if "recorder" in state:
             self._restore_recorder(cb, state["recorder"])
         if "hps" in state:
-            cb.hps = {hp: values.tolist() for hp, values in state["hps"].items()}
+            cb.hps = {hp: state["hps"][hp].tolist() if hp in state["hps"] else [] for hp in cb.scheds}
         if state.get("scaler") and self.learn.scaler is not None:
             self.learn.scaler.load_state_dict(state["scaler"])
-        restore_callback(cb, state)
+        restore_callback(cb, state, moved_to)
 
-    def generators(self) -> list[Any]:
-        return generator_states(self.device)
+
+def _restore_masters(cb: NonNativeMixedPrecision, saved: list[torch.Tensor]) -> None:
+    "They were copied before the model was restored, and the next step would write them over it."
+    masters = _masters(cb)
+    if [one.shape for one in saved] != [one.shape for one in masters]:
+        _, copies = get_master(SimpleNamespace(param_lists=cb.model_pgs), cb.flat_master)
+        saved = [copy for group in copies for copy in group]
+    for master, value in zip(masters, saved, strict=False):
+        master.data.copy_(value.detach())
+
+# %% ../../nbs/callbacks/learner_state.ipynb #e00126b6
+_PARAMETER_FLAGS = ("do_wd", "force_train")  # fastai keeps `wd_bn_bias` and `train_bn` in the optimizer's state.
+
+
+class LearnerState:
+    "Captures and restores one learner during one fit."
+
+    def __init__(self, learn: Learner) -> None:
+        self.learn, self.loss = learn, learn.loss_func  # `MixUp` swaps the learner's for its own during training.
+        self.changes = Changes()
+        self._callbacks = _CallbackStates(learn)
+        self._hypers = [dict(hypers) for hypers in learn.opt.hypers]
+        self._flags = [picked(state, _PARAMETER_FLAGS) for _, _, state, _ in learn.opt.all_params()]
+        for cb in learn.cbs:
+            is_stateful(cb)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return get_model(self.learn.model)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def unsaved_state(self) -> UnsavedState:
+        callbacks = [cb for cb in self.learn.cbs if not is_shipped_as(cb, BYSTANDERS)]
+        return UnsavedState(callbacks, lambda: [self.model, self.loss, self.learn.opt.state_dict()["state"]])
+
+    def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        yield "model", self.model
+        if isinstance(self.loss, torch.nn.Module):
+            yield "loss", self.loss
 
     def capture(self) -> Snapshot:
-        learn, model = self.learn, get_model(self.learn.model)
+        learn, model = self.learn, self.model
         shared = {
             "progress": picked(vars(learn), ("train_iter", "pct_train")),
             "gradients": gradient_state(model),
             "frozen_idx": learn.opt.frozen_idx,
             "normalization": normalization_state(learn.dls),
             "loss": self.loss.state_dict() if isinstance(self.loss, torch.nn.Module) else None,
-            "splits": split_state(learn.dls),
+            "in_eval_mode": [name for name, layer in model.named_modules() if not layer.training],
         }
-        callbacks = {
-            name: state for name, cb in named_callbacks(learn.cbs) if (state := self._callback_state(name, cb))
+        callbacks = {name: self._callbacks.capture(name, cb) for name, cb in named_callbacks(learn.cbs)}
+        own = {
+            "callbacks": {name: state for name, state in callbacks.items() if state},
+            "attributes": {name: module_attributes(module) for name, module in self._modules()},
+            "generators": generator_states(self.device),
         }
-        return Snapshot(weights_of(model, learn.opt), shared, {"callbacks": callbacks, "generators": self.generators()})
+        return Snapshot(weights_of(model, learn.opt), shared, own)
+
+    def set_aside(self, snapshot: Snapshot) -> Snapshot:
+        "`snapshot`, safe from what validation may do to it. Weights are copied only if a callback may swap them."
+        shared, own = to_plain(snapshot.shared), to_plain(snapshot.own)
+        may_swap = [name for name, cb in named_callbacks(self.learn.cbs) if _acts_before_validation(cb)]
+        for name, state in own["callbacks"].items():
+            if "own" in state:
+                state["own"] = map_tensors(state["own"], _copied if name in may_swap else _copied_if_small)
+        own["attributes"] = map_tensors(own["attributes"], _copied_if_small)
+        weights = (
+            {**snapshot.weights, "model": map_tensors(snapshot.weights["model"], _copied)}
+            if may_swap
+            else snapshot.weights
+        )
+        return Snapshot(weights, shared, own)
+
+    def _restore_optimizer(self, saved: dict[str, Any]) -> None:
+        opt = self.learn.opt
+        # `to_non_native_fp16` gives the optimizer other parameters until the fit ends.
+        if "optimizer" in self.changes or ("hypers" in saved and len(saved["state"]) != len(opt.all_params())):
+            return
+        if "hypers" in saved:  # torch's optimizers move their state to the device, and fastai's do not.
+            saved = {**map_tensors(saved, lambda tensor: tensor.to(self.device)), "hypers": L(saved["hypers"])}
+        opt.load_state_dict(saved)
+        for name in self._hypers[0]:
+            if f"optimizer: {name}" in self.changes or ("schedule" in self.changes and name in ("lr", "wd")):
+                opt.set_hyper(name, [hypers[name] for hypers in self._hypers])
+        if self.changes.touch("optimizer: wd_bn_bias", "optimizer: train_bn"):
+            for (_, _, state, _), flags in zip(opt.all_params(), self._flags, strict=False):
+                for name in _PARAMETER_FLAGS:
+                    state.pop(name, None)
+                state.update(flags)
+
+    def _restore_attributes(self, snapshot: Snapshot) -> None:
+        # A hidden state has the size of a batch, and belongs to the rows of one rank.
+        if snapshot.version == 1 or self.changes.touch("batch size", "processes"):
+            return
+        for name, module in self._modules():
+            if not self.changes.touch(f"{name} layer", f"{name}:"):
+                state = snapshot.own["attributes"].get(name, {})
+                if snapshot.moved_to is not None:
+                    state = placed_like(state, module_attributes(module), snapshot.moved_to)
+                restore_module_attributes(module, state)
 
     def restore(self, snapshot: Snapshot) -> None:
-        learn, model, shared = self.learn, get_model(self.learn.model), snapshot.shared
+        learn, model, shared = self.learn, self.model, snapshot.shared
         model.load_state_dict(snapshot.weights["model"])
-        optimizer = snapshot.weights["opt"]
-        if "hypers" in optimizer:  # torch's optimizers move their state to the device, and fastai's do not.
-            optimizer = {**_on_device(optimizer, self.device), "hypers": L(optimizer["hypers"])}
-        learn.opt.load_state_dict(optimizer)
-        learn.opt.frozen_idx = shared["frozen_idx"]
-        restore_gradients(model, shared["gradients"])
-        if shared["loss"]:
+        self._restore_optimizer(snapshot.weights["opt"])
+        with_freezing = "model frozen layers" not in self.changes
+        if with_freezing:
+            learn.opt.frozen_idx = shared["frozen_idx"]
+        restore_gradients(model, shared["gradients"], with_freezing)
+        if shared["loss"] and not self.changes.touch("loss"):
             self.loss.load_state_dict(shared["loss"])
+        self._restore_attributes(snapshot)
         vars(learn).update(shared["progress"])
         adopt_normalization(learn.dls, shared["normalization"])
         for name, cb in named_callbacks(learn.cbs):
-            self._restore_callback(cb, snapshot.own["callbacks"].get(name, {}))
+            watches_another_score = f"callback {name.removesuffix(' 1')}: {type(cb).__name__}.monitor" in self.changes
+            if not watches_another_score:
+                self._callbacks.restore(cb, snapshot.own["callbacks"].get(name, {}), snapshot.moved_to)
         restore_generators(snapshot.own["generators"], self.device)
 
+    def restore_modes(self, snapshot: Snapshot) -> None:
+        "In mid-epoch, a callback may have put some layers in evaluation mode."
+        if snapshot.version > 1 and not self.changes.touch("model", "callback"):
+            in_eval_mode = set(snapshot.shared["in_eval_mode"])
+            for name, layer in self.model.named_modules():
+                layer.training = name not in in_eval_mode
 
-def _on_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_device(part, device) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_on_device(part, device) for part in value]
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+def _acts_before_validation(cb: Any) -> bool:
+    "Whether code that we do not know runs between training and validation."
+    hooks = [
+        vars(cb).get(name) or getattr(type(cb), name, None) for name in ("after_train", "before_validate", "__call__")
+    ]
+    return any(hook is not None and not is_shipped(hook) for hook in hooks) and own_identity(cb) != {}
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", copy=True)
+
+
+def _copied_if_small(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.numel() < 2**16 else tensor

@@ -9,248 +9,46 @@ from __future__ import annotations
 __all__ = ['PeriodicSaveCallback', 'periodic_save_of', 'save_and_raise']
 
 # %% ../../nbs/callbacks/periodic_save.ipynb #7faa01d8
-import time
-import warnings
-from collections.abc import Callable
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from fastai.callback.core import CancelFitException
 from fastai.learner import Learner
-from fastcore.basics import noop
 
-from .learner_state import LearnerState, describe_fit
 from .loop import LoopCallback, Run, is_real_fit
-from fastai_memsafe.callbacks.resume_output import (
-    csv_state,
-    recover_best_models,
-    replay_table,
-    restore_csv,
-    spare_best_models,
-    wind_clocks,
-)
-from ..compat import Body, callbacks_of, ranks_of
-from ..core.checkpoint.identity import call_site
-from ..core.checkpoint.lineage import Lineage
-from ..core.checkpoint.saver import Position, SaveOptions, Saver, Snapshot
-from ..core.order.place import go_on_from, upcoming_state
-from ..core.order.sampler import batch_size_of, sampler_of
-from ..data.loader import SafeDL, join_ranks
-from ..data.state import adopt_splits, read_splits, split_files
+from .saved_fit import SavedFit
+from ..compat import Body, callbacks_of
+from ..core.checkpoint.saver import SaveOptions, Saver
 
-# %% ../../nbs/callbacks/periodic_save.ipynb #c6e2edf2
-class _SavedFit:
-    "Follows one fit through its stages."
-
-    def __init__(self, learn: Learner, options: SaveOptions) -> None:
-        self.learn, self.state = learn, LearnerState(learn)
-        lineage = learn._memsafe_lineage = vars(learn).get("_memsafe_lineage") or Lineage()
-        self.saver = Saver(options, learn.path / learn.model_dir, lineage, ranks_of(learn))
-        self.stages: list[str] = []
-        self.table: list[list[Any]] = []
-        self.before_validation: dict[str, Any] = {}
-        self.epoch_started = time.time()
-        self.sampler_at_start: dict[str, int] | None = None
-        self.start: Position | None = None
-        self.position = Position(0)
-        self.own_stage: str | None = None  # "train" or "validate", while the fit's own batches are running
-        self.is_mid_batch = False
-
-    def begin(self) -> None:
-        learn, saver = self.learn, self.saver
-        if isinstance(learn.dls.train, SafeDL):
-            join_ranks(learn.dls.train)
-        self.start = saver.begin(describe_fit(learn), call_site())
-        if (resumed := saver.resumed) is not None:
-            snapshot = saver.load()
-            adopt_splits(learn.dls, saver.on_first_rank(lambda: read_splits(snapshot.shared["splits"], resumed.folder)))
-            self.position, self.table = Position(**resumed.about["position"]), snapshot.shared["table"]
-            self._restore(snapshot)
-            restore_csv(learn, snapshot.shared["csv"] if saver.ranks.rank == 0 else {})
-            replay_table(learn, self.table)
-        if self.start is None:
-            spare_best_models(learn, always=True)
-            restore_csv(learn, saver.lineage.logs if resumed is None and saver.ranks.rank == 0 else {})
-        elif resumed is not None and not isinstance(learn.dls.train, SafeDL):
-            warnings.warn(
-                "Weights, optimizer and schedule are resumed, but the data order is not exact with this loader. "
-                "Use safe_dataloaders or SafeDL for an exact resume.",
-                stacklevel=2,
-            )
-        saver.attachments = split_files(learn.dls)
-
-    def _restore(self, snapshot: Snapshot) -> None:
-        self.state.restore(snapshot)
-        for dl, state in zip(self.learn.dls.loaders, snapshot.own["loaders"], strict=False):
-            if state is None or (owner := dl if isinstance(dl, SafeDL) else sampler_of(dl)) is None:
-                continue
-            # The validation batch size may change between runs, at no cost to training.
-            if ("batch" in state) == isinstance(owner, SafeDL):
-                go_on_from(owner, state, self.saver.ranks.size)
-        if self.saver.ranks.rank == 0:
-            elsewhere = self.saver.resumed_from
-            recover_best_models(self.learn, elsewhere.parent if elsewhere else None)
-
-    def _loader_states(self) -> list[Any]:
-        # An iteration that a callback cut short is over, so only the running one is saved part-way.
-        is_training = self.own_stage == "train"
-        states: list[Any] = [None] * len(self.learn.dls.loaders)
-        for number, dl in enumerate(self.learn.dls.loaders):
-            if isinstance(dl, SafeDL):
-                states[number] = dl.state_dict() if is_training and number == 0 else upcoming_state(dl)
-        if (sampler := sampler_of(self.learn.dls.train)) is not None:
-            states[0] = upcoming_state(sampler)
-            if self.sampler_at_start and 0 < self.position.batch < len(self.learn.dls.train):
-                # torch's workers have drawn ahead of the batches that were trained on.
-                trained = self.position.batch * (batch_size_of(self.learn.dls.train) or 1)
-                states[0] = {**self.sampler_at_start, "offset": trained}
-        return states
-
-    def _capture(self) -> Snapshot:
-        snapshot = self.state.capture()
-        snapshot.shared.update(table=self.table, csv=csv_state(self.learn), seconds=time.time() - self.epoch_started)
-        snapshot.own["loaders"] = self._loader_states()
-        if self.position.validating:
-            snapshot.own.update(self.before_validation)
-        return snapshot
-
-    def _save(self, finished: bool = False) -> bool:
-        return self.saver.save(self.position, self.learn.model, self._capture, finished)
-
-    def _boundary(self, steps: int = 0, epochs: int = 0) -> None:
-        if self.saver.at_boundary(self.position, self._save, steps, epochs):
-            # Ending as a cancelled fit lets other callbacks undo what they did to the learner.
-            self.saver.lineage.logs = csv_state(self.learn)
-            spare_best_models(self.learn, always=self.saver.error is not None)
-            raise CancelFitException
-
-    def around(self, stage: str, body: Body, run: Callable[[Body], None]) -> None:
-        self.stages.append(stage)
-        try:
-            # Deeper stages belong to a `validate` or `get_preds` that some callback has called.
-            if self.stages == ["epoch"]:
-                self._epoch(body, run)
-            elif self.stages == ["epoch", "train"]:
-                self._train(body, run)
-            elif self.stages == ["epoch", "validate"] and not self.position.validating:
-                self.position = Position(self.learn.epoch, validating=True)
-                self.before_validation = {"generators": self.state.generators(), "loaders": self._loader_states()}
-                run(partial(self._batches, body))
-            elif self.stages[1:] == [self.own_stage, "batch"]:
-                self._batch(body, run)
-            else:
-                run(body)
-        finally:
-            self.stages.pop()
-
-    def _epoch(self, body: Body, run: Callable[[Body], None]) -> None:
-        learn = self.learn
-        if self.start is None or learn.epoch < self.start.epoch:
-            return
-        self.epoch_started, recorded, goes_on = time.time(), len(learn.recorder.values), False
-        try:
-            with self.saver.signals.holding():
-                try:
-                    run(body)
-                finally:
-                    if len(learn.recorder.values) > recorded:
-                        self.table.append([_cell(value) for value in learn.recorder.log])
-                self.position = Position(learn.epoch + 1)
-                self._boundary(epochs=learn.epoch + 1)
-                goes_on = learn.epoch + 1 < learn.n_epoch
-        finally:
-            if not goes_on:  # Our `after_fit` may never come, so the lock cannot wait for it.
-                self.saver.close()
-
-    def _train(self, body: Body, run: Callable[[Body], None]) -> None:
-        start, self.position = self.start, Position(self.learn.epoch)
-        assert start is not None
-        if start.epoch == self.learn.epoch and start.validating:
-            run(noop)
-            self._restore_in_epoch(0)
-        elif start.epoch == self.learn.epoch and start.batch:
-            run(partial(self._batches, partial(self._rest_of_epoch, start.batch)))
-        else:
-            run(partial(self._batches, body))
-
-    def _restore_in_epoch(self, batches: int) -> None:
-        snapshot = self.saver.load()  # The first copy may have been changed in place since.
-        self._restore(snapshot)
-        self.epoch_started -= snapshot.shared["seconds"]
-        wind_clocks(self.learn, snapshot.shared["seconds"], batches)
-
-    def _rest_of_epoch(self, first: int) -> None:
-        learn, dl = self.learn, self.learn.dl
-        self._restore_in_epoch(first)
-        self._note_sampler()
-        self.position, learn.n_iter = Position(learn.epoch, first), len(dl)
-        if first >= learn.n_iter or (isinstance(dl, SafeDL) and not dl.state_dict()["batch"]):
-            return
-        for number, batch in enumerate(dl if isinstance(dl, SafeDL) else islice(dl, learn.n_iter - first), first):
-            learn.one_batch(number, batch)
-
-    def _note_sampler(self) -> None:
-        sampler = sampler_of(self.learn.dls.train)
-        self.sampler_at_start = None if sampler is None or self.stages[1] != "train" else upcoming_state(sampler)
-
-    def _batches(self, body: Body) -> None:
-        self.own_stage, self.is_mid_batch = self.stages[1], False
-        self._note_sampler()
-        try:
-            body()
-        except RuntimeError:
-            # A signal to the whole group ends torch's workers, and their loader raises. No step is half done then.
-            if self.saver.signals.pending and not self.is_mid_batch and self.saver.ranks.size == 1:
-                self._boundary()
-            raise
-        finally:
-            self.own_stage = None
-
-    def _batch(self, body: Body, run: Callable[[Body], None]) -> None:
-        self.is_mid_batch, is_training = True, self.own_stage == "train"
-        number = self.learn.iter
-        run(body)
-        self.is_mid_batch = False
-        if is_training:
-            self.position = Position(self.learn.epoch, number + 1)
-        self._boundary(steps=self.learn.train_iter if is_training else 0)
-
-    def end(self) -> None:
-        try:
-            if self.start is not None and self.saver.stopped is None:
-                self.position = Position(self.learn.n_epoch)
-                self.saver.finish(partial(self._save, finished=True))
-            elif self.start is None and self.saver.resumed is not None:
-                self._restore(self.saver.load())  # Other callbacks have just wound up a fit that they saw nothing of.
-        finally:
-            self.saver.close()
-
-
-def _cell(value: Any) -> Any:
-    return value if type(value) in (int, float) else float(value) if isinstance(value, float) else str(value)
-
-# %% ../../nbs/callbacks/periodic_save.ipynb #74a6a53e
+# %% ../../nbs/callbacks/periodic_save.ipynb #e8496177
 class PeriodicSaveCallback(LoopCallback):
-    "Save checkpoints in mid-epoch and at the end of a fit. With `resume`, go on exactly from the newest."
+    """Save checkpoints in mid-epoch and at the end of a fit. With `resume`, go on exactly from the newest.
+
+    A checkpoint holds the weights, the optimizer, the schedule, the random generators, the place in the rows and the
+    state of the callbacks. Ctrl-C, SIGTERM and a scheduler's warning signals save first.
+
+    A fit resumes only from a checkpoint of the same experiment. After a finished fit, any change trains afresh. An
+    unfinished run with another model, loss, optimizer, schedule or data is refused, unless `allow_changes` is set. One
+    with other transforms, callbacks or seeds goes on, with a warning.
+    """
 
     order = 1000  # Last, so that a checkpoint holds what every other callback did
     _stateattrs = ("_fit", "_saver")
-    _fit: _SavedFit | None = None
+    _fit: SavedFit | None = None
     _saver: Saver | None = None
 
     def __init__(
         self,
-        every_batches: int | None = None,
-        every_minutes: float | None = None,  # 10 if no interval is given
-        every_epochs: int | None = None,
+        every_batches: int | None = None,  # Save after this many training batches
+        every_minutes: float | None = None,  # Save this often; 10 if no interval is given
+        every_epochs: int | None = None,  # Save after this many epochs
         fname: str | Path = "checkpoint",  # The folder for the checkpoints, in `learn.path/learn.model_dir`
         keep: int = 3,  # How many checkpoints of each fit to keep
         resume: bool | str | Path = False,  # True, or a further folder to look in, which may be read-only
         stop_after_minutes: float | None = None,  # Save and end training this long after the process started
+        allow_changes: bool = False,  # Go on from an unfinished run that differs, under the new settings
     ) -> None:
-        self._options = SaveOptions(every_batches, every_minutes, every_epochs, fname, keep, resume, stop_after_minutes)
+        self._options = SaveOptions(
+            every_batches, every_minutes, every_epochs, fname, keep, resume, stop_after_minutes, allow_changes
+        )
 
     @property
     def last_saved_path(self) -> Path | None:
@@ -259,41 +57,45 @@ class PeriodicSaveCallback(LoopCallback):
 
     @property
     def stopped(self) -> str | None:
-        "Why the last fit stopped early, or None."
+        """Why the last fit stopped early: `"stop_after_minutes"`, `"RAM limit"` or a signal's name. Otherwise None."""
         return self._saver.stopped if self._saver else None
 
     def before_fit(self) -> None:
+        "Find this fit's checkpoint, and load it."
         if not is_real_fit(self.learn):
             return
-        if sum(isinstance(cb, PeriodicSaveCallback) for cb in self.learn.cbs) > 1:
+        if len(callbacks_of(self.learn, PeriodicSaveCallback)) > 1:
             raise ValueError("This fit has two PeriodicSaveCallbacks. Keep one: it takes several intervals at once.")
-        self._fit = _SavedFit(self.learn, self._options)
+        self._fit = SavedFit(self.learn, self._options)
         self._saver = self._fit.saver
-        try:
-            self._fit.begin()
-        except BaseException:
-            self._saver.close()
-            raise
+        self._fit.begin()
+
+    def after_fit(self) -> None:
+        "Save the finished fit."
+        if self._fit is not None and is_real_fit(self.learn):
+            self._fit.end()
 
     def _around(self, stage: str, body: Body, run: Run) -> None:
-        if stage == "fit" or self._fit is None:
+        if stage == "fit":
+            self._whole_fit(body, run)
+        elif self._fit is None:
             run(body)
         else:
             self._fit.around(stage, body, run)
 
-    def after_fit(self) -> None:
-        if self._fit is not None and is_real_fit(self.learn):
+    def _whole_fit(self, body: Body, run: Run) -> None:
+        try:
+            run(body)
+        finally:
             fit, self._fit = self._fit, None
-            fit.end()
-
-    def __call__(self, event_name: str) -> None:
-        super().__call__(event_name)
+            if fit is not None:
+                fit.close()
         # Raised here, since fastai would present one from `after_fit` as a fault in this callback.
-        if event_name == "after_fit" and self._fit is None and self._saver is not None and self._saver.error:
-            error, self._saver.error = self._saver.error, None
+        if fit is not None and fit.saver.error is not None:
+            error, fit.saver.error = fit.saver.error, None
             raise error
 
-
+# %% ../../nbs/callbacks/periodic_save.ipynb #88b68e0a
 def periodic_save_of(learn: Learner) -> PeriodicSaveCallback | None:
     return next(iter(callbacks_of(learn, PeriodicSaveCallback)), None)
 

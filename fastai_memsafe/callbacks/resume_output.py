@@ -20,7 +20,7 @@ from fastai.learner import Learner
 from fastcore.basics import noop
 
 from ..compat import write_table_row
-from ..core.checkpoint.state import recover_best_model
+from ..core.checkpoint.callback_state import recover_best_model
 
 # %% ../../nbs/callbacks/resume_output.ipynb #c1c6344d
 def replay_table(learn: Learner, rows: list[list[Any]]) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 __all__ = ['with_sharding']
 
 # %% ../../nbs/data/sharding.ipynb #970dc74e
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -23,15 +22,19 @@ from fastai.torch_core import apply, find_bs, to_detach, to_device
 from fastcore.xtras import is_listy
 
 from ..compat import calling_learner, ranks_of
-from ..core.checkpoint.identity import describe_rows
+from ..core.checkpoint.describe_data import describe_dataset
+from ..core.checkpoint.identity import differences_between, listed
 from ..core.order.plan import BatchPlan
 from ..core.storage.selection import Listed, Shuffled
+from ..core.system.messages import warn
 from ..core.system.ranks import Ranks
 from ..core.workers.faults import WorkerError
+from .identity import describe_rows
 from fastai_memsafe.data.state import (
+    adopt_fitted_state,
     adopt_normalization,
     adopt_splits,
-    describe_data,
+    fitted_state,
     normalization_state,
     unseeded_splits,
 )
@@ -57,10 +60,9 @@ class _Step:
             widest = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
             return torch.cat([self._padded(p[:real], widest) for p, (_, real) in zip(parts, self.rows, strict=True)])
         if not all((torch.equal if is_tensor else np.array_equal)(first, part) for part in parts):
-            warnings.warn(
+            warn(
                 "An output or target differs between ranks, but is not a tensor with the batch as its first dimension. "
-                "Validation uses the first rank's. Call `validate` outside distrib_ctx for exact figures.",
-                stacklevel=1,
+                "Validation uses the first rank's. Call `validate` outside distrib_ctx for exact figures."
             )
         return first
 
@@ -96,23 +98,27 @@ class _Sharding:
             return
         loaders = [dl for dl in learn.dls.loaders if isinstance(dl, _Sharding)]
         if any(dl is self for dl in loaders):
-            identities = ranks.gather(describe_data(learn.dls))
-            for name, value in identities[0].items():
-                if differing := [other[name] for other in identities if other[name] != value]:
+            identities = ranks.gather(describe_rows(learn.dls).hard)
+            for rank, identity in enumerate(identities):
+                if differences := differences_between(identities[0], identity, is_hard=True):
                     raise ValueError(
-                        f"The ranks disagree on the {name}: {value} against {differing[0]}. "
+                        f"The ranks disagree on the {differences[0].name}. From rank 0 to rank {rank}:\n"
+                        f"{listed(differences)}\n"
                         "Call set_seed with the same value on every rank, before the data is read."
                     )
-            splits, statistics = ranks.share((unseeded_splits(learn.dls), normalization_state(learn.dls)))
+            drawn = unseeded_splits(learn.dls), fitted_state(learn.dls), normalization_state(learn.dls)
+            splits, fitted, statistics = ranks.share(drawn)
             adopt_splits(learn.dls, [s if isinstance(s, Shuffled) else Listed.from_blocks(s.blocks()) for s in splits])
+            adopt_fitted_state(learn.dls, fitted)
             adopt_normalization(learn.dls, statistics)
         else:
             for other in loaders[:1]:  # This loader may be a copy of one whose split is still to be agreed.
                 other._join_ranks()
-            if len(descriptions := set(ranks.gather(describe_rows(self.dataset)))) > 1:
+            first, *others = ranks.gather(describe_dataset(self.dataset))
+            if any(other.differences_from(first) for other in others):
                 raise ValueError(
-                    f"The ranks have different rows in this loader: {' against '.join(sorted(descriptions))}. Give "
-                    "every rank all the rows, or let each predict its own outside distrib_ctx."
+                    "The ranks have different rows in this loader. Give every rank all the rows, or let each predict "
+                    "its own outside distrib_ctx."
                 )
             loaders = [self]
         for dl in loaders:
@@ -141,9 +147,16 @@ class _Sharding:
         rows, parts = zip(*self._ranks().gather(((find_bs(learn.xb), self._real_rows), own)), strict=True)
         return _Step(list(rows), None if tensors is learn.xb else learn.loss_func).joined(list(parts))
 
+    def _follow_model(self: Any, learn: Any) -> None:
+        "The loaders were built before each rank had its own GPU, so all of them point at the first."
+        weight = None if learn is None else next(learn.model.parameters(), None)
+        if weight is not None and weight.device != self.device:
+            self.to(weight.device)
+
     def __iter__(self: Any) -> Iterator[Any]:
         self._join_ranks()
         learn: Any = calling_learner()
+        self._follow_model(learn)
         is_validating = self._ranks().size > 1 and not learn.training
         if not is_validating:
             yield from super().__iter__()  # type: ignore[misc]

@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['describe_data', 'unseeded_splits', 'split_files', 'split_state', 'read_splits', 'adopt_splits', 'normalization_state',
-           'adopt_normalization']
+__all__ = ['safe_lists', 'split_owner', 'unseeded_splits', 'write_rows', 'split_files', 'split_state', 'read_splits',
+           'fitted_parts', 'fitted_state', 'adopt_fitted_state', 'adopt_splits', 'has_drawn_statistics',
+           'normalization_state', 'adopt_normalization']
 
 # %% ../../nbs/data/state.ipynb #e5526cdd
 from collections.abc import Callable, Iterator
@@ -17,65 +18,35 @@ from typing import Any
 
 import pyarrow as pa
 import torch
-from fastai.data.transforms import ColReader, Normalize
+from fastai.data.transforms import Normalize
+from fastai.torch_core import TensorBase
 from fastcore.foundation import L
 
-from ..core.checkpoint.identity import describe_rows, describe_selection, digest
-from ..core.order.place import Placed, settings_of
-from ..core.order.sampler import batch_size_of
+from ..core.checkpoint.parts import Fitted, is_fitted
+from ..core.order.place import Placed
 from ..core.storage.selection import Listed, Selection, Shuffled, as_array
 from ..core.storage.store import Store, writing_store
 from .splits import SplitRows, split_parts
 
 # %% ../../nbs/data/state.ipynb #2aba9247
-def _safe_lists(dl: Any) -> list[SplitRows]:
+def safe_lists(dl: Any) -> list[SplitRows]:
     return split_parts(dl.dataset) if isinstance(dl, Placed) else []  # type: ignore[attr-defined]
 
 
-def _split_owner(dls: Any) -> SplitRows | None:
+def split_owner(dls: Any) -> SplitRows | None:
     "A list that knows the source and the splits, if the loaders are still those of one `safe_dataloaders` call."
-    lists = [_safe_lists(dl) for dl in dls.loaders]
+    lists = [safe_lists(dl) for dl in dls.loaders]
     if all(lists) and all(own[0].splits is lists[0][0].splits and own[0].split_idx == i for i, own in enumerate(lists)):
         return lists[0][0]
     return None
 
-
-def describe_data(dls: Any) -> dict[str, str]:
-    "The part of a fit's identity that comes from its loaders."
-    train, valid = dls.loaders[0], dls.loaders[1] if len(dls.loaders) > 1 else None
-    if (owner := _split_owner(dls)) is None:
-        data = describe_rows(getattr(train, "dataset", train))
-        held_out = describe_rows(getattr(valid, "dataset", valid)) if valid is not None else "none"
-    else:
-        data = f"{len(owner.items):,} for training out of {describe_rows(owner.source)}"
-        split = owner.splits[min(1, len(owner.splits) - 1)]
-        held_out = f"{len(split):,} rows (unseeded)" if owner.split_is_unseeded else describe_selection(split)
-    vocab = getattr(train, "vocab", None)
-    vocabs = [] if vocab is None else list(vocab) if isinstance(vocab, L) and hasattr(vocab[0], "o2i") else [vocab]
-    return {
-        "data": data,
-        "columns": str([list(tfm.cols) for tfm in _type_transforms(train) if isinstance(tfm, ColReader)]),
-        "validation rows": held_out,
-        "vocabulary": ", ".join(f"{len(one):,} entries ({digest(map(_entries, one))})" for one in vocabs) or "none",
-        "batch size": str(batch_size_of(train)),
-        "epoch": f"{len(train):,} batches" + (f" of {settings_of(train)}" if isinstance(train, Placed) else ""),
-    }
-
-
-def _type_transforms(dl: Any) -> list[Any]:
-    return [tfm for tl in getattr(getattr(dl, "dataset", None), "__dict__", {}).get("tls", ()) for tfm in tl.tfms.fs]
-
-
-def _entries(entry: Any) -> Any:
-    return list(entry) if hasattr(entry, "o2i") else entry  # Text has a vocabulary of vocabularies.
-
 # %% ../../nbs/data/state.ipynb #1d075ee8
 def unseeded_splits(dls: Any) -> list[Selection]:
-    owner = _split_owner(dls)
+    owner = split_owner(dls)
     return list(owner.splits) if owner is not None and owner.split_is_unseeded else []
 
 
-def _write_rows(rows: Selection, path: Path) -> None:
+def write_rows(rows: Selection, path: Path) -> None:
     with writing_store(path) as writer:
         array = writer.arrays[writer.new_array(pa.int64())]
         for block in rows.blocks():
@@ -84,7 +55,7 @@ def _write_rows(rows: Selection, path: Path) -> None:
 
 def split_files(dls: Any) -> dict[str, Callable[[Path], None]]:
     splits = enumerate(unseeded_splits(dls))
-    return {f"split-{i}.store": partial(_write_rows, rows) for i, rows in splits if not isinstance(rows, Shuffled)}
+    return {f"split-{i}.store": partial(write_rows, rows) for i, rows in splits if not isinstance(rows, Shuffled)}
 
 
 def split_state(dls: Any) -> list[Any]:
@@ -95,12 +66,27 @@ def read_splits(state: list[Any], folder: Path) -> list[Selection]:
     return [Shuffled(*s) if s else Listed(Store.open(folder / f"split-{i}.store")) for i, s in enumerate(state)]
 
 
+def fitted_parts(dl: Any) -> list[Fitted]:
+    return [part for part in (dl, getattr(dl, "dataset", None)) if is_fitted(part)]
+
+
+def fitted_state(dls: Any) -> list[Any]:
+    "What the loaders have learnt from an unseeded split."
+    return [part.fitted_state() for part in fitted_parts(dls.loaders[0])] if unseeded_splits(dls) else []
+
+
+def adopt_fitted_state(dls: Any, states: list[Any]) -> None:
+    for dl in dls.loaders:
+        for part, state in zip(fitted_parts(dl), states, strict=False):
+            part.take_fitted_state(state)
+
+
 def adopt_splits(dls: Any, splits: list[Selection]) -> None:
     "Point the loaders at the rows of `splits`."
     if splits:
         shared = L(splits)
         for dl in dls.loaders[: len(splits)]:
-            for part in _safe_lists(dl):
+            for part in safe_lists(dl):
                 part.take_splits(shared)
 
 # %% ../../nbs/data/state.ipynb #7174d1aa
@@ -109,11 +95,16 @@ def _normalizers(dls: Any) -> Iterator[Normalize]:
         yield from (tfm for tfm in getattr(getattr(dl, "after_batch", None), "fs", ()) if isinstance(tfm, Normalize))
 
 
+def has_drawn_statistics(tfm: object) -> bool:
+    "Those that were given are plain tensors, and those of a batch have its class."
+    return isinstance(tfm, Normalize) and isinstance(tfm.mean, TensorBase)
+
+
 def normalization_state(dls: Any) -> list[tuple[Any, Any]]:
     return [(torch.as_tensor(tfm.mean).cpu(), torch.as_tensor(tfm.std).cpu()) for tfm in _normalizers(dls)]
 
 
 def adopt_normalization(dls: Any, state: list[tuple[Any, Any]]) -> None:
     for tfm, (mean, std) in zip(_normalizers(dls), state, strict=False):
-        if isinstance(tfm.mean, torch.Tensor):
+        if has_drawn_statistics(tfm):
             tfm.mean, tfm.std = (new.to(tfm.mean.device).as_subclass(type(tfm.mean)) for new in (mean, std))

@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['describe_fit', 'FitState']
+__all__ = ['describe_learner', 'describe_fit', 'FitState']
 
 # %% ../../nbs/v1/learner_state.ipynb #33c90485
+import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +19,46 @@ import numpy as np
 import torch
 from fastai.basic_train import Learner, Recorder
 from fastai.callback import CallbackHandler, Scheduler
-from fastai.callbacks import GeneralScheduler, MixedPrecision, OneCycleScheduler
+from fastai.callbacks import CSVLogger, GeneralScheduler, MixedPrecision, OneCycleScheduler
 from fastai.callbacks.tracker import SaveModelCallback, TrackerCallback
-from fastai.torch_core import get_model
-from fastai.train import AccumulateScheduler
+from fastai.data_block import LabelList
+from fastai.torch_core import get_model, to_data
+from fastai.train import AccumulateScheduler, ShowGraph
 
-from ..core.checkpoint.identity import describe_model, describe_numbers, describe_rows, digest
-from ..core.checkpoint.plain import PackedSeries
-from ..core.checkpoint.saver import Snapshot
-from fastai_memsafe.core.checkpoint.state import (
+from ..core.checkpoint import released
+from fastai_memsafe.core.checkpoint.callback_state import (
+    UnsavedState,
     callback_state,
-    gradient_state,
-    keeps_own_state,
     named_callbacks,
     picked,
     recover_best_model,
     restore_callback,
+)
+from fastai_memsafe.core.checkpoint.describe import (
+    describe_callbacks,
+    describe_loss,
+    describe_model,
+    describe_optimizer,
+    describe_start,
+    in_words,
+)
+from ..core.checkpoint.describe_data import describe_dataset
+from ..core.checkpoint.identity import Identity
+from ..core.checkpoint.parts import is_stateful
+from ..core.checkpoint.plain import PackedSeries, placed_like
+from ..core.checkpoint.probe import describe_items, in_a_child
+from ..core.checkpoint.released import describe_numbers, describe_rows, digest
+from ..core.checkpoint.snapshot import Snapshot
+from fastai_memsafe.core.checkpoint.state import (
+    gradient_state,
+    module_attributes,
     restore_gradients,
+    restore_module_attributes,
     weights_of,
 )
 from ..core.order.randomness import generator_states, restore_generators
 from ..core.order.sampler import batch_size_of
+from .loop import FitCallback
 
 # %% ../../nbs/v1/learner_state.ipynb #6bd498ea
 def _schedulers(cb: Any) -> list[Scheduler]:
@@ -58,11 +79,12 @@ def _describe_schedule(learn: Learner, handler: CallbackHandler) -> str:
     return f"{text}, scheduled ({digest(curves)})" if curves else text
 
 
-def describe_fit(learn: Learner, handler: CallbackHandler) -> dict[str, str]:
+def _as_released(learn: Learner, handler: CallbackHandler) -> dict[str, str]:
+    "As version 1 did. This text must never change."
     data, inner, classes = learn.data, learn.opt.opt, getattr(learn.data, "classes", None)
     loss = getattr(learn.loss_func, "func", learn.loss_func)  # Inside a `FlattenedLoss` or a `partial`
     return {
-        "model": describe_model(get_model(learn.model)),
+        "model": released.describe_model(get_model(learn.model)),
         "optimizer": f"{type(inner).__name__} with groups of {[len(group['params']) for group in inner.param_groups]}",
         "loss": getattr(loss, "__name__", type(loss).__name__),
         "schedule": _describe_schedule(learn, handler),
@@ -74,7 +96,50 @@ def describe_fit(learn: Learner, handler: CallbackHandler) -> dict[str, str]:
         "vocabulary": "none" if classes is None else f"{len(classes):,} entries ({digest(classes)})",
         "batch size": str(batch_size_of(data.train_dl)),
         "epoch": f"{len(data.train_dl):,} batches",
+        "processes": "1",
     }
+
+# %% ../../nbs/v1/learner_state.ipynb #2e4286de
+_BYSTANDERS = (Recorder, ShowGraph, CSVLogger, FitCallback, OneCycleScheduler, GeneralScheduler)
+
+
+def _item(dataset: Any, index: int) -> Any:
+    return to_data(dataset[index])  # An image applies its transforms when its pixels are asked for.
+
+
+def _describe_data(data: Any) -> Identity:
+    train, classes = data.train_dl.dataset, getattr(data, "classes", None)
+    inputs, labels = (vars(train).get(name) for name in ("x", "y")) if isinstance(train, LabelList) else (train, None)
+    identity = describe_dataset(inputs) | describe_dataset([] if labels is None else labels, "labels")
+    identity |= describe_dataset([] if data.empty_val else data.valid_dl.dataset, "validation rows")
+    identity.hard |= {
+        "vocabulary": "none" if classes is None else f"{len(classes):,} entries #{digest(classes)}",
+        "batch size": str(batch_size_of(data.train_dl)),
+        "epoch": f"{len(data.train_dl):,} batches",
+    }
+    items = partial(describe_items, partial(_item, train), len(train), "training items")
+    identity.soft |= in_a_child(items) if data.train_dl.dl.num_workers else items()
+    transforms = [
+        (tfm.tfm.func.__name__, tfm.kwargs, tfm.p) for tfm in vars(train).get("tfms") or () if hasattr(tfm, "tfm")
+    ]
+    return identity | Identity(soft={"transforms": in_words(transforms)})
+
+
+def describe_learner(learn: Learner, handler: CallbackHandler) -> Identity:
+    "All but the data."
+    model, optimizer = get_model(learn.model), describe_optimizer(learn.opt.opt)
+    for name in ("lr", "weight_decay"):  # The schedule has these.
+        optimizer.hard.pop(f"optimizer: {name}", None)
+    optimizer.hard["optimizer: true_wd and bn_wd"] = in_words((learn.opt.true_wd, learn.opt.bn_wd))
+    schedule = re.sub(r"\((\w{10})\)$", r"#\1", _describe_schedule(learn, handler))
+    callbacks = describe_callbacks(cb for cb in handler.callbacks if not isinstance(cb, _BYSTANDERS))
+    whole = describe_model(model) | describe_loss(learn.loss_func, model) | optimizer | Identity({"schedule": schedule})
+    return whole | callbacks | describe_start(model)
+
+
+def describe_fit(learn: Learner, handler: CallbackHandler) -> Identity:
+    as_released = Identity(released=partial(_as_released, learn, handler))
+    return describe_learner(learn, handler) | _describe_data(learn.data) | as_released
 
 # %% ../../nbs/v1/learner_state.ipynb #faf757c1
 _REMEMBERED = {
@@ -96,10 +161,12 @@ class FitState:
         self.learn, self.handler, self.device = learn, handler, torch.device(learn.data.device)
         self._series: defaultdict[str, PackedSeries] = defaultdict(PackedSeries)
         for cb in handler.callbacks:
-            keeps_own_state(cb)
+            is_stateful(cb)
+        self.unsaved = UnsavedState(handler.callbacks, lambda: [learn.model])
 
     def _callback_state(self, cb: Any) -> dict[str, Any]:
-        state = callback_state(cb, _REMEMBERED)
+        remembered = tuple(name for kind, names in _REMEMBERED.items() if isinstance(cb, kind) for name in names)
+        state = callback_state(cb, remembered)
         if schedulers := _schedulers(cb):
             state["steps"] = [one.n for one in schedulers]
         if isinstance(cb, Recorder):
@@ -109,7 +176,7 @@ class FitState:
             state["masters"] = [master for group in cb.master_params for master in group]
         return state
 
-    def _restore_callback(self, cb: Any, state: dict[str, Any]) -> None:
+    def _restore_callback(self, cb: Any, state: dict[str, Any], moved_to: torch.device | None) -> None:
         for one, steps in zip(_schedulers(cb), state.get("steps", ()), strict=False):
             one.n = steps
         if series := state.get("series"):
@@ -119,14 +186,15 @@ class FitState:
             masters = [master for group in cb.master_params for master in group]
             for master, saved in zip(masters, state["masters"], strict=True):
                 master.data.copy_(saved)
-        restore_callback(cb, state)
+        restore_callback(cb, state, moved_to)
 
     def own(self) -> dict[str, Any]:
         "The part of the state that validation may change."
         callbacks = {
             name: state for name, cb in named_callbacks(self.handler.callbacks) if (state := self._callback_state(cb))
         }
-        return {"callbacks": callbacks, "generators": generator_states(self.device)}
+        attributes = module_attributes(get_model(self.learn.model))
+        return {"callbacks": callbacks, "attributes": attributes, "generators": generator_states(self.device)}
 
     def capture(self) -> Snapshot:
         learn, model = self.learn, get_model(self.learn.model)
@@ -154,7 +222,11 @@ class FitState:
             learn.data.norm.keywords.update(stats)
             learn.data.denorm.keywords.update(stats)
         for name, cb in named_callbacks(self.handler.callbacks):
-            self._restore_callback(cb, snapshot.own["callbacks"].get(name, {}))
+            self._restore_callback(cb, snapshot.own["callbacks"].get(name, {}), snapshot.moved_to)
+        if snapshot.version > 1:
+            attributes, moved_to = snapshot.own["attributes"], snapshot.moved_to
+            present = module_attributes(model)
+            restore_module_attributes(model, placed_like(attributes, present, moved_to) if moved_to else attributes)
         restore_generators(snapshot.own["generators"], self.device)
 
     def recover_best_models(self, earlier_models: Path | None) -> None:

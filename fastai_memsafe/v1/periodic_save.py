@@ -9,9 +9,8 @@ from __future__ import annotations
 __all__ = ['PeriodicSaveCallback']
 
 # %% ../../nbs/v1/periodic_save.ipynb #a22ad3ac
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,14 +19,15 @@ from typing import Any
 from fastai.basic_train import Learner
 from fastai.callback import CallbackHandler
 
-from ..core.checkpoint.identity import call_site
-from ..core.checkpoint.lineage import Lineage
-from ..core.checkpoint.saver import Position, SaveOptions, Saver, Snapshot
+from ..core.checkpoint.lineage import lineage_of
+from ..core.checkpoint.saver import SaveOptions, Saver
+from ..core.checkpoint.snapshot import Position, Snapshot
 from ..core.order.place import upcoming_state
 from ..core.order.randomness import generator_states, restore_generators
 from ..core.order.sampler import batch_size_of, sampler_of
+from ..core.system.messages import warn
 from ..core.system.ranks import Ranks
-from .learner_state import FitState, describe_fit
+from .learner_state import FitState, describe_fit, describe_learner
 from .loop import FitCallback
 
 # %% ../../nbs/v1/periodic_save.ipynb #31ce06e6
@@ -53,8 +53,7 @@ class _SavedFit:
 
     def __init__(self, learn: Learner, handler: CallbackHandler, options: SaveOptions) -> None:
         self.learn, self.handler, self.state = learn, handler, FitState(learn, handler)
-        lineage = learn._memsafe_lineage = vars(learn).get("_memsafe_lineage") or Lineage()
-        self.saver = Saver(options, learn.path / learn.model_dir, lineage, Ranks())
+        self.saver = Saver(options, learn.path / learn.model_dir, lineage_of(learn), Ranks())
         self.dl, self.sampler = learn.data.train_dl, sampler_of(learn.data.train_dl.dl)
         self.sampler_at_start: dict[str, int] = {}
         self.before_validation: dict[str, Any] = {}
@@ -63,17 +62,16 @@ class _SavedFit:
 
     def begin(self) -> None:
         handler, progress = self.handler, self.handler.state_dict
-        start = self.saver.begin(describe_fit(self.learn, handler), call_site())
+        start = self.saver.begin(describe_fit(self.learn, handler))
         if start is None:
             self.position = Position(progress["n_epochs"])
         else:
             self.position = start if self.saver.resumed else Position(progress["epoch"])
             self.is_complete = self.position.epoch >= progress["n_epochs"]
         if start is not None and self.saver.resumed and self.sampler is None:
-            warnings.warn(
+            warn(
                 "Weights, optimizer and schedule are resumed, but the data order is not exact with this loader. "
-                "Use SharedItemList or RandomSamplerWithEpochSize for that.",
-                stacklevel=2,
+                "Use SharedItemList or RandomSamplerWithEpochSize for that."
             )
         # The loop runs over this bar. fastai goes on to take a `start_epoch` off its total.
         bar = progress["pbar"].main_bar
@@ -84,7 +82,7 @@ class _SavedFit:
 
     def _restore(self) -> None:
         if self.saver.resumed is not None:
-            snapshot = self.saver.load()
+            snapshot = self.saver.load(self.state.device)
             self.state.restore(snapshot)
             self.state.recover_best_models(elsewhere.parent if (elsewhere := self.saver.resumed_from) else None)
             if self.sampler is not None and snapshot.own["sampler"]:
@@ -105,7 +103,9 @@ class _SavedFit:
         return snapshot
 
     def _save(self, finished: bool = False) -> bool:
-        return self.saver.save(self.position, self.learn.model, self._capture, finished)
+        if not finished:
+            self.state.unsaved.warn_of_changes()
+        return self.saver.save(self.position, self._capture, finished, [self.learn.model])
 
     def on_epoch_begin(self, fire: Callable[[], None]) -> None:
         position, self.is_mid_step = self.position, True
@@ -151,10 +151,15 @@ class _SavedFit:
         self.is_complete = ends_fit or progress["epoch"] >= progress["n_epochs"]
         return self.is_complete or self.saver.at_boundary(self.position, self._save, epochs=progress["epoch"])
 
+    def _note_stop(self) -> None:
+        with suppress(Exception):  # Such as a device that has failed. The fit's own error matters more.
+            self.saver.note_stop(partial(describe_learner, self.learn, self.handler))
+
     def on_train_end(self, fire: Callable[[Any], None], exception: Exception | bool) -> None:
         saver = self.saver
         with self.held_signals, ExitStack() as stack:
             stack.callback(saver.close)
+            stack.callback(self._note_stop)
             if not self.has_begun:
                 self._restore()
             # A signal to the whole group ends torch's workers, and their loader raises. No step is half done then.
@@ -187,7 +192,7 @@ class PeriodicSaveCallback(FitCallback):
         stop_after_minutes: float | None = None,  # Save and end training this long after the process started
     ) -> None:
         options = SaveOptions(every_batches, every_minutes, every_epochs, fname, keep, resume, stop_after_minutes)
-        super().__init__(learn, **vars(options))
+        super().__init__(learn, **{name: value for name, value in vars(options).items() if name != "allow_changes"})
         self._options = options
         self._saver: Saver | None = None
 

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['CHECKPOINT_VERSION', 'WEIGHTS', 'STATE', 'ABOUT', 'Checkpoint', 'list_checkpoints', 'CheckpointFolder']
+__all__ = ['CHECKPOINT_VERSION', 'WEIGHTS', 'STATE', 'ABOUT', 'file_checksum', 'Checkpoint', 'read_about', 'list_checkpoints',
+           'CheckpointFolder']
 
 # %% ../../../nbs/core/checkpoint/folder.ipynb #38bafce4
 import errno
@@ -14,22 +15,38 @@ import json
 import os
 import shutil
 import sys
-import warnings
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+import xxhash
 
 from ..system.files import sync_folder
+from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/folder.ipynb #28c666fe
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 WEIGHTS, STATE, ABOUT = "model.pth", "state.pt", "checkpoint.json"
 _ABOUT_KEYS = {"version", "fit", "earlier_fits", "identity", "position", "finished", "saved_at"}
+_MAPPED_FROM = 16 * 2**20
+_read_here: set[Path] = set()  # Checkpoints whose files this process may still have mapped
+
+
+def file_checksum(path: Path) -> str:
+    checksum = xxhash.xxh3_64()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            checksum.update(block)
+    return checksum.hexdigest()
+
+
+def _about_checksum(about: Mapping[str, Any]) -> str:
+    content = {name: value for name, value in about.items() if name != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 @dataclass
@@ -37,16 +54,49 @@ class Checkpoint:
     folder: Path
     about: dict[str, Any]
 
-    def load(self, name: str) -> Any:
-        return torch.load(self.folder / name, map_location="cpu", weights_only=True)
+    @property
+    def version(self) -> int:
+        return self.about["version"]
 
-    def is_whole(self) -> bool:
-        "Check the files against the checksums that torch wrote into them, which its loader skips. Warns if they fail."
-        try:
+    @property
+    def fit(self) -> str:
+        return self.about["fit"]
+
+    @property
+    def fits_behind(self) -> list[str]:
+        "Its own fit, and those that the learner finished before it."
+        return [*self.about["earlier_fits"], self.fit]
+
+    @property
+    def round(self) -> int:
+        return self.about.get("round", 0)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.about["finished"]
+
+    def load(self, name: str) -> Any:
+        "Large state, such as a weight for each row, stays in its file. Windows could not rotate a mapped one."
+        path = self.folder / name
+        is_mapped = name == STATE and sys.platform != "win32" and path.stat().st_size >= _MAPPED_FROM
+        _read_here.add(self.folder.resolve())
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
+
+    def _check(self) -> None:
+        if self.version == 1:  # It has only the checksums that torch writes, and torch's loader skips.
             for name in (WEIGHTS, STATE):
                 with zipfile.ZipFile(self.folder / name) as archive:
                     if part := archive.testzip():
                         raise ValueError(f"{part} in {name} fails its checksum")
+            return
+        for name, checksum in self.about["files"].items():
+            if file_checksum(self.folder / name) != checksum:
+                raise ValueError(f"{name} fails its checksum")
+
+    def is_whole(self) -> bool:
+        "Check the files against their checksums. Warns if they fail."
+        try:
+            self._check()
         except Exception as error:
             _warn_of_damage(self.folder, error)
             return False
@@ -54,11 +104,23 @@ class Checkpoint:
 
 
 def _warn_of_damage(folder: Path, error: Exception) -> None:
-    warnings.warn(f"The checkpoint {folder} is corrupt ({error}). Falling back to the one before.", stacklevel=2)
+    warn(f"The checkpoint {folder} is corrupt ({error}). Falling back to the one before.")
 
-
+# %% ../../../nbs/core/checkpoint/folder.ipynb #76394912
 def _numbered(home: Path) -> list[Path]:
     return sorted((path for path in home.glob("[0-9]*") if path.name.isdigit()), key=lambda path: int(path.name))
+
+
+def read_about(folder: Path) -> dict[str, Any]:
+    "The content of a checkpoint's `checkpoint.json`. Raises if it is damaged."
+    about = json.loads((folder / ABOUT).read_text())
+    # The checksum comes first, since a flipped bit may have hit the version.
+    is_checked = about["version"] == 2 or "checksum" in about or "files" in about
+    if is_checked and about.get("checksum") != _about_checksum(about):
+        raise ValueError(f"{ABOUT} fails its checksum")
+    if about["version"] <= CHECKPOINT_VERSION and _ABOUT_KEYS - set(about):
+        raise ValueError(f"{ABOUT} is incomplete")
+    return about
 
 
 def list_checkpoints(home: Path) -> list[Checkpoint]:
@@ -66,13 +128,11 @@ def list_checkpoints(home: Path) -> list[Checkpoint]:
     found = []
     for folder in [home] if (home / ABOUT).exists() else _numbered(home):
         try:
-            about = json.loads((folder / ABOUT).read_text())
-            if not (is_newer := about["version"] > CHECKPOINT_VERSION) and _ABOUT_KEYS - set(about):
-                raise ValueError(f"{ABOUT} is incomplete")
+            about = read_about(folder)
         except (OSError, ValueError, KeyError, TypeError) as error:
             _warn_of_damage(folder, error)
             continue
-        if is_newer:
+        if about["version"] > CHECKPOINT_VERSION:
             raise ValueError(
                 f"The checkpoint {folder} has format version {about['version']}, and this fastai_memsafe reads up to "
                 f"{CHECKPOINT_VERSION}. Upgrade fastai_memsafe, or choose another fname."
@@ -102,6 +162,11 @@ class CheckpointFolder:
     def __init__(self, home: Path) -> None:
         self.home = home
         self._key = (os.getpid(), home.resolve())
+        self._last_number = 0
+        self._take()
+
+    def _take(self) -> None:
+        home = self.home
         self.release()  # A fit in this process may have ended by an exception.
         try:
             home.mkdir(parents=True, exist_ok=True)
@@ -117,7 +182,7 @@ class CheckpointFolder:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 self.release()
                 raise RuntimeError(f"Another live run is saving in {home}. Stop it, or choose another fname.") from None
-            warnings.warn(f"{home} cannot be locked ({error}), so keep other runs away from it.", stacklevel=2)
+            warn(f"{home} cannot be locked ({error}), so keep other runs away from it.")
 
     def release(self) -> None:
         if file := _locks.pop(self._key, None):
@@ -132,13 +197,21 @@ class CheckpointFolder:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def add(self, about: dict[str, Any], fill: Callable[[Path], None]) -> Checkpoint:
-        "A new checkpoint, with the files that `fill` writes into a folder. It appears whole or not at all."
-        about = {**about, "version": CHECKPOINT_VERSION}
-        folder = self.home / f"{max((int(path.name) for path in _numbered(self.home)), default=0) + 1:06d}"
+    def add(self, about: Mapping[str, Any], fill: Callable[[Path], Mapping[str, str] | None]) -> Checkpoint:
+        """A new checkpoint, with the files that `fill` writes into a folder. It appears whole or not at all.
+
+        `fill` may give the checksums of files that it took over from another checkpoint.
+        """
+        if not (self.home / ".lock").exists():  # The folder has been deleted, and our lock with it.
+            self._take()
+        number = max([self._last_number, *(int(path.name) for path in _numbered(self.home))]) + 1
+        folder, about = self.home / f"{number:06d}", {"version": CHECKPOINT_VERSION, **about}
         with self._staging() as staging:
             staging.mkdir(parents=True)
-            fill(staging)
+            known = fill(staging) or {}
+            if about["version"] > 1:
+                about["files"] = {one.name: known.get(one.name) or file_checksum(one) for one in staging.iterdir()}
+                about["checksum"] = _about_checksum(about)
             (staging / ABOUT).write_text(json.dumps(about, indent=1))
             for path in staging.iterdir():
                 with open(path, "rb+") as file:
@@ -146,9 +219,17 @@ class CheckpointFolder:
             sync_folder(staging)
             staging.rename(folder)
         sync_folder(self.home)
+        self._last_number = number
         return Checkpoint(folder, about)
 
     def remove(self, checkpoint: Checkpoint) -> None:
+        may_be_mapped = checkpoint.folder.resolve() in _read_here
         with self._staging() as staging:
-            if checkpoint.folder.exists():
-                checkpoint.folder.rename(staging)  # A kill must not leave half a checkpoint in view.
+            if not checkpoint.folder.exists():
+                return
+            checkpoint.folder.rename(staging)  # A kill must not leave half a checkpoint in view.
+            # Google Drive counts deleted files against the quota, so they are emptied first, unless they are in use.
+            for path in [staging / WEIGHTS] if may_be_mapped else list(staging.iterdir()):
+                with suppress(OSError):
+                    if path.stat().st_nlink == 1 and not path.is_symlink():
+                        os.truncate(path, 0)

@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['to_plain', 'from_plain', 'PackedSeries']
+__all__ = ['to_plain', 'from_plain', 'map_tensors', 'placed_like', 'PackedSeries']
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #ac2a73bf
+import copy
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,15 @@ _TAG = "fastai_memsafe.type"
 
 
 def to_plain(value: Any, reversible: bool = True) -> Any:
-    "`value` in plain types. If `reversible`, numpy values, paths, bytes, sets and deques are tagged for `from_plain`."
+    """`value` in plain types and new containers. No tensor is copied.
+
+    If `reversible`, numpy values, paths, bytes, sets, deques and tensors on a device are tagged for `from_plain`.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, torch.Tensor):
-        return torch.Tensor.as_subclass(value, torch.Tensor).detach()
+        tensor = torch.Tensor.as_subclass(value, torch.Tensor).detach()
+        return {_TAG: "on device", "parts": tensor} if reversible and tensor.device.type != "cpu" else tensor
     if isinstance(value, (np.ndarray, np.generic)) and not reversible:
         return value.tolist()
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
@@ -51,14 +57,17 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
     )
 
 
-def from_plain(value: Any) -> Any:
+def from_plain(value: Any, device: torch.device | None = None) -> Any:
+    "Undo `to_plain`. Tensors that were on a device go to `device`."
     if isinstance(value, (list, tuple)):
-        return type(value)(map(from_plain, value))
+        return type(value)(from_plain(part, device) for part in value)
     if not isinstance(value, dict):
         return value
     if _TAG not in value:
-        return {key: from_plain(part) for key, part in value.items()}
-    kind, parts = value[_TAG], from_plain(value["parts"])
+        return {key: from_plain(part, device) for key, part in value.items()}
+    kind, parts = value[_TAG], from_plain(value["parts"], device)
+    if kind == "on device":
+        return parts if device is None else parts.to(device)
     if kind == "numpy":
         raw, dtype, shape, is_scalar = parts
         array = np.frombuffer(raw.cpu().numpy().tobytes(), dtype).reshape(shape).copy()
@@ -66,6 +75,31 @@ def from_plain(value: Any) -> Any:
     if kind in ("set", "deque"):
         return set(parts[0]) if kind == "set" else deque(*parts)
     return Path(parts) if kind == "path" else bytes.fromhex(parts)
+
+# %% ../../../nbs/core/checkpoint/plain.ipynb #d3ac5b53
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    "`value`, with each tensor in its dicts, lists and tuples changed."
+    if isinstance(value, dict):
+        changed = copy.copy(value)  # A model's state has the versions of its layers as an attribute.
+        changed.update({key: map_tensors(part, change) for key, part in value.items()})
+        return changed
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(part, change) for part in value)
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def placed_like(value: Any, present: Any, device: torch.device) -> Any:
+    "`value` with each tensor where its counterpart in `present` is, or else on `device`."
+    if isinstance(value, dict):
+        others = present if isinstance(present, Mapping) else {}
+        return {key: placed_like(part, others.get(key), device) for key, part in value.items()}
+    if type(value) in (list, tuple, deque):
+        counterparts = chain(present if isinstance(present, Sequence) else (), repeat(None))
+        parts = [placed_like(part, other, device) for part, other in zip(value, counterparts, strict=False)]
+        return deque(parts, value.maxlen) if isinstance(value, deque) else type(value)(parts)
+    if isinstance(value, torch.Tensor):
+        return value.to(present.device if isinstance(present, torch.Tensor) else device)
+    return value
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #e325bbfb
 class PackedSeries:

@@ -6,17 +6,15 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SaveOptions', 'Position', 'Snapshot', 'process_age', 'is_healthy', 'Saver']
+__all__ = ['SaveOptions', 'process_age', 'checkpoints_elsewhere', 'Saver']
 
 # %% ../../../nbs/core/checkpoint/saver.ipynb #fb21186e
 import math
 import os
-import shutil
 import signal
 import time
 import uuid
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -24,11 +22,16 @@ from typing import Any
 import psutil
 import torch
 
-from .folder import ABOUT, STATE, WEIGHTS, Checkpoint, CheckpointFolder, list_checkpoints
-from .identity import UNCHECKED
-from .lineage import CallSite, Fit, Lineage, OtherRunError, find_checkpoint
-from .plain import from_plain, to_plain
+from .choice import Advice, Match, OtherRunError, Search
+from .folder import ABOUT, STATE, WEIGHTS, Checkpoint, list_checkpoints
+from .identity import Difference, Identity, listed
+from .lineage import Fit, Lineage, current_cell, is_left_by_training, this_script
+from .plain import to_plain
+from .shelf import Attachments, Shelf
+from .snapshot import Position, Snapshot, load_snapshot, pooled
+from .state import is_healthy
 from ..system.arguments import positive_number, whole_number
+from ..system.messages import warn
 from ..system.proc import stat_fields
 from ..system.ranks import Ranks
 from ..system.signals import HeldSignals
@@ -45,6 +48,7 @@ class SaveOptions:
     keep: int
     resume: bool | str | Path
     stop_after_minutes: float | None
+    allow_changes: bool = False
 
     def __post_init__(self) -> None:
         for name in ("every_batches", "every_epochs", "every_minutes", "stop_after_minutes"):
@@ -55,29 +59,12 @@ class SaveOptions:
             raise ValueError(f"fname must name a folder for the checkpoints, not {self.fname!r}.")
         if not isinstance(self.resume, (bool, str, Path)) or self.resume == "":
             raise TypeError(f"resume must be True, False or a folder of checkpoints, not {self.resume!r}.")
+        if not isinstance(self.allow_changes, bool):
+            raise TypeError(f"allow_changes must be True or False, not {self.allow_changes!r}.")
+        if self.allow_changes and not self.resume:
+            raise ValueError("allow_changes=True goes on from a checkpoint, so it needs resume=True too.")
         if not (self.every_batches or self.every_minutes or self.every_epochs):
             self.every_minutes = 10
-
-
-@dataclass
-class Position:
-    "The next thing to do: this batch of this epoch's training, both counted from 0, or the epoch's validation."
-
-    epoch: int
-    batch: int = 0
-    validating: bool = False
-
-    def __str__(self) -> str:
-        return f"epoch {self.epoch}, " + ("validation" if self.validating else f"batch {self.batch}")
-
-
-@dataclass
-class Snapshot:
-    "Everything that a checkpoint holds."
-
-    weights: dict[str, Any]  # As `learn.save` writes them
-    shared: dict[str, Any]  # The same on every rank
-    own: dict[str, Any]  # This rank's
 
 
 def process_age() -> float:
@@ -87,27 +74,47 @@ def process_age() -> float:
     return time.time() - psutil.Process().create_time()
 
 
-def is_healthy(model: torch.nn.Module) -> bool:
-    "Whether no weight is NaN or infinite. Buffers may hold infinities, as attention masks do."
-    totals = [float(p.detach().sum(dtype=torch.float32)) for p in model.parameters() if p.is_floating_point()]
-    return all(map(math.isfinite, totals)) and not any(bool(buffer.isnan().any()) for buffer in model.buffers())
+def checkpoints_elsewhere(given: Path, home: Path) -> list[Checkpoint]:
+    "Those of the same name as `home` in the folder that `resume` names, or in the usual places below it."
+    if (given / ABOUT).exists():  # One checkpoint: the earlier fits of its run are beside it.
+        return list_checkpoints(given.parent) + list_checkpoints(given)
+    for other in (given / home.parent.name / home.name, given / home.name, given):
+        if any(other.glob(f"[0-9]*/{ABOUT}")) and (found := list_checkpoints(other)):
+            return found
+    warn(f"resume={str(given)!r} holds no checkpoints named {home.name!r}. Check the path.")
+    return []
 
 # %% ../../../nbs/core/checkpoint/saver.ipynb #c1d252e9
-class Saver:
-    "The checkpoints of one fit."
+@dataclass
+class _Found:
+    "What the first rank tells the others of its search."
 
-    def __init__(self, options: SaveOptions, models: Path, lineage: Lineage, ranks: Ranks) -> None:
-        self.options, self.models, self.lineage, self.ranks = options, models, lineage, ranks
+    fit: str
+    match: Match | None = None
+    first_home: Path | None = None
+
+
+class Saver:
+    "The checkpoints of one fit, in the folder `options.fname` under `parent`."
+
+    def __init__(
+        self, options: SaveOptions, parent: Path, lineage: Lineage, ranks: Ranks, advice: Advice | None = None
+    ) -> None:
+        self.options, self.lineage, self.ranks, self.advice = options, lineage, ranks, advice or Advice()
+        self.home = parent.expanduser() / Path(options.fname).expanduser()
         self.signals = HeldSignals()
+        self.fit: Fit | None = None
         self.resumed: Checkpoint | None = None
         self.resumed_from: Path | None = None  # Its first home, if that was another folder
+        self.differences: list[Difference] = []  # Between that checkpoint and this fit
         self.last_saved_path: Path | None = None
         self.stopped: str | None = None
         self.error: BaseException | None = None  # To raise once the fit has been wound up
-        self.attachments: Mapping[str, Callable[[Path], None]] = {}  # Files that stay the same all through the fit
-        self._folder: CheckpointFolder | None = None
-        self._kept: list[Checkpoint] = []
-        self._clock, self._saved_at, self._warned_of_nan = time.monotonic(), 0.0, False
+        self.attachments: Attachments = {}
+        self.first_save_warnings: list[str] = []
+        self._shelf: Shelf | None = None
+        self._round, self._has_saved, self._has_diverged = 0, False, False
+        self._clock = time.monotonic()
         limit = options.stop_after_minutes
         self._deadline = math.inf if limit is None else self._clock + 60 * limit - process_age()
 
@@ -115,161 +122,205 @@ class Saver:
         if self.ranks.rank == 0:
             print(message, flush=True)
 
-    def on_first_rank(self, work: Callable[[], Any]) -> Any:
-        "The result or the error of `work`, on every rank. Only the first touches the disk, which others may not see."
-        result, error = None, None
-        try:
-            result = work() if self.ranks.rank == 0 else None
-        except Exception as caught:
-            error = caught
-        result, error = self.ranks.share((result, error))
-        if error is not None:
-            raise error
-        return result
+    def warn(self, message: str) -> None:
+        if self.ranks.rank == 0:
+            warn(message)
 
-    def _other_checkpoints(self) -> list[Checkpoint]:
-        if isinstance(self.options.resume, bool):
-            return []
-        given, name = Path(self.options.resume), Path(self.options.fname).name
-        if (given / ABOUT).exists():  # One checkpoint: the earlier fits of its run are beside it.
-            return list_checkpoints(given.parent) + list_checkpoints(given)
-        for home in (given / self.models.name / name, given / name, given):
-            if any(home.glob(f"[0-9]*/{ABOUT}")) and (found := list_checkpoints(home)):
-                return found
-        warnings.warn(f"resume={str(given)!r} holds no checkpoints named {name!r}. Check the path.", stacklevel=2)
-        return []
-
-    def _look(self, identity: dict[str, str]) -> tuple[Checkpoint | None, Path | None, str]:
-        self._folder = folder = CheckpointFolder(self.models / self.options.fname)
-        local = list_checkpoints(folder.home)
-        others = self._other_checkpoints()
-        known, named = (
-            others + local,
-            others[-1] if others and (Path(str(self.options.resume)) / ABOUT).exists() else None,
-        )
-        self._saved_at = max((checkpoint.about["saved_at"] for checkpoint in known), default=0.0)
-        found = find_checkpoint(known, self.lineage.ids(), identity, named) if self.options.resume else None
-        if found is None:
-            return None, None, uuid.uuid4().hex[:12]
-        self._kept = [checkpoint for checkpoint in local if checkpoint.about["fit"] == found.about["fit"]]
-        if found in local:
-            return found, None, found.about["fit"]
-        # The next run may be given only this run's output, so that must hold the whole history.
-        source = found.folder
-        self._kept.append(folder.add(found.about, lambda staging: _copy_files(source, staging)))
-        return self._kept[-1], source.parent, found.about["fit"]
-
-    def begin(self, identity: dict[str, str], call_site: CallSite) -> Position | None:
+    def begin(self, identity: Identity) -> Position | None:
         "Where this fit starts, or None if it has no training to do. `resumed` is then the checkpoint to load, if any."
-        lineage, self.identity = self.lineage, {**identity, "processes": str(self.ranks.size)}
+        repeated = self.lineage.repeated_by(identity, self.home.absolute(), current_cell())
         (is_late,) = self.ranks.highest(time.monotonic() >= self._deadline)
-        if lineage.out_of_time and is_late:
+        if self.lineage.out_of_time and (is_late or self._follows_a_timed_stop(identity, repeated)):
             return self._out_of_time()
-        repeated = lineage.repeated_by(identity["schedule"], call_site)
-        is_later_fit = repeated is None or call_site.line not in (fit.site.line for fit in lineage.fits())
-        if lineage.out_of_time and is_later_fit and self.options.stop_after_minutes is None:
-            return self._out_of_time()
-        if repeated is not None and self.options.resume:
-            lineage.rewind_to(repeated)
+        earlier = self._earlier_fits(repeated)
+        search = self._search(identity, earlier)
         try:
-            self.resumed, self.resumed_from, fit_id = self.on_first_rank(lambda: self._look(self.identity))
+            found = self.ranks.on_first(lambda: self._look(search))
         except OtherRunError:
             if is_late:  # Such as the next fold's learner. An error now would cost a Kaggle version its output.
                 return self._out_of_time()
             raise
-        if self.resumed is not None and UNCHECKED in identity.get("validation rows", ""):
-            warnings.warn(
-                "The validation set does not show its rows, so only their number was checked against the checkpoint. "
-                "If the split is random, give it a seed; if it is another fold, give it its own fname.",
-                stacklevel=2,
-            )
-        self.fit, lineage.out_of_time = Fit(fit_id, identity["schedule"], call_site), False
-        if self.resumed is not None:
-            self.last_saved_path = self.resumed.folder / WEIGHTS
-        if self.resumed is not None and self.resumed.about["finished"]:
-            self._mark_finished()
-            self.say(
-                f"This fit has already finished, so its weights are loaded from {self.resumed.folder}. "
-                "To train further, call fit again. To train anew, pass another fname or resume=False."
-            )
-            return None
-        lineage.interrupted = self.fit
-        if is_late:
+        if is_late and found.match is not None and found.match.differences:
             return self._out_of_time()
-        if self.resumed is None:
-            if self.options.resume:
-                self.say(f"Nothing to resume for this fit in {self.models / self.options.fname}: starting afresh.")
-            return Position(0)
-        position = Position(**self.resumed.about["position"])
-        self.say(f"Resuming at {position}, from {self.resumed.folder}.")
-        return position
+        self._enter(found, identity, earlier)
+        if self.resumed is not None and self.resumed.is_finished:
+            return self._already_finished(self.resumed)
+        return self._out_of_time() if is_late else self._start()
+
+    def _follows_a_timed_stop(self, identity: Identity, repeated: int | None) -> bool:
+        "Whether this is a later fit, which has no time limit of its own to go by."
+        if self.options.stop_after_minutes is not None:
+            return False
+        if repeated is None:
+            return True
+        tried, cell = self.lineage.fits()[repeated], current_cell()
+        return cell.name != tried.cell.name or cell.run == tried.cell.run
+
+    def _earlier_fits(self, repeated: int | None) -> list[Fit]:
+        earlier = self.lineage.finished[: repeated if self.options.resume else None]
+        while self.options.allow_changes and earlier and earlier[-1].has_diverged:
+            earlier.pop()  # This fit takes its place.
+        return earlier
+
+    def _search(self, identity: Identity, earlier: list[Fit]) -> Search:
+        script, ids = this_script(), [fit.id for fit in earlier]
+        again = [fit.id for fit in self.lineage.fits()[len(earlier) :]]
+        used = [fit for fit in script.used_in(current_cell()) if fit.id not in again]
+        self._round = sum(fit.earlier == ids and fit.home == self.home.absolute() for fit in used)
+
+        def is_excused(checkpoint: Checkpoint, difference: Difference) -> bool:
+            "Whether a fit of the checkpoint's run made this difference itself, before it was stopped in this process."
+            if checkpoint.fit in again and is_left_by_training(difference):
+                return True
+            its_run = (fit for fit in script.stopped.values() if checkpoint.fit in (*fit.earlier, fit.id))
+            return any(fit.did_move(difference) for fit in its_run)
+
+        used_ids, allow_changes = [fit.id for fit in used], self.options.allow_changes
+        return Search(identity, ids, used_ids, self._round, None, allow_changes, self.advice, is_excused)
+
+    def _look(self, search: Search) -> _Found:
+        self._shelf = shelf = Shelf(self.home, self.options.keep)
+        others = []
+        if not isinstance(self.options.resume, bool):
+            given = Path(self.options.resume).expanduser()
+            others = checkpoints_elsewhere(given, self.home)
+            search.named = others[-1] if others and others[-1].folder == given else None
+        shelf.saved_at = max((checkpoint.about["saved_at"] for checkpoint in others + shelf.found), default=0.0)
+        match = search.among(others + shelf.found) if self.options.resume else None
+        new_id = uuid.uuid4().hex[:12]
+        if match is None:
+            return _Found(new_id)
+        checkpoint = match.checkpoint
+        is_here = checkpoint.folder.parent.resolve() == self.home.resolve()
+        if checkpoint.is_finished and match.differences and checkpoint.version > 1:
+            # The next run of the changed script must find this fit too, also once the whole run has finished.
+            match.checkpoint = shelf.copy_in(checkpoint, identity=search.identity.as_saved())
+        elif not is_here:  # The next run may be given only this run's output, so that must hold the whole history.
+            match.checkpoint = shelf.copy_in(checkpoint)
+        # A changed run is a new fit, and leaves the old one's checkpoints alone.
+        is_same_fit = checkpoint.is_finished or not match.differences
+        if is_same_fit:
+            shelf.kept = [one for one in shelf.found if one.fit == checkpoint.fit]
+            shelf.kept += [] if match.checkpoint is checkpoint else [match.checkpoint]
+        return _Found(checkpoint.fit if is_same_fit else new_id, match, None if is_here else checkpoint.folder.parent)
+
+    def _enter(self, found: _Found, identity: Identity, earlier: list[Fit]) -> None:
+        "Take this fit's place in the lineage."
+        identity = Identity(dict(identity.hard), dict(identity.soft))
+        if found.match is not None:
+            self.resumed, self.resumed_from = found.match.checkpoint, found.first_home
+            self.differences, self.last_saved_path = found.match.differences, self.resumed.folder / WEIGHTS
+            for difference in found.match.excused:  # A new process will describe the fit as it was at first.
+                (identity.hard if difference.is_hard else identity.soft)[difference.name] = difference.was
+        self.fit = Fit(found.fit, identity, self.home.absolute(), current_cell(), [fit.id for fit in earlier])
+        self.lineage.finished, self.lineage.interrupted, self.lineage.out_of_time = earlier, self.fit, False
+        this_script().note_start(self.fit, self.lineage)
+        if self.differences and self.options.allow_changes:
+            self.say(f"Going on with these changes:\n{listed(self.differences)}")
+        elif self.differences:
+            self.warn(
+                f"The unfinished run in {self.home} goes on, although this one differs from it:\n"
+                f"{listed(self.differences)}\nIf this is a new experiment, stop it and {self.advice.afresh}."
+            )
+
+    def _already_finished(self, checkpoint: Checkpoint) -> Position | None:
+        self._mark_finished()
+        self.say(
+            f"This fit has already finished, so its weights are loaded from {checkpoint.folder}. "
+            f"{self.advice.further}To train anew, {self.advice.afresh}."
+        )
+        return None
 
     def _out_of_time(self) -> Position | None:
         self.stopped, self.lineage.out_of_time = "stop_after_minutes", True
         self.say("Time is up (stop_after_minutes), so this fit is left for the next run. To train now, raise it.")
         return None
 
-    def _mark_finished(self) -> None:
-        self.lineage.finished.append(self.fit)
-        self.lineage.interrupted = None
+    def _start(self) -> Position:
+        if self.resumed is None:
+            if self.options.resume:
+                self.say(f"Nothing to resume for this fit in {self.home}: starting afresh.")
+            return Position(0)
+        position = Position(**self.resumed.about["position"])
+        self.say(f"Resuming at {position}, from {self.resumed.folder}.")
+        return position
 
-    def load(self) -> Snapshot:
-        resumed = self.resumed
-        assert resumed is not None
-        weights, state = self.on_first_rank(lambda: (resumed.load(WEIGHTS), resumed.load(STATE)))
-        return Snapshot(weights, from_plain(state["shared"]), from_plain(state["ranks"][self.ranks.rank]))
+    def load(self, device: torch.device | None = None) -> Snapshot:
+        "A fresh copy of the resumed checkpoint, for a model on `device`."
+        assert self.resumed is not None
+        return load_snapshot(self.resumed, self.ranks, device)
 
-    def _write(self, staging: Path, snapshot: Snapshot, own: list[Any]) -> None:
-        torch.save(snapshot.weights, staging / WEIGHTS)
-        torch.save({"shared": to_plain(snapshot.shared), "ranks": own}, staging / STATE)
-        for name, write in self.attachments.items():
-            try:
-                os.link(self._kept[-1].folder / name, staging / name)
-            except (OSError, IndexError):
-                write(staging / name)
-
-    def _save_here(self, about: dict[str, Any], snapshot: Snapshot, own: list[Any]) -> Path:
-        if self._folder is None:
-            self._folder = CheckpointFolder(self.models / self.options.fname)
-        self._saved_at = about["saved_at"] = max(time.time(), self._saved_at + 1e-3)  # Clocks differ between machines.
-        self._kept.append(self._folder.add(about, lambda staging: self._write(staging, snapshot, own)))
-        if about["finished"] and len(self._kept) > 1 and self._kept[-2].about["position"] == about["position"]:
-            self._folder.remove(self._kept.pop(-2))  # The last epoch's own checkpoint has nothing that this one lacks.
-        while len(self._kept) > self.options.keep:
-            self._folder.remove(self._kept.pop(0))
-        return self._kept[-1].folder / WEIGHTS
-
-    def save(self, position: Position, model: torch.nn.Module, capture: Callable[[], Snapshot], finished: bool) -> bool:
+    def save(
+        self,
+        position: Position,
+        capture: Callable[[], Snapshot],
+        finished: bool = False,
+        models: Sequence[torch.nn.Module] = (),  # Nothing is saved while their weights are NaN
+    ) -> bool:
         "Write a checkpoint, and say whether that worked. A failure is only a warning, since training can go on."
-        self._clock = time.monotonic()
-        if self.ranks.highest(not is_healthy(model))[0]:
-            if not self._warned_of_nan:
-                self._warned_of_nan = True
-                message = f"The weights are NaN or infinite at {position}, so they are not saved."
-                warnings.warn(f"{message} The last good checkpoint is {self.last_saved_path}.", stacklevel=2)
-            return False
-        about = {"fit": self.fit.id, "earlier_fits": self.lineage.ids(), "identity": self.identity}
-        progress = {"position": asdict(position), "finished": finished}
         try:
-            snapshot = capture()
-            own = to_plain(snapshot.own)
+            if self.ranks.highest(not all(map(is_healthy, models)))[0]:
+                self._warn_of_nan(position)
+                return False
+            self._has_diverged = False
+            self._save(position, capture, finished, models)
         except Exception as error:
-            own = error
-        try:
-            every_own = self.ranks.gather(own)
-            if failures := [part for part in every_own if isinstance(part, Exception)]:
-                raise failures[0]
-            self.last_saved_path = self.on_first_rank(lambda: self._save_here(about | progress, snapshot, every_own))
-        except Exception as error:
-            warnings.warn(
+            warn(
                 f"The checkpoint at {position} could not be saved, and training goes on. Is the disk full? The last "
-                f"good one is {self.last_saved_path}. The error was {type(error).__name__}: {error}",
-                stacklevel=2,
+                f"good one is {self.last_saved_path}. The error was {type(error).__name__}: {error}"
             )
             return False
         finally:
             self._clock = time.monotonic()
+        while self.first_save_warnings and not finished:
+            self.warn(self.first_save_warnings.pop(0))
         return True
+
+    def _warn_of_nan(self, position: Position) -> None:
+        if self._has_diverged:
+            return
+        self._has_diverged = True
+        message = f"The weights are NaN or infinite at {position}, so they are not saved."
+        if self.last_saved_path is None:
+            self.warn(f"{message} There is no good checkpoint yet: start again with a lower learning rate.")
+            return
+        message += f" The last good checkpoint is {self.last_saved_path}."
+        if self.advice.after_nan is not None:
+            line = self.advice.after_nan(str(self.last_saved_path.parent))
+            message += f" To go on from it with a lower learning rate:\n  {line}"
+        self.warn(message)
+
+    def _save(
+        self, position: Position, capture: Callable[[], Snapshot], finished: bool, models: Sequence[torch.nn.Module]
+    ) -> None:
+        assert self.fit is not None
+        try:
+            snapshot = capture()
+            own = to_plain(snapshot.own)
+        except Exception as error:  # The other ranks must not wait for this one.
+            own = error
+        every_own = pooled(own, self.ranks)
+        device = next((parameter.device.type for model in models for parameter in model.parameters()), "cpu")
+        about = {"fit": self.fit.id, "earlier_fits": self.fit.earlier, "round": self._round}
+        about |= {"position": asdict(position), "finished": finished, "identity": self.fit.identity.as_saved()}
+
+        def write() -> Path:
+            state = {"shared": to_plain(snapshot.shared), "ranks": every_own, "device": device}
+            return self._write(about, {WEIGHTS: snapshot.weights, STATE: state})
+
+        self.last_saved_path = self.ranks.on_first(write)
+
+    def _write(self, about: dict[str, Any], files: dict[str, Any]) -> Path:
+        assert self._shelf is not None
+        if not self._has_saved and self.home.exists():
+            self._has_saved = True
+            self._shelf.warn_if_crowded({fit.id for fit in [*this_script().done, *self.lineage.fits()]})
+        return self._shelf.add(about, files, self.attachments).folder / WEIGHTS
+
+    @property
+    def must_stop(self) -> bool:
+        "Whether this rank has a reason to stop at the next boundary."
+        return bool(self.signals.pending) or self.error is not None or time.monotonic() >= self._deadline
 
     def at_boundary(self, position: Position, save: Callable[[], bool], steps: int = 0, epochs: int = 0) -> bool:
         "Call between batches, with the count of `steps` or `epochs` if one has just ended. Says whether to stop."
@@ -280,23 +331,25 @@ class Saver:
             self.error is not None,
             self.signals.pending,
         )
-        counts = ((steps, options.every_batches), (epochs, options.every_epochs))
-        is_due = is_due or any(count and every and count % every == 0 for count, every in counts)
-        if not (is_late or has_error or number):
-            if is_due:
-                save()
-            return False
+        if is_late or has_error or number:
+            reason = "stop_after_minutes" if is_late else None
+            return self._stop(position, save, "RAM limit" if has_error else reason, number)
+        if is_due or _is_multiple(steps, options.every_batches) or _is_multiple(epochs, options.every_epochs):
+            save()
+        return False
+
+    def _stop(self, position: Position, save: Callable[[], bool], reason: str | None, signal_number: int) -> bool:
         outcome = f"saved in {self.last_saved_path.parent}" if save() and self.last_saved_path else "not saved"
-        self.stopped = signal.Signals(number).name if number else "RAM limit" if has_error else "stop_after_minutes"
+        self.stopped = signal.Signals(signal_number).name if signal_number else reason
         self.say(f"\nStopping for {self.stopped} at {position}: {outcome}. To go on, run again with resume=True.")
         self.lineage.out_of_time = self.stopped == "stop_after_minutes"
-        if number:
+        if signal_number:
             try:
-                self.signals.deliver(number)
+                self.signals.deliver(signal_number)
             except (KeyboardInterrupt, SystemExit) as error:
                 self.error = error
                 return True
-            if not (is_late or has_error):  # The earlier handler chose to go on.
+            if reason is None:  # The earlier handler chose to go on.
                 self.stopped = None
                 self.signals.hold()
         return self.stopped is not None
@@ -307,13 +360,27 @@ class Saver:
             save()
             self._mark_finished()
 
+    def _mark_finished(self) -> None:
+        assert self.fit is not None
+        self.fit.has_diverged = self._has_diverged
+        self.lineage.finished.append(self.fit)
+        self.lineage.interrupted = None
+        this_script().note_end(self.fit)
+
+    def note_stop(self, describe: Callable[[], Identity]) -> None:
+        "Call however the fit has ended. What an unfinished one has changed itself is no difference to a next try."
+        if self.fit is not None and (self.lineage.interrupted is self.fit or self.fit.has_diverged):
+            at_start, now = self.fit.identity.texts(), describe().texts()
+            # An earlier fit of the same learner may have had other layers frozen.
+            moved = (name for name in now if now[name] != at_start.get(name) or name.endswith("frozen layers"))
+            self.fit.moved = {name: now[name] for name in moved}
+            this_script().stopped[self.fit.id] = self.fit
+
     def close(self) -> None:
-        if self._folder is not None:
-            self._folder.release()
-            self._folder = None
+        "Let other runs have the folder."
+        if self._shelf is not None:
+            self._shelf.close()
 
 
-def _copy_files(source: Path, target: Path) -> None:
-    for path in source.iterdir():
-        if path.is_file():
-            shutil.copyfile(path, target / path.name)  # Not its permissions: the source may be read-only.
+def _is_multiple(count: int, every: int | None) -> bool:
+    return bool(count and every and count % every == 0)

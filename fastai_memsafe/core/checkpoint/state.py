@@ -6,19 +6,16 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['weights_of', 'gradient_state', 'restore_gradients', 'picked', 'named_callbacks', 'keeps_own_state', 'callback_state',
-           'restore_callback', 'recover_best_model']
+__all__ = ['weights_of', 'gradient_state', 'restore_gradients', 'module_attributes', 'restore_module_attributes', 'is_healthy']
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #570f6b1e
-import shutil
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from .code import attributes_of, package_of
 from .plain import to_plain
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #21e0dda8
@@ -29,67 +26,65 @@ def weights_of(model: torch.nn.Module, optimizer: Any) -> dict[str, Any]:
     return {"model": weights, "opt": to_plain(optimizer.state_dict(), reversible=False)}
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #82a2b909
+def _is_zero(gradient: torch.Tensor) -> bool:
+    values = torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
+    return not values.numel() or not any(map(bool, values.aminmax()))
+
+
 def gradient_state(model: torch.nn.Module) -> list[tuple[bool, Any]]:
     "For each parameter: whether it trains, and its gradient, which is None, 0 or a tensor."
     state = []
     for parameter in model.parameters():
         gradient: Any = parameter.grad
-        if gradient is not None and not gradient.is_sparse and not any(map(bool, gradient.aminmax())):
+        if gradient is not None and not gradient.is_sparse and _is_zero(gradient):
             gradient = 0
         state.append((parameter.requires_grad, gradient))
     return state
 
 
-def restore_gradients(model: torch.nn.Module, state: list[tuple[bool, Any]]) -> None:
+def restore_gradients(model: torch.nn.Module, state: list[tuple[bool, Any]], with_freezing: bool = True) -> None:
+    "Without `with_freezing`, layers stay frozen or not as they are now."
     for parameter, (trains, gradient) in zip(model.parameters(), state, strict=True):
-        parameter.requires_grad_(trains)
-        if gradient is None:
+        if with_freezing:
+            parameter.requires_grad_(trains)
+        if gradient is None or trains != parameter.requires_grad:
             parameter.grad = None
         elif isinstance(gradient, torch.Tensor):
-            parameter.grad = gradient.to(parameter.device)
+            parameter.grad = gradient.to(parameter.device, parameter.dtype)
         else:
             parameter.grad = torch.zeros_like(parameter)
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #4c3b34f6
-def picked(values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: values[name] for name in names if name in values}
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return type(value) in (list, tuple) and all(map(_is_numeric, value))
+    is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+    return is_tensor or value is None or type(value) in (bool, int, float)
 
 
-def named_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    "Each callback under a name that holds when callbacks of other classes are added or removed."
-    seen = Counter[str]()
-    for cb in callbacks:
-        seen[name := type(cb).__name__] += 1
-        yield f"{name} {seen[name]}", cb
-
-
-def keeps_own_state(cb: Any) -> bool:
-    # On an instance, fastai forwards unknown names to the model, which has both.
-    methods = [hasattr(type(cb), name) for name in ("state_dict", "load_state_dict")]
-    if any(methods) and not all(methods):
-        raise TypeError(f"{type(cb).__name__} needs both state_dict and load_state_dict to be part of a checkpoint.")
-    return all(methods)
-
-
-def callback_state(cb: Any, remembered: Mapping[type, tuple[str, ...]]) -> dict[str, Any]:
-    "The state that `cb` gives itself, and the attributes that `remembered` lists for its class."
-    state: dict[str, Any] = {"own": cb.state_dict()} if keeps_own_state(cb) else {}
-    for kind, names in remembered.items():
-        if isinstance(cb, kind):
-            state["attributes"] = picked(vars(cb), names)
+def module_attributes(model: torch.nn.Module) -> dict[str, dict[str, Any]]:
+    "By the name of each layer that has any."
+    state = {}
+    for place, layer in model.named_modules():
+        if package_of(type(layer)) == "torch":
+            continue
+        known, saved_anyway = attributes_of(type(layer)), layer._buffers.keys() - layer._non_persistent_buffers_set
+        held = {name: value for name, value in {**vars(layer), **layer._buffers}.items() if name not in saved_anyway}
+        tensors = {name for name, value in vars(layer).items() if isinstance(value, torch.Tensor)} - known.parameters
+        names = (known.changing | tensors) - {"training"}
+        if attributes := {name: value for name, value in held.items() if name in names and _is_numeric(value)}:
+            state[place] = attributes
     return state
 
 
-def restore_callback(cb: Any, state: dict[str, Any]) -> None:
-    vars(cb).update(state.get("attributes", {}))
-    if "own" in state and keeps_own_state(cb):
-        cb.load_state_dict(state["own"])
+def restore_module_attributes(model: torch.nn.Module, state: Mapping[str, Mapping[str, Any]]) -> None:
+    for place, layer in model.named_modules():
+        for name, value in state.get(place, {}).items():
+            setattr(layer, name, value)
 
 
-def recover_best_model(path: Path, earlier_models: Path | None) -> bool:
-    "Whether a tracker's best model is at `path`, once it has been fetched from the run being resumed if need be."
-    if not path.exists() and earlier_models is not None and (earlier_models / path.name).exists():
-        shutil.copyfile(earlier_models / path.name, path)
-    if not path.exists():
-        warnings.warn(f"The best model so far, {path}, is missing. The next epoch takes its place.", stacklevel=3)
-    return path.exists()
+def is_healthy(model: torch.nn.Module) -> bool:
+    "Whether no weight is NaN or infinite. Buffers may hold infinities, as attention masks do."
+    weights = (torch.view_as_real(p.detach()) if p.is_complex() else p.detach() for p in model.parameters())
+    totals = [float(weight.sum(dtype=torch.float32)) for weight in weights if weight.is_floating_point()]
+    return all(map(math.isfinite, totals)) and not any(bool(buffer.isnan().any()) for buffer in model.buffers())

@@ -6,15 +6,17 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Ranks']
+__all__ = ['T', 'Ranks']
 
 # %% ../../../nbs/core/system/ranks.ipynb #c016a831
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 # %% ../../../nbs/core/system/ranks.ipynb #c5ca635a
+T = TypeVar("T")
 _cpu_groups: dict[Any, Any] = {}
 
 
@@ -53,3 +55,17 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self._group)
         return box[0]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        "The result or the error of `work`, on every rank. Only the first does it."
+        if self.size == 1:
+            return work()
+        result, error = None, None
+        try:
+            result = work() if self.rank == 0 else None
+        except Exception as caught:
+            error = caught
+        shared, error = self.share((result, error))
+        if error is not None:
+            raise error
+        return shared
