@@ -5,6 +5,7 @@ import signal
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from doodles import describe, image_block, small_cnn, table
 from fastai.vision.all import Callback, Learner, accuracy, params, set_seed
@@ -14,23 +15,52 @@ from fastai_memsafe import PeriodicSaveCallback, safe_dataloaders
 
 
 class Strike(Callback):
-    """Signals its own process (or group) at the `count`-th `event` of the process."""
+    """Signals its own process (or group) at the `count`-th `event` of the process, and notes each batch trained."""
 
     def __init__(self, event=None, count=0, number=signal.SIGKILL, group=False):
-        self.plan, self.seen = (event, count, number, group), 0
+        self.plan, self.seen, self.batches = (event, count, number, group), 0, []
+
+    def identity(self):
+        return {}
+
+    @property
+    def trained(self):
+        """The epoch and number of the first batch that was trained, and how many were."""
+        return self.batches[0] if self.batches else None, len(self.batches)
 
     def __call__(self, event_name):
         event, count, number, group = self.plan
+        if event_name == "before_batch" and self.learn.training:
+            self.batches.append((self.learn.epoch, self.learn.iter))
         self.seen += event_name == event
         if event_name == event and self.seen == count:
             for each in number if isinstance(number, tuple) else [number]:
                 (os.killpg if group else os.kill)(os.getpid(), each)
 
 
+class Crash(Strike):
+    """Raises in the training step after `steps` of them. With None it only takes notes."""
+
+    def __init__(self, steps=None):
+        super().__init__()
+        self.steps = steps
+
+    def __call__(self, event_name):
+        if event_name == "before_batch" and self.learn.training and len(self.batches) == self.steps:
+            raise InterruptedError("crashed")
+        super().__call__(event_name)
+
+
+def unseed():
+    """As in a new process without `set_seed`. A forked child would otherwise share its parent's state."""
+    set_seed(int.from_bytes(os.urandom(4), "big"))
+    torch.manual_seed(2**40 + int.from_bytes(os.urandom(7), "big"))
+
+
 def learner(seed=0, workers=0, block=None, rows=None, bs=8, **kwargs):
     """Has 6 training batches and 3 validation batches in an epoch, with dropout and BatchNorm."""
     if seed is None:
-        set_seed(int.from_bytes(os.urandom(4), "big"))  # A forked child would otherwise share its parent's state.
+        unseed()
     else:
         set_seed(seed)
     dblock = image_block(**block or {})
@@ -79,12 +109,31 @@ def finish(script, **kwargs):
     return child.value
 
 
-def assert_resumes_exactly(script, *strikes, between=lambda: None, again=None):
+def resume(script, at, steps, **kwargs):
+    """Finish `script`, which must start with the batch `at`, as (epoch, number), and train `steps` batches."""
+    value, trained = finish(lambda strike, **options: (script(strike, **options), strike.trained), **kwargs)
+    assert trained == (at, steps), trained
+    return value
+
+
+def assert_resumes_exactly(script, *strikes, at, steps, between=lambda: None, again=None):
     """`script(strike)` trains with `strike` among its callbacks. `again` holds arguments for the last run."""
     for strike in strikes:
         child = run(script, strike)
         assert child.code < 0 or "KeyboardInterrupt" in str(child.value), child.value
         between()
-    resumed = finish(script, **again or {})
+    resumed = resume(script, at, steps, **again or {})
     assert resumed == finish(script, folder="unbroken")
     return resumed
+
+
+def crash(script, steps, **kwargs):
+    """In this process, run `script` until it has trained `steps` batches."""
+    with pytest.raises(InterruptedError):
+        script(Crash(steps), **kwargs)
+
+
+def trained_by(script, **kwargs):
+    """In this process: the first batch that `script` trains, and how many."""
+    script(watch := Crash(), **kwargs)
+    return watch.trained

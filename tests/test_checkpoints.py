@@ -12,7 +12,7 @@ import torch
 from doodles import describe, small_cnn, table
 from fastai.vision import all as fa
 from processes import Child, in_child, wait_until
-from resuming import Strike, learner, run, saver
+from resuming import Crash, Strike, learner, run, saver
 
 from fastai_memsafe import PeriodicSaveCallback, RAMTrackerCallback, SafeDL, SafeRandomSplitter, postmortem
 
@@ -126,20 +126,20 @@ def other_model():
 @pytest.mark.parametrize(
     ("build", "epochs", "lr", "message"),
     [
-        (other_model, 2, 0.01, "model: was .*628 parameters.*is now .*773"),
-        (lambda: learner(rows=table(125)), 2, 0.01, "data: was .*120 rows.*is now .*125 rows"),
-        (lambda: learner(rows=table().assign(score=1)), 2, 0.01, "data: was"),
+        (other_model, 2, 0.01, "model size: was 628 parameters, is now 773"),
+        (lambda: learner(rows=table(125)), 2, 0.01, "data: was 120 rows, is now 125 rows"),
+        (lambda: learner(rows=table().assign(score=1)), 2, 0.01, "data: column 'score': changed"),
         (lambda: learner(block={"splitter": SafeRandomSplitter(seed=5)}), 2, 0.01, "validation rows: was"),
-        (lambda: learner(loss_func=fa.FocalLossFlat()), 2, 0.01, "loss: was"),
-        (lambda: learner(block={"get_y": fa.ColReader("is_valid")}), 2, 0.01, "columns: was"),
-        (lambda: learner(bs=4), 2, 0.01, "batch size: was 8; is now 4"),
-        (learner, 3, 0.01, "schedule: was 2 epochs.*is now 3 epochs"),
+        (lambda: learner(loss_func=fa.FocalLossFlat()), 2, 0.01, "loss: was CrossEntropyLossFlat, is now FocalLossFlat"),
+        (lambda: learner(block={"get_y": fa.ColReader("is_valid")}), 2, 0.01, "columns read: was"),
+        (lambda: learner(bs=4), 2, 0.01, "batch size: was 8, is now 4"),
+        (learner, 3, 0.01, "epochs: was 2, is now 3"),
         (learner, 2, 0.02, "peaking at 0.01.*peaking at 0.02"),
     ],
 )
 def test_another_unfinished_run_is_refused(build, epochs, lr, message):
     run(lambda strike: learner().fit_one_cycle(2, 0.01, cbs=[saver(), strike]), Strike("after_step", 5), folder=".")
-    with pytest.raises(ValueError, match=f"(?s){message}.*another fname"):
+    with pytest.raises(ValueError, match=f"(?s){message}.*allow_changes=True.*another fname"):
         build().fit_one_cycle(epochs, lr, cbs=saver())
     assert saved() == [(0, 2), (0, 4)]
 
@@ -147,8 +147,8 @@ def test_another_unfinished_run_is_refused(build, epochs, lr, message):
 def test_a_newer_format_is_refused():
     learner().fit(1, cbs=saver(keep=1))
     (about,) = Path("models").rglob("checkpoint.json")
-    about.write_text('{"version": 2}')
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    about.write_text('{"version": 3}')
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         learner().fit(1, cbs=saver())
 
 
@@ -191,15 +191,15 @@ def weights(learn):
     return describe(dict(learn.model.state_dict()))
 
 
-def crash_at(step):
-    return fa.Callback(after_step=lambda callback: callback.train_iter == step and 1 / 0)
-
-
 def test_no_callback_undoes_the_weights_of_a_finished_fit():
-    (first := learner()).fit(1, cbs=saver())
-    wipe = fa.Callback(after_fit=lambda callback: next(callback.model.parameters()).data.zero_())
-    (again := learner()).fit(1, cbs=[saver(), wipe])
-    assert weights(again) == weights(first)
+    def script():
+        learn, watch = learner(), Crash()
+        wipe = fa.Callback(after_fit=lambda _: watch.batches or next(learn.model.parameters()).data.zero_())
+        learn.fit(1, cbs=[saver(), wipe, watch])
+        return weights(learn), watch.trained
+
+    first, _ = in_child(script)
+    assert in_child(script) == (first, (None, 0))
 
 
 class Arrays(torch.utils.data.Dataset):
@@ -220,36 +220,37 @@ def fold(train, valid):
 
 @pytest.mark.parametrize(("rows", "name"), [((1, 8), "data"), ((0, 9), "validation rows")])
 def test_another_fold_of_your_own_dataset_is_told_apart(rows, name):
-    with pytest.raises(ZeroDivisionError):
-        fold(0, 8).fit(2, cbs=[saver(), crash_at(5)])
+    with pytest.raises(InterruptedError):
+        fold(0, 8).fit(2, cbs=[saver(), Crash(5)])
     with pytest.raises(ValueError, match=f"{name}: was"):
         fold(*rows).fit(2, cbs=saver())
     fold(*rows).fit(2, cbs=(late := saver(stop_after_minutes=1e-9)))
     assert late.stopped == "stop_after_minutes"
-    fold(0, 8).fit(2, cbs=saver())
-    assert saved()[-1] == (2, 0)
+    fold(0, 8).fit(2, cbs=[saver(), watch := Crash()])
+    assert watch.trained == ((1, 0), 4)
 
 
-def test_a_run_with_other_fits_before_it_is_refused_until_it_is_named(capsys):
+def test_a_run_with_other_fits_before_it_is_refused_until_it_is_named():
     learn = learner()
     learn.fit(1, cbs=saver(fname="warm", resume=False))
-    with pytest.raises(ZeroDivisionError):
-        learn.fit(2, cbs=[saver(), crash_at(9)])
+    with pytest.raises(InterruptedError):
+        learn.fit(2, cbs=[saver(), Crash(9)])
     with pytest.raises(ValueError, match=r"other fits came before.*resume='models/checkpoint/000004'"):
         learner().fit(2, cbs=saver())
-    with pytest.raises(ZeroDivisionError):
-        learner().fit(2, cbs=[saver(resume=False), crash_at(3)])
-    learner().fit(2, cbs=saver(resume="models/checkpoint/000004"))
-    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out
+    with pytest.raises(InterruptedError):
+        learner().fit(2, cbs=[saver(resume=False), Crash(3)])
+    with pytest.warns(UserWarning, match="starting weights"):
+        learner().fit(2, cbs=[saver(resume="models/checkpoint/000004"), watch := Crash()])
+    assert watch.trained == ((1, 2), 4)
 
 
 def test_a_new_fit_after_an_interruption_is_not_taken_for_an_old_one():
     learn = learner()
     learn.fit(1, cbs=saver())
-    with pytest.raises(ZeroDivisionError):
-        learn.fit(2, cbs=[saver(fname="long"), crash_at(9)])
+    with pytest.raises(InterruptedError):
+        learn.fit(2, cbs=[saver(fname="long"), Crash(9)])
     learn.fit(1, cbs=saver())
-    assert learn.opt.state[next(learn.model.parameters())]["step"] == 6 + 10 + 6
+    assert learn.opt.state[next(learn.model.parameters())]["step"] == 6 + 9 + 6
 
 
 def test_after_a_timed_stop_later_fits_do_nothing_and_the_logs_say_so():
@@ -267,4 +268,4 @@ def test_a_failure_in_after_fit_keeps_the_last_epoch_and_frees_the_name():
     with pytest.raises(ZeroDivisionError):
         learner().fit(1, cbs=[PeriodicSaveCallback(every_epochs=1), fa.Callback(after_fit=lambda _: 1 / 0)])
     assert saved() == [(1, 0)]
-    in_child(lambda: learner().fit(1, cbs=saver()))
+    in_child(lambda: learner().fit(1, cbs=saver(resume=False)))

@@ -7,7 +7,9 @@ import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import suppress
+import warnings
+from contextlib import nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -17,7 +19,7 @@ import torch
 from doodles import draw, table
 from fastai.vision import all as fa
 from processes import Child
-from resuming import Strike, learner, outcome, saver, working_in
+from resuming import Strike, learner, outcome, run, saver, working_in
 
 from fastai_memsafe import RAMTrackerCallback, RandomSamplerWithEpochSize, SafeDL, write_preds
 
@@ -137,7 +139,9 @@ def test_a_copy_of_unseeded_loaders_is_shared_but_each_ranks_own_test_rows_are_r
 
 
 def training(rank, strike, limits=(None, None), **options):
-    class KillWorker(fa.Callback):
+    class KillWorker(Strike):
+        __call__ = fa.Callback.__call__
+
         def before_step(self):
             for worker in psutil.Process().children() if (rank, self.train_iter) == (1, 0) else ():
                 worker.kill()
@@ -145,7 +149,11 @@ def training(rank, strike, limits=(None, None), **options):
     learn = learner(rank, workers=1, bs=4)
     with together(learn):
         learn.fit_one_cycle(3, cbs=[saver(**options), strike, KillWorker(), RAMTrackerCallback(limits[rank])])
-    return outcome(learn)
+    return outcome(learn), strike.trained
+
+
+def assert_goes_on(unbroken, at, steps, **options):
+    assert results(on_two_ranks(training, **options)) == [(each, (at, steps)) for each, _ in unbroken]
 
 
 @pytest.fixture(scope="module")
@@ -155,21 +163,62 @@ def unbroken(tmp_path_factory):
 
 def test_a_killed_rank_resumes_exactly(unbroken):
     assert on_two_ranks(training, Strike(), Strike("after_step", 9))[1].code == -signal.SIGKILL
-    with working_in("run"), pytest.raises(ValueError, match="processes: was 2; is now 1"):
+    with working_in("run"), pytest.raises(ValueError, match="batch size: was 8, is now 4"):
         learner(bs=4).fit_one_cycle(3, cbs=saver())
-    assert results(on_two_ranks(training)) == unbroken
+    assert_goes_on(unbroken, (1, 2), 10)
 
 
 def test_a_signal_to_one_rank_stops_both(unbroken, capfd):
     children = on_two_ranks(training, Strike(), Strike("after_backward", 9, signal.SIGTERM), every_batches=999)
     assert [child.code for child in children] == [-signal.SIGTERM] * 2
-    assert results(on_two_ranks(training, every_minutes=0.001)) == unbroken
+    assert_goes_on(unbroken, (1, 3), 9, every_minutes=0.001)
     assert capfd.readouterr().out.count("Resuming at epoch 1, batch 3,") == 1
 
 
 def test_a_ram_stop_on_one_rank_stops_both(unbroken):
     assert all("RAMLimitError" in child.value for child in on_two_ranks(training, limits=(None, "1MB")))
-    assert results(on_two_ranks(training)) == unbroken
+    assert_goes_on(unbroken, (0, 1), 17)
+
+
+def rows_of_each_step(rank, strike, bs, together_with_others=True):
+    """Trains on rows that hold their own number, with a callback whose state is large."""
+
+    class Rows(Strike):
+        def __call__(self, event_name):
+            if event_name == "before_batch" and self.training:
+                self.batches.append(self.learn.x.flatten().int().tolist())
+
+        def state_dict(self):
+            return {"same": torch.ones(2**19), "own": torch.full((2**19,), rank)}
+
+        def load_state_dict(self, state):
+            self.loaded = int(state["same"].sum()), int(state["own"][0])
+
+    warnings.simplefilter("error", UserWarning)
+    fa.set_seed(0)
+    rows, seen = [(x, x) for x in torch.arange(48.0)[:, None]], Rows()
+    dls = fa.DataLoaders(SafeDL(rows, bs, True, 0), SafeDL(rows[:8], bs, False, 0))
+    learn = fa.Learner(dls, torch.nn.Linear(1, 1), torch.nn.MSELoss())
+    with together(learn) if together_with_others else nullcontext():
+        learn.fit_one_cycle(2, cbs=[saver(), strike, seen])
+    return seen.batches, strike.trained, learn.model.weight.item(), vars(seen).get("loaded")
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2), (2, 2)])
+def test_another_number_of_processes_gives_the_same_rows_in_the_same_steps(before, after):
+    def launch(processes, kill=(), folder="run"):
+        if processes == 2:
+            return on_two_ranks(rows_of_each_step, Strike(*kill), Strike(*kill), bs=4, folder=folder)
+        return [run(lambda strike: rows_of_each_step(0, strike, 8, False), Strike(*kill), folder)]
+
+    (whole,) = launch(1, folder="unbroken")
+    assert launch(before, ("after_step", 5))[0].code == -signal.SIGKILL
+    children = launch(after)
+    assert [child.code for child in children] == [0] * after, children[0].value
+    batches, trained, weights, loaded = zip(*(child.value for child in children), strict=True)
+    assert [list(chain(*shares)) for shares in zip(*batches, strict=True)] == whole.value[0][4:]
+    assert set(trained) == {((0, 4), 8)} and weights[0] == pytest.approx(whole.value[2], abs=1e-6)
+    assert list(loaded) == [(2**19, rank % before) for rank in range(after)]
 
 
 def test_the_sampler_agrees_on_a_seed_in_a_plain_loop():

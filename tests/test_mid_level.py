@@ -99,7 +99,7 @@ def test_an_unseeded_split_is_resumed():
         learn.fit(2, cbs=[saver(), strike])
         return outcome(learn)
 
-    assert_resumes_exactly(script, Strike("after_step", 5))
+    assert_resumes_exactly(script, Strike("after_step", 5), at=(0, 4), steps=8)
 
 
 def test_what_would_be_wrong_is_refused():

@@ -68,6 +68,11 @@ from resuming import learner, outcome, saver
 from fastai_memsafe import RAMTrackerCallback
 
 class WaitForTheButton(Callback):
+    steps = 0
+
+    def after_step(self):
+        self.steps += 1
+
     def after_backward(self):
         if self.train_iter == 8 and not Path("waiting").exists():
             Path("waiting").touch()
@@ -76,7 +81,8 @@ class WaitForTheButton(Callback):
 """
 TRAIN = """
 learn = learner(workers=1, path=folder)
-learn.fit_one_cycle(3, cbs=[RAMTrackerCallback(), saver(every_batches=1000), WaitForTheButton()])
+learn.fit_one_cycle(3, cbs=[RAMTrackerCallback(), saver(every_batches=1000), button := WaitForTheButton()])
+print(f"Trained {button.steps} steps.")
 Path(folder, "outcome").write_text(repr(outcome(learn)))
 """
 
@@ -90,7 +96,7 @@ def test_interrupt_restart_and_run_the_cell_again(kernel):
     kernel.restart()
     kernel.run(SETUP + "folder = 'run'")
     output = kernel.run(TRAIN)
-    assert "Resuming at epoch 1, batch 3," in output
+    assert "Resuming at epoch 1, batch 3," in output and "Trained 9 steps." in output
     last_table = output[output.rindex("<table") :]
     assert "ram_mb" in last_table and last_table.count("<tr") == 4
     kernel.run("folder = 'unbroken'" + TRAIN)
@@ -113,7 +119,13 @@ def test_the_kaggle_notebook_over_two_versions(kernel, tmp_path):
     small += "SIZE, BS, VALID_PCT, EPOCHS, EPOCH_SIZE = 32, 16, 0.05, 2, 64"
     time_runs_out = """
 from fastai.callback.core import Callback
-learn.add_cb(Callback(after_step=lambda cb: cb.train_iter == 5 and setattr(saver._saver, "_deadline", 0)))
+class Clock(Callback):
+    steps = 0
+    def identity(self): return {}
+    def after_step(self):
+        self.steps += 1
+        if self.train_iter == 5: saver._saver._deadline = 0
+learn.add_cb(clock := Clock())
 """
 
     def version(before_training):
@@ -128,5 +140,5 @@ learn.add_cb(Callback(after_step=lambda cb: cb.train_iter == 5 and setattr(saver
 
     assert "Run another version" in version(time_runs_out)
     Path("working").rename("input/version-1")
-    output = version("")
-    assert "Resuming at epoch 1, batch 2," in output and "Training is finished." in output
+    output = version(time_runs_out.replace("== 5", "< 0")) + kernel.run("print(clock.steps, 'steps')")
+    assert "Resuming at epoch 1, batch 2," in output and "Training is finished." in output and "2 steps" in output

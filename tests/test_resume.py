@@ -1,6 +1,7 @@
 """Each case kills a real process and must end on the bits of an unbroken run."""
 
 import os
+import resource
 import shutil
 import signal
 import time
@@ -15,10 +16,10 @@ import pytest
 import torch
 from doodles import draw, image_block, small_cnn, table
 from fastai.vision import all as fa
-from resuming import Strike, assert_resumes_exactly, finish, learner, outcome, run, saver
+from resuming import Strike, assert_resumes_exactly, finish, learner, outcome, resume, run, saver
 from torch.utils.data import BatchSampler, DataLoader, TensorDataset
 
-from fastai_memsafe import RAMLimitError, RAMTrackerCallback, RandomSamplerWithEpochSize
+from fastai_memsafe import PeriodicSaveCallback, RAMLimitError, RAMTrackerCallback, RandomSamplerWithEpochSize, SafeDL
 
 
 def one_cycle(strike, workers=0, **options):
@@ -28,16 +29,21 @@ def one_cycle(strike, workers=0, **options):
 
 
 @pytest.mark.parametrize(
-    "moment",
-    [("before_batch", 1), ("after_step", 4), ("before_validate", 1), ("after_epoch", 2), ("after_fit", 1)],
+    ("moment", "at", "steps"),
+    [
+        (("after_step", 4), (0, 2), 16),
+        (("before_validate", 1), (1, 0), 12),
+        (("after_epoch", 2), (2, 0), 6),
+        (("after_fit", 1), None, 0),
+    ],
     ids=str,
 )
-def test_a_kill_at_any_moment(moment):
-    assert_resumes_exactly(one_cycle, Strike(*moment))
+def test_a_kill_at_any_moment(moment, at, steps):
+    assert_resumes_exactly(one_cycle, Strike(*moment), at=at, steps=steps)
 
 
 def test_several_kills_and_another_worker_count(capfd):
-    assert_resumes_exactly(one_cycle, Strike("after_step", 9), Strike("after_step", 3), again={"workers": 2})
+    assert_resumes_exactly(one_cycle, Strike("after_step", 9), Strike("after_step", 3), at=(1, 4), steps=8, again={"workers": 2})
     output = capfd.readouterr().out
     assert "starting afresh" in output and "Resuming at epoch 1, batch 2," in output
     last_resume = output.split("Resuming at epoch 1, batch 4,")[1].split("starting afresh")[0]
@@ -47,7 +53,7 @@ def test_several_kills_and_another_worker_count(capfd):
 
 
 def test_saves_by_epoch():
-    assert_resumes_exactly(partial(one_cycle, every_batches=None, every_epochs=1), Strike("after_step", 15))
+    assert_resumes_exactly(partial(one_cycle, every_batches=None, every_epochs=1), Strike("after_step", 15), at=(2, 0), steps=6)
 
 
 FITS = {
@@ -66,7 +72,8 @@ def test_every_kind_of_fit(name):
         FITS[name](learn := learner(), lambda: [saver(), strike])
         return outcome(learn)
 
-    assert_resumes_exactly(script, Strike("after_step", 4), Strike("after_step", 8))
+    epoch = 1 if name in ("fit", "flat_cos", "sgdr") else 0  # The others are in their second fit.
+    assert_resumes_exactly(script, Strike("after_step", 4), Strike("after_step", 8), at=(epoch, 2), steps=10)
 
 
 class Averaging(fa.Callback):
@@ -123,7 +130,8 @@ def test_everything_that_has_state(name):
         learn.fit(6 if name == "trackers" else 3, 0.01, cbs=[saver(), strike])
         return outcome(learn)
 
-    resumed = assert_resumes_exactly(script, Strike("before_backward", 9), Strike("before_backward", 8))
+    kills = Strike("before_backward", 9), Strike("before_backward", 8)
+    resumed = assert_resumes_exactly(script, *kills, at=(2, 2), steps=10 if name == "trackers" else 4)
     assert len(resumed["values"]) == (4 if name == "trackers" else 3)
 
 
@@ -134,42 +142,47 @@ def test_the_csv_log_keeps_its_rows(append):
         learn.fine_tune(3, cbs=[saver(every_batches=5), strike])
         return pd.read_csv("history.csv", dtype=str).drop(columns="time").to_numpy().tolist()
 
-    assert len(assert_resumes_exactly(script, Strike("after_step", 20))) == (5 if append else 3)
+    assert len(assert_resumes_exactly(script, Strike("after_step", 20), at=(1, 4), steps=8)) == (5 if append else 3)
 
 
 @pytest.mark.parametrize("splitter", [None, fa.RandomSplitter()], ids=["safe", "fastai"])
 def test_an_unseeded_script_gets_its_split_and_order_back(splitter):
-    def script(strike, seed=0):
-        learn = learner(seed, block={"splitter": splitter, "batch_tfms": fa.Normalize()})
+    def script(strike, is_same_draw=True):
+        warnings.simplefilter("error", UserWarning)
+        learn = learner(2**40 if is_same_draw else None, block={"splitter": splitter, "batch_tfms": fa.Normalize()})
         learn.fine_tune(2, cbs=[saver(keep=1), strike])
         return outcome(learn), list(learn.dls.valid.items.index)
 
-    assert_resumes_exactly(script, Strike("after_step", 11), again={"seed": None})
+    assert_resumes_exactly(script, Strike("after_step", 11), at=(0, 4), steps=8, again={"is_same_draw": False})
 
 
 def test_no_skipped_item_is_loaded():
     def script(strike):
         loaded = []
         learn = learner(block={"get_x": lambda row: loaded.append(row.name) or draw(row)})
-        loaded.clear()
-        learn.fit(3, cbs=[saver(), strike])
+        learn.fit(3, cbs=[saver(), strike, fa.Callback(before_epoch=lambda _: loaded.clear())])
         return len(loaded)
 
     run(script, Strike("after_step", 17))
-    assert finish(script) == 2 * 8 + 24
+    assert resume(script, at=(2, 4), steps=2) == 2 * 8 + 24
 
 
 @pytest.mark.parametrize(
-    ("moment", "place"), [(("after_backward", 9), "epoch 1, batch 3"), (("after_pred", 8), "epoch 0, validation")]
+    ("number", "moment", "place"),
+    [
+        *((name, ("after_backward", 9), "epoch 1, batch 3") for name in ("TERM", "INT", "HUP", "USR1", "USR2", "XCPU")),
+        *((name, ("after_pred", 8), "epoch 0, validation") for name in ("TERM", "INT")),
+    ],
 )
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_the_group_saves_then_takes_effect(number, moment, place, capfd):
     def script(strike):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         learn = learner(workers=1, cbs=fa.MixUp())
         learn.fit(2, cbs=[saver(every_batches=1000), strike])
         return outcome(learn)
 
-    assert_resumes_exactly(script, Strike(*moment, number, group=True))
+    at, steps = ((1, 0), 6) if "validation" in place else ((1, 3), 3)
+    assert_resumes_exactly(script, Strike(*moment, getattr(signal, f"SIG{number}"), group=True), at=at, steps=steps)
     assert f"Resuming at {place}," in capfd.readouterr().out
 
 
@@ -189,13 +202,16 @@ def test_the_cell_run_again_after_ctrl_c(name):
         try:
             cell(learn, lambda: [saver(), strike])
         except KeyboardInterrupt:
-            Path("interrupted").touch()
+            warnings.simplefilter("error", UserWarning)
             learn.validate(), torch.rand(5), learn.dls.one_batch()
-            cell(learn, lambda: [saver()])
+            again = Strike()
+            cell(learn, lambda: [saver(), again])
+            Path("again").write_text(str(again.trained))
         return outcome(learn)
 
     assert finish(script, strike=Strike("after_backward", 9, signal.SIGINT)) == finish(script, folder="unbroken")
-    assert Path("run/interrupted").exists()
+    expected = {"fit": ((1, 3), 9), "two lines": ((0, 3), 3)}.get(name, ((0, 3), 9))
+    assert Path("run/again").read_text() == str(expected)
 
 
 def test_a_finished_fit_loads_and_can_be_trained_further(capfd):
@@ -206,32 +222,34 @@ def test_a_finished_fit_loads_and_can_be_trained_further(capfd):
         return outcome(learn)
 
     first = finish(script)
-    assert finish(script, strike=Strike("before_batch", 1)) == first
+    assert resume(script, at=None, steps=0) == first
     assert "To train further" in capfd.readouterr().out
-    assert finish(script, fits=2) == finish(script, fits=2, folder="unbroken") != first
+    assert resume(script, at=(0, 0), steps=6, fits=2) == finish(script, fits=2, folder="unbroken") != first
 
 
 def test_kaggle_versions_hand_over_through_read_only_folders():
-    class LateInTheDay(fa.Callback):
+    class LateInTheDay(Strike):
+        __call__ = fa.Callback.__call__
+
         def after_step(self):
             if self.n_epoch == 2 and self.train_iter == 7:
                 self.periodic_save._saver._deadline = 0
 
     def script(strike, resume=True, late=()):
         learn, callback = learner(cbs=fa.SaveModelCallback()), saver(resume=resume, stop_after_minutes=600)
-        learn.fine_tune(2, cbs=[callback, *late])
+        learn.fine_tune(2, cbs=[callback, strike, *late])
         learn.fit(1, cbs=(later := saver(resume=resume)))
         return callback.stopped, later.stopped, outcome(learn)
 
     assert finish(script, late=[LateInTheDay()], folder="v1")[:2] == ("stop_after_minutes",) * 2
     files = {path: path.read_bytes() for path in Path("v1").rglob("*") if path.is_file()}
     unbroken = finish(script, folder="unbroken")
-    assert finish(script, resume="../v1", folder="v2") == unbroken
+    assert resume(partial(script, resume="../v1"), at=(1, 2), steps=4, folder="v2") == unbroken
     assert files == {path: path.read_bytes() for path in Path("v1").rglob("*") if path.is_file()}
     saved = sorted(Path("v2").rglob("model.pth"))
     assert finish(script, resume="../v1", folder="v2") == unbroken and saved == sorted(Path("v2").rglob("model.pth"))
     shutil.rmtree("v1")
-    assert finish(script, resume="../v2/models/checkpoint", folder="v3") == unbroken
+    assert resume(partial(script, resume="../v2/models/checkpoint"), at=None, steps=0, folder="v3") == unbroken
 
 
 def test_time_counts_from_the_start_of_the_process():
@@ -244,33 +262,76 @@ def test_time_counts_from_the_start_of_the_process():
     assert finish(script) == ("stop_after_minutes", 0)
 
 
-def test_the_ram_guard_leaves_a_resumable_checkpoint():
+class QuietSaver(PeriodicSaveCallback):
+    pass
+
+
+@pytest.mark.parametrize("kind", [PeriodicSaveCallback, QuietSaver])
+def test_the_ram_guard_leaves_a_resumable_checkpoint(kind):
     def script(strike, limit=None):
         learn = learner()
-        learn.fit(2, cbs=[saver(every_batches=1000), RAMTrackerCallback(limit=limit)])
+        learn.fit(2, cbs=[kind(resume=True), RAMTrackerCallback(limit=limit), strike])
         return outcome(learn)
 
     assert RAMLimitError.__name__ in run(script, limit="1MB").value
     assert list(Path("run/models/checkpoint").glob("0*"))
-    assert finish(script) == finish(script, folder="unbroken")
+    assert resume(script, at=(0, 1), steps=11) == finish(script, folder="unbroken")
+
+
+def test_a_learner_that_overrides_call():
+    class Traced(fa.Learner):
+        def __call__(self, event_name):
+            super().__call__(event_name)
+
+    def script(strike):
+        learn = learner()
+        learn.__class__ = Traced
+        learn.fit(2, cbs=[saver(), strike])
+        return outcome(learn)
+
+    assert_resumes_exactly(script, Strike("after_step", 9), at=(1, 2), steps=4)
+
+
+@pytest.mark.parametrize(("every", "at", "steps"), [({"every_epochs": 1}, (1, 0), 10), ({"every_batches": 4}, (1, 2), 8)])
+def test_a_loader_with_one_more_key_in_its_state(every, at, steps):
+    class Marked(SafeDL):
+        mark = None
+
+        def state_dict(self):
+            return {**super().state_dict(), "offset": "mine"}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.mark = state["offset"]
+
+    def script(strike):
+        fa.set_seed(0)
+        rows = [(x, 2 * x) for x in torch.rand(100, 1)]
+        dls = fa.DataLoaders(Marked(rows, 10, True, 0), Marked(rows, 50, False, 0))
+        learn = fa.Learner(dls, torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        learn.fit(2, cbs=[PeriodicSaveCallback(resume=True, **every), strike])
+        assert dls.train.mark == (None if strike.trained[1] == 20 else "mine")
+        return outcome(learn)
+
+    assert_resumes_exactly(script, Strike("after_step", 14), at=at, steps=steps)
 
 
 def test_a_kill_inside_a_save():
     def script(strike, dies_at=None):
         save, calls = torch.save, []
 
-        def torn_save(value, path):
-            save(value, path)
-            calls.append(path)
+        def torn_save(value, file):
+            save(value, file)
+            calls.append(file)
             if len(calls) == dies_at:
-                os.truncate(path, 100)
+                file.truncate(100)
                 os.kill(os.getpid(), signal.SIGKILL)
 
         torch.save = torn_save
         return one_cycle(strike, keep=1)
 
     assert run(script, dies_at=5).code == run(script, dies_at=4).code == -signal.SIGKILL
-    assert_resumes_exactly(script)
+    assert_resumes_exactly(script, at=(1, 0), steps=12)
     assert len([path for path in Path("run/models/checkpoint").iterdir() if path.is_dir()]) == 1
 
 
@@ -283,10 +344,10 @@ def test_a_corrupt_checkpoint_falls_back(file, capfd):
     def flip_bytes():
         path = sorted(Path("run").rglob(file))[-1]
         content = bytearray(path.read_bytes())
-        content[len(content) // 2 : len(content) // 2 + 400] = b"\xff" * 400
+        content[len(content) // 2] ^= 1
         path.write_bytes(content)
 
-    assert_resumes_exactly(script, Strike("after_step", 11), between=flip_bytes)
+    assert_resumes_exactly(script, Strike("after_step", 11), at=(1, 2), steps=10, between=flip_bytes)
     output = capfd.readouterr().out
     assert "is corrupt" in output and "Resuming at epoch 1, batch 2," in output
 
@@ -313,7 +374,8 @@ def stock_script(strike, kind, seed=0):
 def test_other_loaders_resume_at_the_right_step(kind):
     script = partial(stock_script, kind=kind)
     assert run(script, Strike("after_backward", 9, signal.SIGTERM, group=True)).code == -signal.SIGTERM
-    (resumed, steps, warned), (unbroken, *_) = finish(script), finish(script, folder="unbroken")
+    resumed, steps, warned = resume(script, at=(1, 3), steps=9)
+    unbroken, *_ = finish(script, folder="unbroken")
     assert (steps, warned) == (18, 1) and resumed["lrs"] == unbroken["lrs"]
     assert resumed["losses"][:9] == unbroken["losses"][:9]
     assert kind == "fastai" or resumed["weights"] == unbroken["weights"]

@@ -25,7 +25,7 @@ from .prediction_columns import Columns, Ids, ids_of
 from .prediction_files import check_file_name, writing
 from .prediction_record import Record, digest_of, discard_record, record_path
 from ..compat import ranks_of
-from ..core.checkpoint.identity import describe_rows
+from ..core.checkpoint.released import describe_rows
 from ..core.system.arguments import whole_number
 from ..data.loader import SafeDL
 

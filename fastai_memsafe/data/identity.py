@@ -41,6 +41,7 @@ from ..core.checkpoint.probe import describe_items, in_a_child
 from ..core.order.place import Placed, order_identity, settings_of
 from ..core.order.sampler import batch_size_of, sampler_of
 from ..core.storage.selection import Span
+from .holdings import item_holdings
 from fastai_memsafe.data.state import (
     adopt_splits,
     fitted_parts,
@@ -212,7 +213,8 @@ def _describe_items(dls: Any) -> dict[str, str]:
     with _fixed_rows(dls):
         for name, dl in zip(("training items", "validation items"), _train_and_valid(dls), strict=True):
             if hasattr(_dataset(dl), "__len__") and hasattr(_dataset(dl), "__getitem__"):
-                found |= describe_items(partial(_item, dl), len(_dataset(dl)), name)
+                owned = item_holdings(dl).generators if hasattr(dl, "__dict__") else None
+                found |= describe_items(partial(_item, dl), len(_dataset(dl)), name, owned)
     return found
 
 

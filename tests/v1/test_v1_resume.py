@@ -29,6 +29,9 @@ class Signal(Callback):
     def __init__(self, step, number=signal.SIGKILL, validating=False, group=False):
         self.when, self.number, self.send = (step, not validating), number, os.killpg if group else os.kill
 
+    def identity(self):
+        return {}
+
     def on_loss_begin(self, iteration, train, **kwargs):
         if (iteration, train) == self.when:
             self.when = None
@@ -36,10 +39,24 @@ class Signal(Callback):
 
 
 class Steps(Callback):
-    count = 0
+    count, first = 0, None
 
-    def on_step_end(self, **kwargs):
+    def identity(self):
+        return {}
+
+    def on_step_end(self, epoch, num_batch, **kwargs):
         self.count += 1
+        self.first = self.first or (epoch, num_batch)
+
+    @property
+    def trained(self):
+        """The epoch and number of the first batch that was trained, and how many were."""
+        return self.first, self.count
+
+
+def last(steps, of=15):
+    """What is trained when `steps` are left of a fit with five batches in an epoch."""
+    return divmod(of - steps, 5) if steps else None, steps
 
 
 def outcome(learn):
@@ -81,7 +98,7 @@ def train(path, *others, fit=one_cycle, every=None, **kwargs):
     saving = partial(PeriodicSaveCallback, resume=True, **(every or {"every_batches": 1}))
     learn, steps = learner(path, callback_fns=[saving], **kwargs), Steps()
     fit(learn, [steps, *others])
-    return outcome(learn), steps.count
+    return outcome(learn), steps.trained
 
 
 @pytest.mark.filterwarnings("ignore:For better gradients")
@@ -107,7 +124,9 @@ def test_a_killed_run_ends_as_an_unbroken_one(kill, settings, steps_left, stock_
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)  # Its orphaned workers
     # Another seed: the shuffle, the statistics and the generators must all come from the checkpoint.
-    assert train("broken", seed=1, **settings) == (expected, steps_left)
+    with pytest.warns(UserWarning, match="seed: was 0, is now 1"):
+        resumed = train("broken", seed=1, **settings)
+    assert resumed == (expected, last(steps_left, of=10 if settings.get("fit") is two_fits else 15))
 
 
 @pytest.mark.parametrize(
@@ -123,27 +142,27 @@ def test_a_signal_saves_first(stop, workers, code, steps_left):
     settings = {"every": {"every_minutes": 60}, "workers": workers}
     child = Child(train, "broken", stop, **settings)
     assert child.wait() == code and (code < 0 or "KeyboardInterrupt" in child.value), child.value
-    assert train("broken", **settings) == (train("unbroken", **settings)[0], steps_left)
+    assert train("broken", **settings) == (train("unbroken", **settings)[0], last(steps_left))
 
 
 def test_a_run_may_be_killed_again_after_resuming():
     for kill in (Signal(2), Signal(4), Signal(5, validating=True), Signal(5), Signal(11)):
         assert Child(train, "broken", kill).wait() == -signal.SIGKILL
-    assert train("broken") == (train("unbroken")[0], 4)
+    assert train("broken") == (train("unbroken")[0], last(4))
 
 
 def test_saving_changes_nothing_and_a_finished_fit_is_not_repeated():
     plain = learner()
     one_cycle(plain, [])
-    assert train(".") == (outcome(plain), 15)
-    assert train(".", seed=1) == (outcome(plain), 0)
+    assert in_child(train, ".") == (outcome(plain), last(15))
+    assert train(".") == (outcome(plain), last(0))
     assert len(list(Path("models/checkpoint").glob("0*"))) == 3
 
 
 def test_a_checkpoint_of_format_1_still_resumes():
     learn, steps = learner(), Steps()
     one_cycle(learn, [PeriodicSaveCallback(learn, resume=Path(__file__).parent / "formats" / "checkpoint-v1"), steps])
-    assert steps.count == 8 and learn.recorder.lrs == pytest.approx(train("unbroken")[0]["series"][0])
+    assert steps.trained == last(8) and learn.recorder.lrs == pytest.approx(train("unbroken")[0]["series"][0])
 
 
 def test_another_split_is_refused():
@@ -162,14 +181,27 @@ def test_other_labels_or_another_loss_are_refused(monkeypatch):
         train(".")
 
 
+def test_a_changed_layer_is_refused_and_trains_afresh_once_the_run_has_finished():
+    def with_dropout(learn, callbacks):
+        learn.model[3].p = 0.6
+        one_cycle(learn, callbacks)
+
+    Child(train, ".", Signal(7)).wait()
+    with pytest.raises(ValueError, match=r"Dropout.p: was 0.3, is now 0.6") as refusal:
+        train(".", fit=with_dropout)
+    assert "allow_changes" not in str(refusal.value)  # fastai 1's callback has no such argument.
+    assert in_child(train, ".")[1] == last(8) and train(".", fit=with_dropout)[1] == last(15)
+
+
 def test_a_finished_fold_keeps_its_own_best_model(stock_loading):
     def fold(number):
         learn = learner(seed=number, split_seed=number)
         saving = PeriodicSaveCallback(learn, fname=f"fold{number}", resume=True)
-        learn.fit(2, 0.05, callbacks=[SaveModelCallback(learn), saving])
-        return outcome(learn)["weights"]
+        learn.fit(2, 0.05, callbacks=[SaveModelCallback(learn), saving, steps := Steps()])
+        return outcome(learn)["weights"], steps.count
 
-    assert [fold(0), fold(1)] == [fold(0), fold(1)]
+    trained = in_child(lambda: [fold(0), fold(1)])
+    assert [fold(0), fold(1)] == [(weights, 0) for weights, _ in trained]
 
 
 def test_the_best_model_comes_along_from_another_folder(stock_loading):
@@ -181,7 +213,8 @@ def test_the_best_model_comes_along_from_another_folder(stock_loading):
 
     weights, losses = run("unbroken")
     Child(run, "first", Signal(18)).wait()
-    assert max(losses) != losses[-1] and run("second", resume="first") == (weights, losses)
+    assert max(losses) != losses[-1] and run("second", steps := Steps(), resume="first") == (weights, losses)
+    assert steps.trained == last(2, of=20)
 
 
 def test_the_weights_open_in_stock_fastai():
@@ -206,11 +239,11 @@ def test_a_stock_loader_resumes_with_a_warning():
         learn, steps = learner(), Steps()
         learn.data = DataBunch.create(learn.data.train_ds, learn.data.valid_ds, bs=16, num_workers=0)
         one_cycle(learn, [PeriodicSaveCallback(learn, every_batches=2, resume=True), steps, *others])
-        return steps.count, learn.recorder.lrs
+        return steps.trained, learn.recorder.lrs
 
     Child(run, Signal(7)).wait()
     with pytest.warns(UserWarning, match="data order is not exact"):
-        assert run() == (9, in_child(train, "unbroken")[0]["series"][0])
+        assert run() == (last(9), in_child(train, "unbroken")[0]["series"][0])
 
 
 def test_it_stands_down_outside_a_fit_and_can_be_exported(stock_loading):

@@ -26,7 +26,7 @@ from fasttransform import Pipeline
 from .columns import Dtypes
 from .encoding import Encoder, Records, encode
 from .procs import fastai_table, proc_name
-from ...core.checkpoint.identity import digest
+from ...core.checkpoint.digests import digest
 from ...core.frame import SharedFrame
 from ...core.storage.columns import Positions
 from ...core.storage.selection import Selection, Span, checked_position

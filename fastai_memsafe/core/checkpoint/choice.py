@@ -102,11 +102,20 @@ class Search:
         told_more = {c.fit for c in newest_first if c.version > 1}
         alike = [match for match in unused if not match.differences]
         judged = [match for match in alike if match.checkpoint.version > 1 or match.checkpoint.fit not in told_more]
-        if self.named is not None and self.named.fit not in self.earlier_fits:
-            if its_run := [match for match in judged if match.checkpoint.fit in self.named.fits_behind]:
+        named = self.named
+        if named is not None and named.fit not in [*self.earlier_fits, *self.used]:
+            to_named = self.compare(named).differences
+            its_run = [
+                m for m in judged if m.checkpoint.fit in named.fits_behind or named.fit in m.checkpoint.continues
+            ]
+            if its_run:
                 judged = its_run
-            elif not self.compare(self.named).differences and self.named.fit not in self.used:
-                return [self.compare(c) for c in newest_first if c.fit == self.named.fit]
+            elif not to_named:
+                return [self.compare(c) for c in newest_first if c.fit == named.fit]
+            elif not named.is_finished and (self.allow_changes or not any(one.is_hard for one in to_named)):
+                judged = [
+                    match for match in judged if match.checkpoint.round < named.round
+                ]  # Its loop's earlier rounds
         if not judged:
             return []
         best = min(judged, key=lambda match: match.checkpoint.round != self.round)

@@ -68,6 +68,11 @@ class Checkpoint:
         return [*self.about["earlier_fits"], self.fit]
 
     @property
+    def continues(self) -> list[str]:
+        "The unfinished fits that this one went on from, with changes."
+        return self.about.get("continues", [])
+
+    @property
     def round(self) -> int:
         return self.about.get("round", 0)
 

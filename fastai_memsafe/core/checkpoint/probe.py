@@ -17,7 +17,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ import torch
 
 from .describe_data import evenly_spaced
 from .digests import digest
+from ..order.owned import OwnedGenerators
 from ..order.randomness import own_randomness
 
 # %% ../../../nbs/core/checkpoint/probe.ipynb #92f3c06a
@@ -38,9 +39,9 @@ def _shapes(item: Any) -> list[str]:
     return ["x".join(map(str, shape))] if shape else []
 
 
-def _made(make: Callable[[int], Any], indices: list[int]) -> str:
+def _made(make: Callable[[int], Any], indices: list[int], owned: OwnedGenerators | None) -> str:
     digests, shapes = [], []
-    with own_randomness(0):
+    with own_randomness(0), owned.drawing_from(0) if owned is not None else nullcontext():
         for index in indices:
             item = make(index)
             digests.append(digest([item]))
@@ -48,14 +49,16 @@ def _made(make: Callable[[int], Any], indices: list[int]) -> str:
     return f"{'of shape ' + ', '.join(shapes) if shapes else ''} #{digest(digests)}".strip()
 
 
-def describe_items(make: Callable[[int], Any], n: int, name: str) -> dict[str, str]:
+def describe_items(
+    make: Callable[[int], Any], n: int, name: str, owned: OwnedGenerators | None = None
+) -> dict[str, str]:
     "Two of the `n` items that `make` gives by index, and ten more unless they are slow."
     found, indices = {}, evenly_spaced(n, 12)
     with warnings.catch_warnings(), suppress(Exception):  # The loader reports a bad item when it meets it.
         warnings.simplefilter("ignore")
         for label, group in (("the first and last", indices[:1] + indices[-1:]), ("others", indices[1:-1])):
-            text, started = _made(make, group), time.perf_counter()
-            if text != _made(make, group):
+            text, started = _made(make, group, owned), time.perf_counter()
+            if text != _made(make, group, owned):
                 break
             found[f"{name}: {label}"] = text
             if time.perf_counter() - started > _SLOW_SECONDS:

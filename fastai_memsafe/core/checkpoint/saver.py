@@ -302,6 +302,10 @@ class Saver:
         every_own = pooled(own, self.ranks)
         device = next((parameter.device.type for model in models for parameter in model.parameters()), "cpu")
         about = {"fit": self.fit.id, "earlier_fits": self.fit.earlier, "round": self._round}
+        if self.resumed is not None:
+            about["continues"] = self.resumed.continues + (
+                [] if self.resumed.fit == self.fit.id else [self.resumed.fit]
+            )
         about |= {"position": asdict(position), "finished": finished, "identity": self.fit.identity.as_saved()}
 
         def write() -> Path:
