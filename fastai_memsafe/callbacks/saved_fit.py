@@ -175,13 +175,11 @@ class SavedFit:
         return self.set_aside.snapshot
 
     def _save(self, finished: bool = False) -> bool:
-        kept = self.set_aside
+        kept, save = self.set_aside, partial(self.saver.save, self.position)
         if kept is None:
-            is_saved = self.saver.save(self.position, self._capture, finished, [self.state.model])
+            is_saved = save(self._capture, finished, [self.state.model])
         else:
-            is_saved = kept.is_saved or self.saver.save(
-                self.position, self._captured_before_validation, False, [kept.model]
-            )
+            is_saved = kept.is_saved or save(self._captured_before_validation, models=[kept.model], is_safeguard=True)
             kept.is_saved = is_saved
         if is_saved and not finished:
             self.steps_saved = self.learn.train_iter

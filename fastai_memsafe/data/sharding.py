@@ -153,16 +153,16 @@ class _Sharding:
         if weight is not None and weight.device != self.device:
             self.to(weight.device)
 
-    def __iter__(self: Any) -> Iterator[Any]:
+    def _iterate(self: Any) -> Iterator[Any]:
         self._join_ranks()
         learn: Any = calling_learner()
         self._follow_model(learn)
         is_validating = self._ranks().size > 1 and not learn.training
         if not is_validating:
-            yield from super().__iter__()  # type: ignore[misc]
+            yield from super()._iterate()  # type: ignore[misc]
             return
         with learn.added_cbs([_WholeStep()]):
-            yield from super().__iter__()  # type: ignore[misc]
+            yield from super()._iterate()  # type: ignore[misc]
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
         learn: Any = calling_learner()

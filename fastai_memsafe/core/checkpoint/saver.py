@@ -256,6 +256,7 @@ class Saver:
         capture: Callable[[], Snapshot],
         finished: bool = False,
         models: Sequence[torch.nn.Module] = (),  # Nothing is saved while their weights are NaN
+        is_safeguard: bool = False,  # Then the next checkpoint takes its place
     ) -> bool:
         "Write a checkpoint, and say whether that worked. A failure is only a warning, since training can go on."
         try:
@@ -263,7 +264,7 @@ class Saver:
                 self._warn_of_nan(position)
                 return False
             self._has_diverged = False
-            self._save(position, capture, finished, models)
+            self._save({"position": asdict(position), "finished": finished, "safeguard": is_safeguard}, capture, models)
         except Exception as error:
             warn(
                 f"The checkpoint at {position} could not be saved, and training goes on. Is the disk full? The last "
@@ -291,7 +292,7 @@ class Saver:
         self.warn(message)
 
     def _save(
-        self, position: Position, capture: Callable[[], Snapshot], finished: bool, models: Sequence[torch.nn.Module]
+        self, progress: dict[str, Any], capture: Callable[[], Snapshot], models: Sequence[torch.nn.Module]
     ) -> None:
         assert self.fit is not None
         try:
@@ -306,7 +307,7 @@ class Saver:
             about["continues"] = self.resumed.continues + (
                 [] if self.resumed.fit == self.fit.id else [self.resumed.fit]
             )
-        about |= {"position": asdict(position), "finished": finished, "identity": self.fit.identity.as_saved()}
+        about |= progress | {"identity": self.fit.identity.as_saved()}
 
         def write() -> Path:
             state = {"shared": to_plain(snapshot.shared), "ranks": every_own, "device": device}

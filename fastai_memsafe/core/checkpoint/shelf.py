@@ -50,10 +50,8 @@ def is_disk_full(error: BaseException | None) -> bool:
 
 
 def _supersedes(new: Checkpoint, old: Checkpoint) -> bool:
-    "Whether `old` was only a safeguard for the validation or the winding up that `new` comes after."
-    before, after = old.about["position"], new.about["position"]
-    has_validated = before["validating"] and after == {"epoch": before["epoch"] + 1, "batch": 0, "validating": False}
-    return has_validated or (new.is_finished and before == after)
+    "Whether `old` was only a safeguard, or is the last epoch's own checkpoint and has nothing that `new` lacks."
+    return bool(old.about.get("safeguard")) or (new.is_finished and old.about["position"] == new.about["position"])
 
 # %% ../../../nbs/core/checkpoint/shelf.ipynb #8de4180e
 class Shelf:
