@@ -130,7 +130,12 @@ def other_model():
         (lambda: learner(rows=table(125)), 2, 0.01, "data: was 120 rows, is now 125 rows"),
         (lambda: learner(rows=table().assign(score=1)), 2, 0.01, "data: column 'score': changed"),
         (lambda: learner(block={"splitter": SafeRandomSplitter(seed=5)}), 2, 0.01, "validation rows: was"),
-        (lambda: learner(loss_func=fa.FocalLossFlat()), 2, 0.01, "loss: was CrossEntropyLossFlat, is now FocalLossFlat"),
+        (
+            lambda: learner(loss_func=fa.FocalLossFlat()),
+            2,
+            0.01,
+            "loss: was CrossEntropyLossFlat, is now FocalLossFlat",
+        ),
         (lambda: learner(block={"get_y": fa.ColReader("is_valid")}), 2, 0.01, "columns read: was"),
         (lambda: learner(bs=4), 2, 0.01, "batch size: was 8, is now 4"),
         (learner, 3, 0.01, "epochs: was 2, is now 3"),

@@ -43,7 +43,9 @@ def test_a_kill_at_any_moment(moment, at, steps):
 
 
 def test_several_kills_and_another_worker_count(capfd):
-    assert_resumes_exactly(one_cycle, Strike("after_step", 9), Strike("after_step", 3), at=(1, 4), steps=8, again={"workers": 2})
+    assert_resumes_exactly(
+        one_cycle, Strike("after_step", 9), Strike("after_step", 3), at=(1, 4), steps=8, again={"workers": 2}
+    )
     output = capfd.readouterr().out
     assert "starting afresh" in output and "Resuming at epoch 1, batch 2," in output
     last_resume = output.split("Resuming at epoch 1, batch 4,")[1].split("starting afresh")[0]
@@ -53,7 +55,9 @@ def test_several_kills_and_another_worker_count(capfd):
 
 
 def test_saves_by_epoch():
-    assert_resumes_exactly(partial(one_cycle, every_batches=None, every_epochs=1), Strike("after_step", 15), at=(2, 0), steps=6)
+    assert_resumes_exactly(
+        partial(one_cycle, every_batches=None, every_epochs=1), Strike("after_step", 15), at=(2, 0), steps=6
+    )
 
 
 FITS = {
@@ -292,7 +296,9 @@ def test_a_learner_that_overrides_call():
     assert_resumes_exactly(script, Strike("after_step", 9), at=(1, 2), steps=4)
 
 
-@pytest.mark.parametrize(("every", "at", "steps"), [({"every_epochs": 1}, (1, 0), 10), ({"every_batches": 4}, (1, 2), 8)])
+@pytest.mark.parametrize(
+    ("every", "at", "steps"), [({"every_epochs": 1}, (1, 0), 10), ({"every_batches": 4}, (1, 2), 8)]
+)
 def test_a_loader_with_one_more_key_in_its_state(every, at, steps):
     class Marked(SafeDL):
         mark = None
