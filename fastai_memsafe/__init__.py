@@ -25,6 +25,7 @@ _CORE = {
     "SafeRandomSplitter": "core.order.splitters",
     "SafeColSplitter": "core.order.splitters",
     "SafeFoldSplitter": "core.order.splitters",
+    "Checkpointer": "core.plain_loop.checkpointer",
     "WorkerError": "core.workers.faults",
     "RAMMonitor": "core.memory.monitor",
     "RAMLimitError": "core.memory.tracker",

@@ -365,7 +365,7 @@ class SafeDL(TypedLoader, Placed):
             yield from self._spare_batches(n_workers)
             return
         start, counted = self._next, self._listed_ahead if self._is_learners(learn) else None
-        self._next, self._unfinished = Place(start.epoch + 1, 0, start.row + self._epoch_rows()), start
+        self._next, self._unfinished = self._epoch_after(start), start
         self.before_iter()
         plan = self._plan(start, self.seed, counted)
         self._running_count, self._listed_ahead = len(plan), None
@@ -470,6 +470,13 @@ class SafeDL(TypedLoader, Placed):
 
     def _upcoming_place(self) -> dict[str, int]:
         return self._next._asdict()
+
+    def _epoch_after(self, place: Place) -> Place:
+        return Place(place.epoch + 1, 0, place.row + self._epoch_rows())
+
+    def _end_pass(self) -> None:
+        if self._next.is_in_epoch:
+            self._next = self._epoch_after(self._next)
 
     def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         adapted = {**state, **self._settings()}

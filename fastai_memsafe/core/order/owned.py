@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_generator', 'OwnedGenerators']
+__all__ = ['Source', 'is_generator', 'source_of', 'OwnedGenerators']
 
 # %% ../../../nbs/core/order/owned.ipynb #8e4c232b
 import pickle
@@ -24,7 +24,7 @@ from .reach import Part
 from ..storage.permutation import derive_seed
 
 # %% ../../../nbs/core/order/owned.ipynb #ff1ba92c
-class _Source(Protocol):
+class Source(Protocol):
     "A source of random numbers, whatever its library."
 
     def state(self) -> Any: ...
@@ -127,9 +127,9 @@ def is_generator(thing: object) -> bool:
     return not isinstance(thing, random.SystemRandom) and not any(thing is known for known in _global_generators())
 
 
-def _source_of(generator: object) -> tuple[_Source, Hashable]:
+def source_of(generator: object) -> tuple[Source, Hashable]:
     "It as a source, and a key that it shares with those that draw the same numbers."
-    source: _Source
+    source: Source
     if isinstance(generator, random.Random):
         source = _Python(generator)  # type: ignore[assignment]
     elif isinstance(generator, torch.Generator):
@@ -153,13 +153,13 @@ class OwnedGenerators:
         covered = {id(step) for chain in steps for step in chain[1:]}
         for name in ("random_generator", "py_random"):
             covered |= {id(vars(step).get(name)) for chain in steps for step in chain}
-        self._sources: list[tuple[_Source, int]] = []
+        self._sources: list[tuple[Source, int]] = []
         # Two that were given one seed, to flip an image and its mask alike, must stay in step.
         streams: dict[Hashable, int] = {}
         uses = Counter[str]()
         for name, generator in generators:
             if id(generator) not in covered:
-                source, key = _source_of(generator)
+                source, key = source_of(generator)
                 uses[name] += 1
                 self._sources.append((source, streams.setdefault(key, zlib.crc32(f"{name} {uses[name]}".encode()))))
 

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Place', 'place_after', 'Watcher', 'Placed', 'settings_of', 'order_identity', 'set_watcher', 'upcoming_state',
-           'go_on_from', 'check_state']
+__all__ = ['Place', 'place_after', 'Watcher', 'Placed', 'settings_of', 'order_identity', 'set_watcher', 'end_pass',
+           'has_rows_left', 'upcoming_state', 'go_on_from', 'check_state']
 
 # %% ../../../nbs/core/order/place.ipynb #f27ef15c
 from collections.abc import Mapping
@@ -68,6 +68,10 @@ class Placed:
         "The entries of `state_dict` that say where the next iteration starts."
         raise NotImplementedError
 
+    def _end_pass(self) -> None:
+        "If the next iteration would start in mid-epoch, make it the next epoch."
+        raise NotImplementedError
+
     def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         "`state` as it would be under today's settings."
         raise NotImplementedError
@@ -84,6 +88,16 @@ def order_identity(placed: Placed) -> dict[str, str]:
 
 def set_watcher(placed: Placed, watcher: Watcher | None) -> None:
     placed._watcher = watcher
+
+
+def end_pass(placed: Placed) -> None:
+    placed._end_pass()
+
+
+def has_rows_left(placed: Placed) -> bool:
+    "Whether the latest iteration has not served its last batch."
+    state = placed.state_dict()
+    return any(state[name] != value for name, value in placed._upcoming_place().items())
 
 
 def upcoming_state(placed: Placed) -> dict[str, Any]:

@@ -112,6 +112,10 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
     def _upcoming_place(self) -> dict[str, int]:
         return {"epoch": self._epoch, "offset": self._offset}
 
+    def _end_pass(self) -> None:
+        if self._offset:
+            self.set_epoch(self._epoch + 1)
+
     def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         rows_done = state["offset"] * state["world_size"]
         offset = min(rows_done // self._world_size, len(self))

@@ -12,7 +12,6 @@ __all__ = ['Drawn', 'UserSampler']
 import array
 import copy
 import operator
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -22,6 +21,7 @@ import numpy as np
 import torch
 import xxhash
 
+from .owned import is_generator, source_of
 from .randomness import own_randomness
 from .row_tables import mapped_table
 from ..storage.permutation import BLOCK
@@ -29,35 +29,26 @@ from ..storage.selection import Listed, Selection
 from ..system.messages import warn
 
 # %% ../../../nbs/core/order/user_samplers.ipynb #0e851281
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def _state_of(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, np.random.RandomState):
-        return value.get_state(legacy=False)
-    if isinstance(value, random.Random):
-        return value.getstate()
-    return copy.deepcopy(value.state_dict())
-
-
-def _give_state(value: Any, state: Any) -> None:
-    if isinstance(value, (torch.Generator, np.random.RandomState)):
-        value.set_state(state)
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = state
-    elif isinstance(value, random.Random):
-        value.setstate(state)
-    else:
-        value.load_state_dict(state)
+def _has_state_dict(value: object) -> bool:
+    return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
 
 
 def _keeps_own_state(value: object) -> bool:
-    return isinstance(value, _GENERATORS) or all(hasattr(type(value), m) for m in ("state_dict", "load_state_dict"))
+    return _has_state_dict(value) or is_generator(value)
+
+
+def _state_of(value: Any) -> Any:
+    return copy.deepcopy(value.state_dict()) if _has_state_dict(value) else source_of(value)[0].state()
+
+
+def _give_state(value: Any, state: Any) -> None:
+    if _has_state_dict(value):
+        value.load_state_dict(state)
+    else:
+        source_of(value)[0].restore(state)
 
 
 def _attributes(owner: object, name: str = "sampler") -> Iterator[tuple[str, object, str]]:
@@ -207,4 +198,4 @@ class UserSampler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._restore(state["now"])
-        self._last_draw = dict(state["last draw"])
+        self._last_draw = copy.deepcopy(state["last draw"])
