@@ -26,6 +26,8 @@ website:
       - docs/images.md
       - docs/predictions.md
       - docs/text.md
+      - docs/sampling.md
+      - docs/pytorch.md
       - docs/workers.md
       - docs/resume.md
       - docs/memory.md

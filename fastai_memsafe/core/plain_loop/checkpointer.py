@@ -55,10 +55,10 @@ class _Epochs:
 class Checkpointer:
     """Saves a plain PyTorch loop as it runs, and resumes it exactly when the same script runs again.
 
-    Enter it with `with`, take the epochs from `epochs`, and call `step` as the last thing after each batch. A checkpoint
-    holds every part, the gradients that are being accumulated and the random generators. Ctrl-C, SIGTERM, the time limit
-    and a RAM limit save first. An unfinished run with another model, optimizer or data is refused. Under `torchrun`, every
-    rank enters it, and the first one writes.
+    Enter it with `with`, take the epochs from `epochs`, and call `step` as the last thing after each batch. A
+    checkpoint holds every part, the gradients that are being accumulated and the random generators. Ctrl-C, SIGTERM,
+    the time limit and a RAM limit save first. An unfinished run with another model, optimizer or data is refused.
+    Under `torchrun`, every rank enters it, and the first one writes.
     """
 
     def __init__(

@@ -1,0 +1,25 @@
+"""Every recipe runs as it is written, without a warning, and prints its result."""
+
+import runpy
+import warnings
+from pathlib import Path
+
+import pytest
+from processes import in_child
+
+ROOT = Path(__file__).resolve().parents[1]
+RECIPES = sorted((ROOT / "examples" / "recipes").glob("*.py"))
+
+
+def warnings_of(recipe):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        runpy.run_path(str(recipe), run_name="__main__")
+    return [str(one.message) for one in caught if one.category is UserWarning and one.filename == str(recipe)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
+def test_a_recipe_runs(recipe, capfd):
+    assert in_child(warnings_of, recipe) == []
+    assert any(character.isdigit() for character in capfd.readouterr().out)
