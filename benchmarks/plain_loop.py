@@ -109,8 +109,8 @@ def batch_speed(name: str, dataset: Dataset, workers: int, rounds: int) -> None:
     built = {key: kind(dataset, batch_size=64, shuffle=True, num_workers=workers) for key, kind in loaders.items()}
     seconds = interleaved({key: lambda dl=dl: sum(1 for _ in dl) for key, dl in built.items()}, rounds)
     ratios = [median_ratio(seconds[peer], seconds["ours"]) for peer in ("torch", "torchdata")]
-    result = f"{ratios[0]:.2f}× as fast as torch's, {ratios[1]:.2f}× torchdata's"
-    report(f"{name}, {workers} workers", result, "1×", min(ratios) >= 1)
+    result = f"{ratios[0]:.2f}x as fast as torch's, {ratios[1]:.2f}x torchdata's"
+    report(f"{name}, {workers} workers", result, "1x", min(ratios) >= 1)
 
 
 def seconds_to_resume(make: Callable[[], Any], state: dict[str, Any]) -> float:

@@ -74,7 +74,7 @@ def weighted_epochs(n: int) -> None:
         for name in ("balanced", "weighted"):
             ratio = median_ratio(seconds["uniform"], seconds[name])
             rate = EPOCH / statistics.median(seconds[name])
-            report(f"Rows a second, {name}", f"{rate:,.0f}, {ratio:.2f}× a uniform epoch", "0.8×", ratio >= 0.8)
+            report(f"Rows a second, {name}", f"{rate:,.0f}, {ratio:.2f}x a uniform epoch", "0.8x", ratio >= 0.8)
 
 
 def hard_mining(n_seeds: int, n_epochs: int) -> None:

@@ -1,4 +1,4 @@
-"""One row in fifty is of the rare class. Compare shuffled, balanced and hard-mined epochs by how many of them are found."""
+"""One row in fifty is of the rare class. How many of those do shuffled, balanced and hard-mined epochs find?"""
 
 import numpy as np
 import pandas as pd

@@ -24,7 +24,8 @@ from ..compat import callbacks_of, is_finding_lr, ranks_of
 from ..core.order.mining import Mined, mine
 from ..core.order.row_tables import mapped_copy, mapped_table, pieces
 from ..core.storage.permutation import derive_seed
-from ..data.loader import SafeDL, row_choice_of, served_indices, upcoming_epoch
+from ..data.epochs import row_choice_of, upcoming_epoch
+from ..data.loader import SafeDL, served_indices
 from ..data.splits import origin_of
 
 # %% ../../nbs/callbacks/hard_mining.ipynb #8324ac59

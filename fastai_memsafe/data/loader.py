@@ -6,53 +6,43 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SafeDL', 'join_ranks', 'served_indices', 'row_choice_of', 'upcoming_epoch']
+__all__ = ['SafeDL', 'join_ranks', 'served_indices']
 
 # %% ../../nbs/data/loader.ipynb #54edce29
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import nullcontext
-from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.learner import Learner
 from fastai.torch_core import num_distrib
 
 from fastai_memsafe.compat import (
-    TypedLoader,
     arguments_for_training,
     calling_learner,
     is_finding_lr,
     is_stock,
 )
-from ..core.order.draws import Weighting
-from ..core.order.orders import InSequence, InShuffles, Order
-from ..core.order.place import Place, Placed, check_state, place_after
-from ..core.order.plan import BatchPlan, ServedOrder, count_batches
-from ..core.order.randomness import own_randomness
-from ..core.order.user_samplers import UserSampler
+from ..core.order.place import Place
+from ..core.order.plan import BatchPlan, ServedOrder
 from ..core.order.weights import PerRow
 from ..core.storage.permutation import derive_seed
-from ..core.storage.selection import Selection, Span, selection_of
+from ..core.storage.selection import Span
 from ..core.system.arguments import optional_whole_number, parse_size, positive_number, whole_number
-from ..core.system.messages import warn
-from ..core.system.ranks import Ranks
 from ..core.workers.pool import default_worker_count
 from .collate import DatasetMaker, makes_batches_as_usual
 from .delivery import deliver
+from .epochs import EpochLoader
 from .fast_path import default_maker
 from .job import LoaderJob, batch_seed
 from fastai_memsafe.data.loader_arguments import (
     ROW_CHOICES,
     check_dataset,
     check_overrides,
-    check_row_choices,
     fastai_arguments,
     seed_of,
 )
 from .makers import BatchMaker, PlainMaker
-from .row_choice import RowChoice
 from .upkeep import Upkeep
 
 # %% ../../nbs/data/loader.ipynb #4b5e4f86
@@ -66,14 +56,12 @@ _ADDED_IN_VERSION_2 = {
 }
 
 # %% ../../nbs/data/loader.ipynb #b4bac78b
-class SafeDL(TypedLoader, Placed):
+class SafeDL(EpochLoader):
     """A loader for any map-style dataset, in flat RAM, whose workers cannot kill, hang or bloat a run.
 
     It takes the arguments of fastai's `TfmdDL` and of torch's `DataLoader`. Each iteration is the next epoch. A worker
     that dies, hangs or bloats is replaced, and the batches stay the same. `state_dict` holds the place in the rows.
     """
-
-    serves_rows = True  # False where an index is no row of the user's, such as a window of tokens
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if num_distrib() and (args or kwargs):
@@ -127,12 +115,9 @@ class SafeDL(TypedLoader, Placed):
         self.fast_images, self.collate_fn, self.worker_init_fn = bool(fast_images), collate_fn, worker_init_fn
         self.epoch_size = optional_whole_number(choices["epoch_size"], "epoch_size")
         self.seed = self._spare_seed = seed_of(seed, generator)
-        self._skipped: dict[int, None] = {}
-        self._next = Place()  # Where the next iteration starts
-        self._unfinished: Place | None = None  # Where the last one has got to
-        self._running_count: int | None = None  # The batches of the iteration that is under way
-        self._listed_ahead: Selection | None = None
-        self._choice: RowChoice | None = None
+        self._skipped = {}
+        self._next = Place()
+        self._unfinished = self._running_count = self._listed_ahead = self._choice = None
 
         bs = _batch_size(bs, kwargs, choices["batch_sampler"])
         self._check_sizes(dataset, bs, kwargs)
@@ -149,10 +134,6 @@ class SafeDL(TypedLoader, Placed):
             raise ValueError("The dataset is empty, so it cannot fill an epoch. Check the filter or the split.")
         self._check_epoch_size(bs, bool(kwargs.get("drop_last")))
 
-    def _check_epoch_size(self, bs: int | None, drop_last: bool) -> None:
-        if self.epoch_size and drop_last and self.epoch_size < (bs or 1):
-            raise ValueError(f"epoch_size={self.epoch_size} is less than one step of {bs}. Raise it, or lower bs.")
-
     def _check_maker_arguments(self) -> None:
         if self.collate_fn is None:
             return
@@ -161,124 +142,8 @@ class SafeDL(TypedLoader, Placed):
         if self.fast_images:
             raise TypeError("fast_images makes the whole batch, so it cannot honour collate_fn. Pass only one of them.")
 
-    def _choose_rows(
-        self, dataset: Sized, n: int | None, given: dict[str, Any], shuffle: bool, drop_last: bool
-    ) -> None:
-        if not is_stock(self, SafeDL, "get_idxs"):
-            given = {**given, "get_idxs": self.get_idxs}
-        check_row_choices(given, shuffle, drop_last)
-        for name in ("weights", "balance_by", "sampler", "batch_sampler"):
-            if given[name] is None:
-                continue
-            self._check_serves_rows(name)
-            self._choice = choice = RowChoice(dataset, len(dataset) if n is None else n)
-            if name.endswith("sampler"):
-                choice.sampler = UserSampler(given[name], name == "batch_sampler", choice.n)
-            else:
-                choice.weighting = Weighting.of(choice.read(given[name], is_balance=name == "balance_by"))
-
-    def _check_serves_rows(self, what: str) -> None:
-        if not self.serves_rows:
-            raise TypeError(f"{what} chooses rows, and a {type(self).__name__} does not serve rows. Remove it.")
-
-    def _row_choice(self, what: str) -> RowChoice:
-        "For `what` to decide the rows with, which needs a loader that leaves them to be decided."
-        self._check_serves_rows(what)
-        if self._is_listed():
-            raise ValueError(f"{what} cannot choose the rows, since a sampler or get_idxs does. Use only one of them.")
-        if self._choice is None:
-            self._choice = RowChoice(self.dataset, self.n)
-        return self._choice
-
-    def set_weights(
-        self,
-        weights: PerRow,  # A column's label, or an entry for each row of the source
-    ) -> None:
-        "Draw the rows by `weights`, with replacement, from the next epoch on. They become part of `state_dict`."
-        choice = self._row_choice("set_weights")
-        place = self._unfinished or self._next
-        is_in_run = self._watcher is not None or calling_learner() is not None
-        choice.weighting.change(choice.read(weights), place.row if place.is_in_epoch else None, is_in_run)
-
-    @property
-    def skipped(self) -> list[int]:
-        'The indices that `on_bad_item="skip"` has left out.'
-        return list(self._skipped)
-
-    @property
-    def batch_size(self) -> int | None:
-        return None if self.batch_sampler is not None else self.bs
-
-    def _user_sampler(self) -> UserSampler | None:
-        return None if self._choice is None else self._choice.sampler
-
-    @property
-    def sampler(self) -> Any:
-        "The sampler that was given, for calls such as `dl.sampler.set_epoch(epoch)`."
-        user = self._user_sampler()
-        return user.sampler if user is not None and not user.gives_batches else None
-
-    @property
-    def batch_sampler(self) -> Any:
-        user = self._user_sampler()
-        return user.sampler if user is not None and user.gives_batches else None
-
-    def _ranks(self) -> Ranks:
-        return Ranks()
-
     def _join_ranks(self) -> None:
         "Agree with the other ranks on the data, if there are any."
-
-    def _step_rows(self) -> int:
-        return (self.bs or 1) * self._ranks().size
-
-    def _is_listed(self) -> bool:
-        "Whether the user's code lists each epoch, in place of an order."
-        return self._user_sampler() is not None or not is_stock(self, SafeDL, "get_idxs")
-
-    def _is_learners(self, learn: Learner | None) -> bool:
-        return learn is not None and vars(learn).get("dl") is self
-
-    def _cover_validation(self) -> None:
-        "What chooses the rows of a training epoch must not decide a validation score, however the loader was built."
-        is_weighted = self._choice is not None and self._choice.weighting.latest is not None
-        if self.epoch_size == self.val_epoch_size and not is_weighted:
-            return
-        learn = calling_learner()
-        if learn is None or not self._is_learners(learn) or learn.training or self is learn.dls.train:
-            return
-        if self.epoch_size or is_weighted:
-            warn(
-                "epoch_size and weights are for training, so they are taken off this loader, which validates. Build "
-                "it without them. To validate on fewer rows, pass val_epoch_size."
-            )
-        self.epoch_size, self._choice = self.val_epoch_size, None
-
-    def __len__(self) -> int:
-        self._cover_validation()
-        if not self._is_listed():
-            return count_batches(self.epoch_size or self.n, self._step_rows(), self.drop_last)
-        if self._running_count is not None:
-            return self._running_count
-        if self.batch_sampler is not None:
-            return len(self.batch_sampler)
-        if self.sampler is not None:
-            return count_batches(len(self.sampler), self._step_rows(), self.drop_last)
-        # A `Learner` asks just before it iterates, and must get the very rows that were counted.
-        rows = self._from_get_idxs(self._next, self.seed)
-        self._listed_ahead = rows if self._is_learners(calling_learner()) else None
-        return count_batches(len(rows), self._step_rows(), self.drop_last)
-
-    def _epoch_rows(self) -> int:
-        # A fixed-size epoch ends at its last full batch, so the remainder opens the next one.
-        if self.epoch_size and self.drop_last:
-            return self.epoch_size // self._step_rows() * self._step_rows()
-        return self.epoch_size or self.n
-
-    def _order(self) -> Order:
-        "How the rows are chosen. A subclass may return another order."
-        plain = InShuffles(self.n) if self.shuffle else InSequence(self.n)
-        return plain if self._choice is None else self._choice.order(plain)
 
     def _batch_maker(self) -> BatchMaker:
         "How a batch is made. A subclass may return another maker."
@@ -286,12 +151,6 @@ class SafeDL(TypedLoader, Placed):
             return DatasetMaker(self, self.collate_fn)
         maker = default_maker(self)
         return DatasetMaker(self, None) if isinstance(maker, PlainMaker) and makes_batches_as_usual(self) else maker
-
-    def get_idxs(self) -> Selection:
-        "Every index once, computed on demand. `get_preds` goes by this, so no choice of training rows applies."
-        order = self._order() if self._choice is None or self._choice.is_plain else InSequence(self.n)
-        self._served = ServedOrder(order.rows(self._next.epoch * self.n, self.n, self.seed))
-        return self._served
 
     @property
     def items(self) -> Any:
@@ -301,24 +160,6 @@ class SafeDL(TypedLoader, Placed):
             return items
         kept = np.setdiff1d(np.arange(len(items)), served.dropped)
         return items.iloc[kept] if hasattr(items, "iloc") else [items[i] for i in kept]
-
-    def _from_get_idxs(self, place: Place, seed: int) -> Selection:
-        with own_randomness(derive_seed(seed, place.epoch)):
-            indices = self.get_idxs()
-            is_endless = isinstance(indices, cycle)  # as from `show_batch(unique=True)`
-            return selection_of(islice(indices, self.n) if is_endless else indices, len(self.dataset))
-
-    def _plan(self, place: Place, seed: int, rows: Selection | None = None) -> BatchPlan:
-        ranks, sampler, ends = self._ranks(), self._user_sampler(), None
-        if not is_stock(self, SafeDL, "get_idxs"):
-            rows = self._from_get_idxs(place, seed) if rows is None else rows
-        elif sampler is None:
-            rows = self._order().rows(place.row, self._epoch_rows(), seed)
-        elif ranks.size > 1:
-            raise ValueError("distrib_ctx shares out the rows itself, so it takes no sampler. Use weights or get_idxs.")
-        else:
-            rows, ends = sampler.draw(place.epoch, derive_seed(seed, place.epoch), is_resumed=place.is_in_epoch)
-        return BatchPlan(rows, self.bs or 1, self.drop_last, ranks.rank, ranks.size, place.batch, place.lead, ends)
 
     def _fresh_seed(self) -> int:
         "New at each call, and outside the training stream."
@@ -445,83 +286,6 @@ class SafeDL(TypedLoader, Placed):
         copy._spare_seed = self._fresh_seed()
         return copy
 
-    def _hand_on_choice(self, copy: SafeDL, kwargs: Mapping[str, Any]) -> None:
-        if self._choice is None or any(name in kwargs for name in ROW_CHOICES if name != "epoch_size"):
-            return
-        changed = sorted(
-            kwargs.keys() & {"n", "shuffle", "epoch_size"} if self._choice.sampler else kwargs.keys() & {"n"}
-        )
-        if self.batch_sampler is not None:
-            changed += sorted(kwargs.keys() & {"bs", "batch_size", "drop_last"})
-        if changed:
-            raise ValueError(
-                f"This loader's sampler or weights were made for its own {changed[0]}. Build a new SafeDL."
-            )
-        copy._choice = self._choice.copy()
-
-    def _settings(self) -> dict[str, Any]:
-        return {"items": self.n, **{name: getattr(self, name) for name in ("bs", "epoch_size", "shuffle", "drop_last")}}
-
-    def _stateful_order(self) -> Order | UserSampler:
-        return self._user_sampler() or self._order()
-
-    def _order_identity(self) -> dict[str, str]:
-        return self._stateful_order().identity()
-
-    def _upcoming_place(self) -> dict[str, int]:
-        return self._next._asdict()
-
-    def _epoch_after(self, place: Place) -> Place:
-        return Place(place.epoch + 1, 0, place.row + self._epoch_rows())
-
-    def _end_pass(self) -> None:
-        if self._next.is_in_epoch:
-            self._next = self._epoch_after(self._next)
-
-    def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
-        adapted = {**state, **self._settings()}
-        if self.batch_sampler is None:
-            rows_done = state["batch"] * (state["bs"] or 1) * ranks_then + state.get("lead", 0)
-            batch, lead = place_after(rows_done, self._step_rows(), self._epoch_rows(), self._ranks().size)
-            adapted.update(batch=batch, lead=lead)
-        has_other_rows = state["items"] != self.n
-        if has_other_rows or not (self.shuffle or self.epoch_size):
-            adapted["row"] = state["epoch"] * self._epoch_rows()
-        if has_other_rows:
-            adapted["skipped"] = []  # They would mean other rows.
-        if has_other_rows or state.get("chosen by", {}) != self._order_identity():
-            adapted.update(version=2, order=self._stateful_order().state_dict(), lead=adapted.get("lead", 0))
-        return adapted
-
-    def state_dict(self) -> dict[str, Any]:
-        "The seed, the skipped items, any changed weights, and the first batch that your loop has not seen."
-        place = self._unfinished or self._next
-        return {
-            "version": 2,
-            **self._settings(),
-            "seed": self.seed,
-            **place._asdict(),
-            "skipped": self.skipped,
-            "chosen by": self._order_identity(),
-            "order": self._stateful_order().state_dict(),
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next iteration go on from `state`, without loading the batches before it."
-        check_state(state, self._settings(), "loader")
-        if state["version"] == 1:
-            state = {**state, "lead": state.get("lead", 0), "order": {}}
-        if ("now" in state["order"]) != (self._user_sampler() is not None):
-            raise ValueError("Only one of the state and this loader has a sampler. Build it as it was built then.")
-        if state["order"] and self._choice is None and self.serves_rows:
-            self._choice = RowChoice(self.dataset, self.n)  # For weights that `set_weights` gave
-        self._stateful_order().load_state_dict(state["order"])
-        self.seed = state["seed"]
-        self._next = Place(*(state[name] for name in Place._fields))
-        self._unfinished = None
-        if self.on_bad_item == "skip":
-            self._skipped.update(dict.fromkeys(state["skipped"]))
-
     def __getstate__(self) -> dict[str, Any]:
         passing = dict.fromkeys(("_unfinished", "_served", "_watcher", "_running_count", "_listed_ahead"))
         return {**vars(self), **passing, "_next": tuple(self._next), "_export_version": _EXPORT_VERSION}
@@ -555,13 +319,3 @@ def join_ranks(dl: SafeDL) -> None:
 def served_indices(dl: SafeDL) -> np.ndarray:
     "The dataset's indices of the rows in the batch that `dl` served last."
     return dl._batch_indices
-
-
-def row_choice_of(dl: SafeDL, asker: str) -> RowChoice:
-    "How `dl` chooses its rows, for `asker` to change. It raises, naming `asker`, if `dl` cannot leave that to it."
-    return dl._row_choice(asker)
-
-
-def upcoming_epoch(dl: SafeDL) -> tuple[Place, int]:
-    "Where the next iteration starts, and how many rows its epoch has."
-    return dl._next, dl._epoch_rows()
