@@ -23,6 +23,7 @@ from torch.utils.data import Subset, default_collate
 from ..compat import is_stock
 from ..core.storage.columns import Positions
 from ..core.storage.selection import as_array
+from ..core.workers.buffers import stacked
 from ..core.workers.worker import NO_ITEM
 from .makers import BatchMaker, Current, Made
 
@@ -31,8 +32,7 @@ def collated(samples: Sequence[Any]) -> Any:
     "One sample's shape, with the values of all `samples` in each place."
     first = samples[0]
     if isinstance(first, torch.Tensor):
-        stacked = torch.stack(list(samples))
-        return stacked if type(first) is torch.Tensor else retain_type(stacked, first)
+        return stacked(samples) if type(first) is torch.Tensor else retain_type(stacked(samples), first)
     if isinstance(first, (tuple, list)):
         if len(set(map(len, samples))) > 1:
             raise ValueError("The samples of a batch hold lists of different lengths. Pad them, or pass collate_fn.")

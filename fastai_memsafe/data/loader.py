@@ -31,7 +31,7 @@ from ..core.storage.selection import Span
 from ..core.system.arguments import optional_whole_number, parse_size, positive_number, whole_number
 from ..core.workers.pool import default_worker_count
 from .collate import DatasetMaker, makes_batches_as_usual
-from .delivery import deliver
+from .delivery import Delivery
 from .epochs import EpochLoader
 from .fast_path import default_maker
 from .job import LoaderJob, batch_seed
@@ -168,13 +168,13 @@ class SafeDL(EpochLoader):
 
     def _batches(self, plan: BatchPlan, epoch_seed: int, n_workers: int) -> Iterator[tuple[int, Any]]:
         "The number and content of each batch of `plan` that has any items left."
-        numbers = range(plan.first, len(plan))
+        numbers, deliver = range(plan.first, len(plan)), Delivery(self)
         made = LoaderJob(self, self._batch_maker(), plan, epoch_seed, self._skipped).results(numbers, n_workers)
         try:
             for number, (batch, indices, dropped) in zip(numbers, made, strict=True):
                 batch = self._serve(plan, number, batch, indices, dropped)
                 if batch is not None:
-                    yield number, deliver(self, batch, derive_seed(batch_seed(epoch_seed, number, plan.rank), 1))
+                    yield number, deliver(batch, derive_seed(batch_seed(epoch_seed, number, plan.rank), 1))
         finally:
             made.close()
         self.after_iter()
@@ -233,7 +233,7 @@ class SafeDL(EpochLoader):
         made = LoaderJob(self, self._batch_maker(), plan, self.seed, self._skipped).results(range(len(plan)), 0)
         for batch, _, _ in made:
             if batch is not None:
-                return deliver(self, batch, self.seed)
+                return Delivery(self)(batch, self.seed)
         raise ValueError("The dataset has no item that can be loaded. Check the filter or the split.")
 
     def randomize(self) -> None:

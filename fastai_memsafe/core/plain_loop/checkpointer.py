@@ -210,6 +210,13 @@ class Checkpointer:
     def _leave_last_loop(self) -> None:
         if self._loops and self._loops[-1].done < self._loops[-1].planned and self._calls >= len(self._loops):
             self._loops[-1].was_left = True
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self._steps_in_epoch = 0
+        self._is_as_resumed = self._is_finished = False
+        for passes in self._parts.loaders.values():
+            passes.end_epoch()
 
     def _loop_for(self, n_epochs: int) -> _Epochs:
         "The record of this call of `epochs`: the checkpoint's, if the run had got this far."
@@ -247,9 +254,7 @@ class Checkpointer:
                 self._tracker.begin_epoch(loop.done)
             yield loop.done
             loop.done += 1
-            self._steps_in_epoch, self._is_as_resumed, self._is_finished = 0, False, False
-            for passes in self._parts.loaders.values():
-                passes.end_epoch()
+            self._end_epoch()
             self._boundary(saver)
 
     def step(self) -> None:
