@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import random
 import time
@@ -7,12 +8,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from fastai.data.core import DataLoaders, TfmdDL
 from processes import in_child
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks import planted
 from benchmarks.planted import RUNS, EachBatch, Rows, Run
-from fastai_memsafe import diagnose
+from fastai_memsafe import SafeDL, diagnose
 from fastai_memsafe.core.memory import diagnose as diagnosis
 from fastai_memsafe.core.memory import loader_facts
 
@@ -159,3 +161,54 @@ def test_copies_are_projected_from_the_start_of_a_long_epoch():
 
     (held,) = in_child(start_of_epoch)
     assert held["share"] < 0.15 and 0.25 < held["final_share"] < 0.6  # Each of two workers reads half
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_other_start_methods_are_tried_by_forking_and_count_whole_copies(method):
+    def reports():
+        multiprocessing.set_start_method(method, force=True)
+        # The lambdas cannot be pickled, so workers that were not forked would fail.
+        runs = [planted.unread_list(loader=kind) for kind in ("fastai", "safe")]
+        loaders = [run.loaders().train for run in [*runs, planted.worker_leak(50, 800, loader="torch")]]
+        found = [diagnose(loader, seconds=120) for loader in loaders]
+        return found, multiprocessing.get_start_method()
+
+    (stock, safe, leaking), still = in_child(reports)
+    assert f"each worker that {method} starts is sent a whole copy" in stock.findings[0].evidence
+    assert safe.findings == [] and [finding.cause for finding in leaking.findings] == ["worker-leak"]
+    assert still == method and "a whole epoch" in str(leaking)
+
+
+def test_a_loaders_own_context_counts_and_the_default_is_left_open():
+    def look():
+        multiprocessing.set_start_method(None, force=True)
+        diagnose(DataLoader(range(8), num_workers=1), seconds=60)
+        report = diagnose(DataLoader(range(8), num_workers=1, multiprocessing_context="forkserver"), seconds=60)
+        return str(report), multiprocessing.get_start_method(allow_none=True)
+
+    report, default = in_child(look)
+    assert "Started by forkserver" in report and default is None
+
+
+@pytest.mark.parametrize("valid_rows, causes", [(2000, ["long-validation"]), (300, [])])
+def test_validation_that_dwarfs_a_short_epoch_is_reported(valid_rows, causes):
+    train = SafeDL(Rows(10_000), bs=20, shuffle=True, epoch_size=100, num_workers=0)
+    findings = diagnose(DataLoaders(train, SafeDL(Rows(valid_rows), bs=100, num_workers=0)), seconds=120).findings
+    assert [finding.cause for finding in findings] == causes
+    assert all("about 100 rows, and then validates on about 2,000" in finding.evidence for finding in findings)
+
+
+def test_an_index_list_is_judged_by_what_the_loader_does_not_by_where_its_class_lives():
+    class Inherits(TfmdDL):
+        pass
+
+    class Draws(TfmdDL):
+        def get_idxs(self):
+            return range(64)
+
+    class Shuffles(torch.utils.data.RandomSampler):
+        pass
+
+    rows = Rows(1000)
+    loaders = Inherits(rows, num_workers=0), Draws(rows, num_workers=0), DataLoader(rows, sampler=Shuffles(rows))
+    assert [len(loader_facts.LoaderFacts("dl", loader).facts.index_lists) for loader in loaders] == [1, 0, 1]

@@ -66,6 +66,7 @@ def test_leaking_workers_are_replaced_and_the_weights_are_the_same(monkeypatch):
     assert "finished normally" in str(postmortem("ram.csv"))
 
 
+@pytest.mark.slow
 def test_workers_that_do_not_fit_become_fewer_for_the_rest_of_the_fit():
     def fits():
         counts = []

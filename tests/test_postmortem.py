@@ -1,8 +1,10 @@
+import json
 import os
 import resource
 import signal
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 from hypothesis import given
@@ -11,7 +13,8 @@ from processes import Child
 
 from benchmarks.measure import tree_memory
 from benchmarks.planted import EachBatch, Rows, Run, filled
-from fastai_memsafe import RAMMonitor, postmortem
+from fastai_memsafe import PeriodicSaveCallback, RAMMonitor, postmortem
+from fastai_memsafe.core.memory.facts import Facts
 from fastai_memsafe.core.memory.log import LogWriter, read_run
 from fastai_memsafe.core.system import limits
 from fastai_memsafe.core.system.arguments import MB
@@ -54,6 +57,37 @@ def test_a_kill_for_memory_is_told_from_any_other(counter):
     for words in ("ran out of memory", "counted 1 out-of-memory kill", "Likely cause: main-leak", "training batch 3"):
         assert words in str(leaky)
     assert "Memory was not the cause:" in str(healthy) and "counted no" in str(healthy) and not healthy.findings
+
+
+def signalled_run(*names):
+    """Sends itself the first signal at batch 5, and the next at batch 15."""
+    signals = {batch: signal.Signals[name] for batch, name in zip((5, 15), names, strict=False)}
+    send = EachBatch(lambda cb: cb.train_iter in signals and signal.raise_signal(signals[cb.train_iter]))
+    Run(Rows(320), "safe", workers=0, callbacks=[send, PeriodicSaveCallback()]).fit()
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
+def test_the_signal_that_stopped_a_run_is_named(name):
+    assert Child(signalled_run, name).wait() != 0
+    assert f"stopped early by {name}. Memory did not end it" in str(postmortem("ram.csv"))
+
+
+def test_a_signal_that_the_run_survived_is_not_blamed_for_a_later_kill():
+    def train():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        signalled_run("SIGTERM", "SIGKILL")
+
+    assert Child(train).wait() == -signal.SIGKILL
+    assert "was killed, or crashed" in str(postmortem("ram.csv"))
+
+
+def test_the_facts_write_what_the_release_wrote():
+    Run(Rows(32), workers=0).fit()
+    stored, written = (json.loads(pd.read_csv(path).facts[0]) for path in (SAMPLE, "ram.csv"))
+    facts = Facts()
+    facts.learn(stored | {"from_a_later_version": 1})
+    assert json.dumps(facts.news_since({})) == json.dumps(stored)
+    assert set(stored) - {"oom_counter", "oom_kills_before", "oom_kills"} <= set(written) <= set(stored)
 
 
 def test_an_address_space_limit_is_reported():

@@ -21,21 +21,26 @@ from ..compat import Body, is_finding_lr, ranks_of
 from ..core.memory.forecast import RAMLimitError, rescue_weights
 from ..core.memory.tracker import TrackedRAM, Tracker
 
-# %% ../../nbs/callbacks/ram_tracker.ipynb #37a4614a
+# %% ../../nbs/callbacks/ram_tracker.ipynb #3a9a1d1d
 _EVENTS = frozenset(["before_fit", "before_train", "after_validate", "after_fit"])
 _SEPARATOR = " | "
 
 
 class RAMTrackerCallback(TrackedRAM, LoopCallback):
-    "Adds each epoch's peak RAM, workers included, to the table, and saves and stops before RAM runs out."
+    """Adds each epoch's peak RAM, workers included, to the table, and saves and stops before RAM runs out.
+
+    It warns once if the trend reaches the limit before the fit ends. Near the limit it replaces bloated workers of a
+    `SafeDL`, and then runs fewer. If that is no help, it saves and raises `RAMLimitError`: a checkpoint beside a
+    `PeriodicSaveCallback`, or else the model and optimizer in `models/ram_limit.pth`. The results of all its fits are
+    `history`, `peak_mb`, `plot` and `report`. It does nothing in `lr_find`, `validate`, `get_preds` and `tta`.
+    """
 
     order = Recorder.order + 5  # After the Recorder names the columns, and before anything prints them
 
     def __init__(
         self,
         limit: int | str | None = None,  # A limit of your own, such as "12GB". The tightest of all limits applies
-        stop_at: float
-        | None = 0.95,  # Past this share of the limit, save and raise `RAMLimitError`. `None` only tracks
+        stop_at: float | None = 0.95,  # Past this share of the limit, save and raise. `None` only tracks
         fname: str | Path | None = "ram.csv",  # The log under `learn.path` that runs append to. `None` keeps no log
     ) -> None:
         self._tracker = Tracker(limit, stop_at, fname)

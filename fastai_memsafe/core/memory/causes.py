@@ -143,7 +143,7 @@ def _index_list(rows: np.ndarray, facts: Facts) -> Finding | None:
         + (f", and each of {listed['copies'] - 1} workers copies them." if listed["copies"] > 1 else ".")
         for listed in lists[:3]
     )
-    return Finding("index-list", evidence, fixes.for_index_lists(facts, [listed["name"] for listed in lists]))
+    return Finding("index-list", evidence, fixes.for_index_lists(facts, lists[0]["name"]))
 
 # %% ../../../nbs/core/memory/causes.ipynb #7b319805
 def _shared_memory(rows: np.ndarray, facts: Facts) -> Finding | None:

@@ -112,7 +112,7 @@ def _describe_trial(name: str, trial: Trial, ram: float, limit: MemoryLimit) -> 
     last, ending = rows[-1], _ENDINGS[str(facts.ending)].format(error=facts.error)
     lines = [
         f"{name}: loaded {last['step']:,} batches in {format_duration(last['seconds'])} with "
-        f"{facts.num_workers} workers, {ending}. It added {format_mb(max(0, rows['total_mb'].max()))}."
+        f"num_workers={facts.num_workers}, {ending}. It added {format_mb(max(0, rows['total_mb'].max()))}."
     ]
     if facts.batches and (last["step"] >= 12 or facts.ending == "epoch"):
         final = ram + max(0, _projected_mb(rows, facts, facts.batches, ram)) * MB

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Outcome', 'Ending', 'IndexList', 'Copies', 'Keeper', 'Facts']
+__all__ = ['Application', 'Outcome', 'Ending', 'IndexList', 'Copies', 'Keeper', 'Facts']
 
 # %% ../../../nbs/core/memory/facts.ipynb #73728582
 from collections.abc import Mapping
@@ -40,11 +40,12 @@ class Copies(_Copies, total=False):
 class Keeper(TypedDict):
     "Something in the main process that has grown."
 
-    name: str
+    name: str  # As the code that fills it would call it
     kind: str  # Decides the fix: "graphs", "sum", "tensors", "objects", "cache" or "metric"
     text: str
 
 
+Application = Literal["tabular", "collab", "text", "datablock"]
 Outcome = Literal["finished", "stopped", "error"]
 Ending = Literal["epoch", "time", "memory", "error", "stuck", "unforked"]
 
@@ -55,7 +56,7 @@ class Facts:
 
     # The training loader
     loader: Literal["SafeDL", "fastai", "torch"] | None = None
-    application: Literal["tabular", "collab", "text"] | None = None
+    application: Application | None = None
     start_method: str | None = None  # How its workers start, unless by a fork
     num_workers: int = 0
     cpus: int | None = None

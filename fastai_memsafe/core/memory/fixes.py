@@ -16,7 +16,7 @@ from .facts import Facts
 
 # %% ../../../nbs/core/memory/fixes.ipynb #29d44b7c
 _BOUNDED_CACHE = (
-    "load = functools.lru_cache(maxsize=256)(load)  # in place of the cache that a transform or dataset fills"
+    "load = functools.lru_cache(maxsize=32)(load)  # in place of the cache that a transform or dataset fills"
 )
 _KEEPER_FIXES = {
     "graphs": "{name}.append(loss.item())  # or tensor.detach(): a tensor with a grad_fn keeps its whole graph",
@@ -58,6 +58,7 @@ _APPLICATION_LOADERS = {
     "tabular": "TabularDataLoaders = SafeTabularDataLoaders  # it takes the same arguments",
     "collab": "CollabDataLoaders = SafeCollabDataLoaders  # it takes the same arguments",
     "text": "TextDataLoaders = SafeTextDataLoaders  # it takes the same arguments; or safe_dataloaders(dblock, df)",
+    "datablock": "dls = safe_dataloaders(dblock, rows)  # or SafeImageDataLoaders for ImageDataLoaders",
 }
 
 
@@ -74,18 +75,16 @@ def for_copies(facts: Facts, name: str = "") -> str:
     return "items = SharedList(items)  # or SharedFrame(df) for a DataFrame; with a DataBlock, use safe_dataloaders"
 
 
-def for_index_lists(facts: Facts, names: list[str]) -> str:
-    "`names` are the expressions for the lists, largest first."
+def for_index_lists(facts: Facts, name: str) -> str:
+    "`name` is the expression for the largest list."
     if loader := _application_loader(facts):
         return loader
-    if facts.loader == "torch" and ".sampler (" in names[0]:
+    if facts.loader == "torch" and ".sampler (" in name:
         return "sampler = RandomSamplerWithEpochSize(dataset, len(dataset))  # for the DataLoader, in place of shuffle"
-    if names[0].endswith(".indices"):  # torch's `Subset` and `SubsetRandomSampler`
-        return f"{names[0]} = np.asarray({names[0]})"
-    if any("split" in name for name in names):
-        return "dblock.splitter = SafeRandomSplitter(seed=0); dls = safe_dataloaders(dblock, rows)"
-    if names[0].endswith(".get_idxs()"):
-        return "dl = SafeDL(dataset, bs=bs, shuffle=True)  # with a DataBlock: dls = safe_dataloaders(dblock, rows)"
+    if name.endswith(".indices"):  # torch's `Subset` and `SubsetRandomSampler`
+        return f"{name} = np.asarray({name})"
+    if name.endswith(".get_idxs()"):
+        return "dl = SafeDL(dataset, bs=bs, shuffle=True)  # in place of the training loader"
     return "indices = np.asarray(indices)  # before the dataset or the sampler is made"
 
 # %% ../../../nbs/core/memory/fixes.ipynb #f89922a8
@@ -96,8 +95,8 @@ FOR_DESCRIPTORS = (
 
 def for_shared_memory(facts: Facts) -> str:
     stock = "TfmdDL" if facts.loader == "fastai" else "DataLoader"
-    where = "with a DataBlock, use safe_dataloaders" if facts.loader == "fastai" else "it takes the same arguments"
-    return f"{stock} = SafeDL  # needs no /dev/shm, and {where}; or enlarge it: docker run --shm-size=8g"
+    line = (_application_loader(facts) or f"{stock} = SafeDL").partition("  #")[0]
+    return f"{line}  # it needs no /dev/shm; or enlarge that: docker run --shm-size=8g"
 
 
 def for_long_validation(share: float) -> str:

@@ -270,4 +270,8 @@ class Keepers:
                 size, keeper = _grown_container(name, thing, added, owner=by_name.get(name.rpartition(".")[0]))
                 if keeper["kind"] == "graphs" or size >= 0.2 * leaked:
                     found.append((size, keeper))
+        for _size, keeper in found:
+            root, _, rest = keeper["name"].partition(".")
+            if rest and root in self._roots and root != "learn":  # A fix goes inside that callback
+                keeper["name"] = f"self.{rest}"
         return [keeper for _, keeper in sorted(found, key=lambda pair: -pair[0])[:3]]

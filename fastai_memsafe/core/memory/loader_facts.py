@@ -12,11 +12,11 @@ __all__ = ['own_attributes', 'unwrap', 'worker_settings', 'is_safe_dl', 'is_fast
 import multiprocessing
 import re
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
-from .facts import Copies, Facts, IndexList
+from .facts import Application, Copies, Facts, IndexList
 from .holders import Holder, object_holders
 from ..order.place import Placed
 from ..system.limits import usable_cpus
@@ -59,15 +59,20 @@ def _start_method(loader: Any) -> str | None:
     return None if method == "fork" else method
 
 
-def _application(loader: Any) -> Literal["tabular", "collab", "text"] | None:
-    "Which of fastai's applications made the loader, where that has a loader class of ours."
+def _application(loader: Any) -> Application | None:
+    "Which of fastai's applications made the loader, which decides the loader of ours to advise."
     attributes = own_attributes(loader)
     dataset = attributes.get("dataset")
     if {"cat_names", "procs"} <= own_attributes(dataset).keys():
         return "tabular" if getattr(type(dataset), "with_cont", True) else "collab"
-    return "text" if "seq_len" in attributes or "sort_func" in attributes else None
+    if "seq_len" in attributes or "sort_func" in attributes:
+        return "text"
+    return "datablock" if "tls" in own_attributes(dataset) else None
 
 # %% ../../../nbs/core/memory/loader_facts.ipynb #5e76341d
+_LAST_SHUFFLE = r"(\w+__)?idxs"  # Where a fastai loader keeps the list, by version
+
+
 def _index_list(name: str, count: int, copies: int = 1) -> IndexList:
     return IndexList(name=name, count=count, bytes=count * _LISTED_INT, copies=copies)
 
@@ -80,10 +85,10 @@ def _fastai_shuffle(name: str, loader: Any, workers: int) -> IndexList | None:
     attributes = own_attributes(loader)
     if is_safe_dl(loader) or not attributes.get("indexed") or not attributes.get("n"):
         return None
-    # An override may return anything. fastai's own for text sorts the whole list, and others show in their last result.
+    # An override may return anything. Those of fastai's applications list every row; others show in their last result.
     definitions = sum("get_idxs" in vars(owner) for owner in (loader, *type(loader).__mro__))
-    last_result = next((value for key, value in attributes.items() if key.endswith("__idxs")), None)
-    if definitions == 1 or "sort_func" in attributes:
+    last_result = next((value for key, value in attributes.items() if re.fullmatch(_LAST_SHUFFLE, key)), None)
+    if definitions == 1 or _application(loader) in ("tabular", "collab", "text"):
         return _index_list(f"{name}.get_idxs()", attributes["n"], 1 + workers)
     return _index_list(f"{name}.get_idxs()", len(last_result), 1 + workers) if isinstance(last_result, list) else None
 
@@ -116,7 +121,8 @@ class LoaderFacts:
             shuffle = _fastai_shuffle(name, loader, self.workers)
         else:
             shuffle = _torch_shuffle(name, loader)
-        kept = [_index_list(h.name, h.count) for h in holders if _is_index(h) and not h.name.endswith("__idxs")]
+        is_shuffle = re.compile(rf"{re.escape(name)}\.{_LAST_SHUFFLE}").fullmatch
+        kept = [_index_list(h.name, h.count) for h in holders if _is_index(h) and not is_shuffle(h.name)]
         self.facts.index_lists = [shuffle, *kept] if shuffle else kept
         self.expects_copies = bool(holders or (shuffle and shuffle["copies"] > 1 and shuffle["count"] > 100_000))
 

@@ -18,6 +18,8 @@ from html import escape
 # %% ../../../nbs/core/memory/report.ipynb #2ee96c5e
 @dataclass(frozen=True)
 class Finding:
+    "One cause of trouble that a report has found."
+
     cause: str  # One of a fixed set of names, such as "copy-on-write"
     evidence: str  # What was measured
     fix: str  # A line of code
