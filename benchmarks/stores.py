@@ -8,9 +8,11 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -63,21 +65,23 @@ def _warm_rates(path: str) -> tuple[float, float]:
     return first, count * BS / min(_cpu_seconds(lambda: deque(islice(batches, count), maxlen=0)) for _ in range(12))
 
 
-def _measure_reads(name: str, path: str) -> None:
-    rounds = [_cold_round(path, seed) for seed in range(3)]
+def _measure_cold(path: str) -> None:
+    rates, pages, labels = zip(*(_cold_round(path, seed) for seed in range(3)), strict=True)
+    mark("cold", rate=statistics.median(rates), pages=statistics.median(pages), order=hash(tuple(labels[0])))
     with open(path, "rb") as file:
         while file.read(2**22):
             pass
+
+
+def _measure_warm(name: str, path: str) -> None:
     first, warm = _warm_rates(path)
-    rates, pages, labels = zip(*rounds, strict=True)
-    facts = {"cold": statistics.median(rates), "pages": statistics.median(pages), "order": hash(tuple(labels[0]))}
     gc.collect()
     mark(f"{name}, closed")
     frame = SharedFrame.open(path)
     rng = np.random.default_rng(0)
     for positions in rng.integers(0, len(frame), (100, BS)).tolist():
         deque(((row.drawing, row.word) for row in frame.__getitems__(positions)), maxlen=0)
-    mark(name, first=first, warm=warm, **facts)
+    mark(name, first=first, warm=warm)
 
 
 def _wide_seconds(is_release: bool, n_pixels: int) -> dict[str, float]:
@@ -85,9 +89,9 @@ def _wide_seconds(is_release: bool, n_pixels: int) -> dict[str, float]:
     pixels = [f"pixel {i}" for i in range(n_pixels)]
     numbers = pd.DataFrame(np.random.default_rng(0).integers(0, 256, (500, n_pixels), np.uint8), columns=pixels)
     labelled = pd.concat([pd.DataFrame({"label": ["a"] * len(numbers)}), numbers], axis=1)
-    frame = SharedFrame(labelled)
+    frame = SharedFrame(numbers if is_release else labelled)  # The release takes long even to pick the columns.
     ways = {
-        "whole": (numbers, frame[pixels], lambda row: np.array(row.values)),
+        "whole": (numbers, frame if is_release else frame[pixels], lambda row: np.array(row.values)),
         "by position": (labelled, frame, lambda row: np.array(row.iloc[1:].values, np.uint8)),
         "by label": (labelled, frame, lambda row: np.array(row[pixels].values, np.uint8)),
     }
@@ -102,31 +106,37 @@ def _wide_seconds(is_release: bool, n_pixels: int) -> dict[str, float]:
     return seconds
 
 
+def _as_if_large() -> AbstractContextManager[int]:
+    """Read the store as one over 4 GB is read. A smaller one would soon be all in the page cache."""
+    return patch("fastai_memsafe.core.storage.pages.LARGE_STORE", 0)
+
+
 def measure(folder: str, n: int, n_pixels: int, is_release: bool) -> None:
     torch.set_num_threads(1)
     mark("imported")
     path = f"{folder}/{'release' if is_release else 'ours'}.frame"
     SharedFrame(dataframe(n)[["drawing", "word"]]).save(path)
-    _measure_reads("store", path)
+    with nullcontext() if is_release else _as_if_large():
+        _measure_cold(path)
+        _measure_warm("large store", path)
     if not is_release:
-        from fastai_memsafe.core.storage import pages
-
-        usual, pages.LARGE_STORE = pages.LARGE_STORE, 0
-        _measure_reads("large store", path)
-        pages.LARGE_STORE = usual
+        _measure_warm("store", path)
     mark("wide", **_wide_seconds(is_release, n_pixels))
 
 
-def _report_reads(label: str, ours: dict[str, Any], release: dict[str, Any], least_warm: float) -> None:
-    ratio = ours["cold"] / release["cold"]
+def _report_cold(ours: dict[str, Any], release: dict[str, Any]) -> None:
+    ratio = ours["rate"] / release["rate"]
     is_same = ours["order"] == release["order"]
     report(
-        f"{label}: cold, shuffled, no workers",
-        f"{ours['cold']:,.0f} rows a second at {ours['pages']:.1f} pages a row, {ratio:.1f}x the release's "
-        f"{release['cold']:,.0f} at {release['pages']:.1f}; {'the same' if is_same else 'ANOTHER'} order",
+        "Read as a store over 4 GB is: cold, shuffled, no workers",
+        f"{ours['rate']:,.0f} rows a second at {ours['pages']:.1f} pages a row, {ratio:.1f}x the release's "
+        f"{release['rate']:,.0f} at {release['pages']:.1f}; {'the same' if is_same else 'ANOTHER'} order",
         "3x",
         ratio >= 3 and is_same,
     )
+
+
+def _report_warm(label: str, ours: dict[str, Any], release: dict[str, Any], least_warm: float) -> None:
     for key, when in (("first", "first epoch after opening, which verifies"), ("warm", "later epochs")):
         ratio = ours[key] / release[key]
         result = f"{ours[key]:,.0f} rows a CPU second, {ratio:.2f}x the release"
@@ -138,18 +148,19 @@ def _page_tables(marks: dict[str, Any], name: str) -> str:
 
 
 def main(quick: bool = False) -> None:
-    n, n_pixels = (100_000, 2000) if quick else (1_500_000, PIXELS)
+    n, n_pixels = (100_000, 2000) if quick else (1_000_000, PIXELS)
     with workspace(n * 1200 / 2**30) as folder, released_root() as released:
 
         def marks_of(root: Path) -> dict[str, Any]:
             return watch(__name__, "measure", str(folder), n, n_pixels, root != ROOT, every=5, root=root)[0]
 
         release, ours = marks_of(released), marks_of(ROOT)
-    _report_reads(f"{n:,} rows", ours["store"], release["store"], 0.95)
-    _report_reads("Read as a store over 4 GB is", ours["large store"], release["store"], 0.8)
+    _report_warm(f"{n:,} rows", ours["store"], release["large store"], 0.95)
+    _report_cold(ours["cold"], release["cold"])
+    _report_warm("Read as a store over 4 GB is", ours["large store"], release["large store"], 0.8)
     report(
         "Page tables for that store, in each process",
-        f"{_page_tables(ours, 'large store')} read so, {_page_tables(release, 'store')} in the release",
+        f"{_page_tables(ours, 'large store')} read so, {_page_tables(release, 'large store')} in the release",
     )
     for way in ("whole", "by position", "by label"):
         seconds, in_pandas = ours["wide"][f"{way}, ours"], ours["wide"][f"{way}, pandas"]

@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Layout', 'has_offsets', 'Extent', 'StoredArray']
 
 # %% ../../../nbs/core/storage/arrays.ipynb #e223c1ac
+from collections import deque
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .pages import PAGE, DiskWatch, StoreFile, spread
-from ..system.arguments import GB, MB
+from .pages import LARGE_STORE, PAGE, DiskWatch, StoreFile, spread
+from ..system.arguments import MB
 
 # %% ../../../nbs/core/storage/arrays.ipynb #edae9b18
 Layout = dict[str, Any]  # An array's entry in the footer
@@ -63,7 +64,9 @@ class _Node:
             raise self.file.damaged()
 
     def _data_bytes(self, data: Extent, starts: Any, stops: Any) -> tuple[Any, Any]:
-        bits = 8 if self.offsets else self.type.bit_width
+        if self.offsets:
+            return data.start + starts, data.start + stops
+        bits = self.type.bit_width
         return data.start + starts * bits // 8, data.start + (stops * bits + 7) // 8
 
     def verify(self, start: int, stop: int) -> None:
@@ -125,6 +128,20 @@ class _Node:
         arrow_buffers = [None if buffer is None else pa.py_buffer(buffer) for buffer in buffers]
         return pa.Array.from_buffers(self.type, length, arrow_buffers, children=children or None)
 
+    def copy_rows(self, rows: np.ndarray, is_cold: bool) -> pa.Array:
+        "`copy` of single entries. Text and bytes without gaps, the usual long values, take fewer steps."
+        if self.validity or not (self.offsets and self.data):
+            return self.copy(rows, rows + 1, is_cold)
+        bounds = self.file.read_cells(self.offsets.start + 8 * rows, 16, is_cold).view(np.int64)
+        lengths = bounds[1::2] - bounds[::2]
+        if not self.file.body_size:
+            self._check_offsets(bounds, lengths)
+        bounds += self.data.start
+        offsets = np.zeros(len(rows) + 1, np.int64)
+        lengths.cumsum(out=offsets[1:])
+        content = self.file.read(bounds[::2], bounds[1::2], is_cold)
+        return pa.Array.from_buffers(self.type, len(rows), [None, pa.py_buffer(offsets), pa.py_buffer(content)], 0)
+
     def ask_for(self, starts: np.ndarray, stops: np.ndarray) -> None:
         "Have the disk start on these entries. Only their offsets are waited for."
         if self.validity:
@@ -148,6 +165,7 @@ class StoredArray:
         self._verified_at = -1  # The file's `changes` when all of the array was verified
         self._rows_copied = 0
         self._disk = DiskWatch()
+        self._asked: deque[np.ndarray] = deque(maxlen=2)  # The rows of this batch and the next, if the disk was told
         self.was_cold = False  # Whether the last rows came from the disk, so that `ask_for` would help
 
     @cached_property
@@ -181,10 +199,16 @@ class StoredArray:
         self._file.check_unchanged()
         return rows
 
+    def _needs_asking(self, positions: np.ndarray) -> bool:
+        self.was_cold = self._disk.is_cold(len(positions))
+        if self.was_cold:
+            return not any(np.array_equal(positions, asked) for asked in self._asked)
+        return not self._rows_copied and not self._is_verified()  # Nothing is known yet of a store just opened.
+
     def take(self, positions: np.ndarray) -> pa.Array:
         "The rows at `positions`."
         self._file.check_unchanged()
-        is_cold = self.was_cold = len(positions) > _FEW and self._disk.is_cold(len(positions))
+        is_cold = len(positions) > _FEW and self._needs_asking(positions)
         if is_cold or self._spares_page_tables or not self._is_verified():
             rows = self._copy(positions, is_cold)
         elif len(positions) == 1:
@@ -201,11 +225,10 @@ class StoredArray:
             raise IndexError(f"Rows {positions.min()} to {positions.max()} are not all among {self._root.length} rows.")
         # Once scattered reads have cost as much as one straight pass would, that pass opens the way to `take`.
         self._rows_copied += len(positions)
-        is_worth_a_pass = 8 * self._rows_copied > self._root.size // PAGE and self._root.size <= 4 * GB
+        is_worth_a_pass = 4 * self._rows_copied > self._root.size // PAGE and self._root.size <= LARGE_STORE
         if is_worth_a_pass and not self._spares_page_tables:
             self._verify(0, self._root.length)
-        starts = positions.astype(np.int64, copy=False)
-        return self._root.copy(starts, starts + 1, is_cold)
+        return self._root.copy_rows(positions.astype(np.int64, copy=False), is_cold)
 
     def ask_for(self, positions: np.ndarray) -> None:
         "Have the disk start on the rows at `positions`, which will be taken soon."
@@ -214,3 +237,4 @@ class StoredArray:
             self._file.check_unchanged()
             starts = positions.astype(np.int64, copy=False)
             self._root.ask_for(starts, starts + 1)
+            self._asked.append(starts.copy())

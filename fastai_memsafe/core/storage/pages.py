@@ -62,7 +62,7 @@ def _pages_under(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray
 
 
 def _runs(pages: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    "The byte ranges of sorted, distinct `pages`, with neighbours joined."
+    "The byte ranges of sorted `pages`, with neighbours joined."
     breaks = np.flatnonzero(np.diff(pages) > 1)
     return pages[np.append(0, breaks + 1)] * size, (pages[np.append(breaks, -1)] + 1) * size
 
@@ -182,12 +182,13 @@ class StoreFile:
 
     def ask_for(self, starts: np.ndarray, stops: np.ndarray) -> None:
         "Have the disk start on all these ranges, without waiting for it."
-        pages = np.unique(_pages_under(starts, stops, mmap.PAGESIZE))
+        pages = np.sort(_pages_under(starts, stops, mmap.PAGESIZE))
         pages = pages[pages * mmap.PAGESIZE < self.size]
         if len(pages) and hasattr(mmap, "MADV_WILLNEED"):
             starts, stops = _runs(pages, mmap.PAGESIZE)
+            madvise = self._mapping.madvise
             for start, length in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
-                self._mapping.madvise(mmap.MADV_WILLNEED, start, length)
+                madvise(mmap.MADV_WILLNEED, start, length)
 
     def _verify_pages(self, pages: np.ndarray) -> None:
         pages = pages[pages < len(self._checksums)]
@@ -198,8 +199,6 @@ class StoreFile:
         for first in range(0, len(pages), _PAGES_AT_ONCE):
             some = pages[first : first + _PAGES_AT_ONCE]
             starts, stops = _runs(some, PAGE)
-            if len(starts) > 1:
-                self.ask_for(starts, stops)
             if (page_checksums(memoryview(self._read_ranges(starts, stops))) != self._checksums[some]).any():
                 self.check_unchanged()
                 raise self.damaged()

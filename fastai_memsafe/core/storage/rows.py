@@ -73,6 +73,13 @@ def _series(block: Block, i: int, pick: Callable[[pd.Series], pd.Series] | None 
     series = _objects(block, i) if pick is None else pick(_objects(block, i))
     return series.infer_objects() if all(isinstance(value, np.number) for value in series) else series
 
+
+def _values(block: Block, i: int) -> np.ndarray:
+    "The values of `_series`. For a wide row of numbers, to build the Series would be a third of the work."
+    header = block.labels
+    numbers = None if header.numbers is None else header.numbers.array(int(block.positions[i]), slice(None))
+    return _series(block, i).to_numpy(copy=True) if numbers is None else numbers
+
 # %% ../../../nbs/core/storage/rows.ipynb #1c4deeaa
 _SHOWN_COLUMNS = 20
 _SHOWN_WIDTH = 60
@@ -126,6 +133,8 @@ class Row:
             return block[name][i]
         if name == "name":
             return block.index[i]
+        if name == "values":
+            return _values(block, i)
         if name.startswith("_") or not hasattr(pd.Series, name):
             raise AttributeError(f"The row has no column {name!r}. The columns are {block.labels}.")
         return getattr(_series(block, i), name)
@@ -138,7 +147,7 @@ class Row:
         return _objects(*self._place)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(_series(*self._place).to_numpy(), dtype)
+        return np.asarray(_values(*self._place), dtype)
 
     def __len__(self) -> int:
         return len(self._place[0].labels)
