@@ -1,4 +1,4 @@
-"""The RAM and time of `assign`, `concat` and a mask on ten million rows, against the way through pandas."""
+"""The RAM and time of an Arrow stream, `assign` and `concat` on ten million rows."""
 
 from __future__ import annotations
 
@@ -35,9 +35,8 @@ def run(n: int) -> None:
     labels = folds.drop(columns="drawing")
     assert len(SharedFrame.concat([labels, labels])) == 2 * len(rows)
     mark("`concat` of its three short columns, twice", cpu=time.process_time())
-    tenth = rows.head(n // 10).to_pandas()
-    assert SharedFrame(tenth.assign(fold=_fold))["fold"].equals(folds.head(n // 10)["fold"])
-    mark("A tenth of the rows through `to_pandas`", cpu=time.process_time())
+    last = rows.iloc[-1000:].to_pandas()
+    assert folds.iloc[-1000:]["fold"].equals(_fold(last))
 
 
 def main(quick: bool = False) -> None:
@@ -50,6 +49,5 @@ def main(quick: bool = False) -> None:
         result = f"{peak:.0f} MB of extra RAM"
         if "cpu" in before:
             result += f", {step['cpu'] - before['cpu']:.1f} s of CPU"
-        target = () if step is steps[-1] else ("at most 100 MB", peak <= 100)
-        report(f"{n:,} rows: {step['name']}", result, *target)
+        report(f"{n:,} rows: {step['name']}", result, "at most 100 MB", peak <= 100)
         before = step

@@ -237,6 +237,7 @@ def test_a_round_trip_through_polars():
     assert not is_table(lists["word"])
 
 
+@pytest.mark.skipif(not hasattr(pa, "json_"), reason="datasets needs a newer pyarrow")
 def test_a_hugging_face_dataset():
     datasets = pytest.importorskip("datasets")
 

@@ -20,7 +20,8 @@ from processes import Child, in_child, wait_until
 from fastai_memsafe import SafeRandomSplitter, SharedFrame, SharedList, WorkerError, safe_dataloaders
 from fastai_memsafe.core.storage import pages
 from fastai_memsafe.core.storage.digests import column_digests
-from fastai_memsafe.core.storage.store import StoreError, writing_store
+from fastai_memsafe.core.storage.selection import Listed
+from fastai_memsafe.core.storage.store import Store, StoreError, writing_store
 from fastai_memsafe.core.storage.table import Table, write_batches
 from fastai_memsafe.core.storage.view import parts_of, view_of
 from fastai_memsafe.core.system.files import atomic_file
@@ -169,6 +170,17 @@ def test_a_copy_in_pandas_outlives_the_file():
         df = SharedFrame.open("rows.frame").to_pandas()
         os.truncate("rows.frame", 0)
         assert df.equals(notes())
+
+    in_child(run)
+
+
+def test_listed_rows_outlive_their_file():
+    def run():
+        with writing_store("split.store") as writer:
+            writer.arrays[writer.new_array(pa.int64())].append(pa.array(np.arange(50_000)[::-1]))
+        rows = Listed(Store.open("split.store"))
+        os.truncate("split.store", 0)
+        assert (len(rows), rows[0], rows[-1]) == (50_000, 49_999, 0)
 
     in_child(run)
 

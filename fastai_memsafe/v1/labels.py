@@ -11,7 +11,6 @@ __all__ = ['rows_where', 'plain', 'fill_labels', 'SharedLabelList']
 # %% ../../nbs/v1/labels.ipynb #e159ac93
 import copy
 import csv
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
@@ -34,6 +33,7 @@ from ..core.storage.shared_list import SharedList
 from ..core.storage.store import writing_store
 from ..core.storage.table import Table, write_batches
 from ..core.storage.view import view_of
+from ..core.system.messages import warn
 
 # %% ../../nbs/v1/labels.ipynb #b036a78b
 def _blocks(values: Iterable[Any]) -> Iterator[list[Any]]:
@@ -92,10 +92,9 @@ def _fill_categories(y: ItemList, labels: Iterable[Any]) -> Selection | None:
     if len(y.items) == len(codes):
         return None
     unknown = [str(label) for label, code in zip(met, final, strict=True) if code < 0]
-    warnings.warn(
+    warn(
         f"{len(codes) - len(y.items):,} rows are left out, because their labels are not among the classes: "
-        f"{', '.join(unknown[:5])}{'...' if len(unknown) > 5 else ''}. Pass `classes=` to keep them.",
-        stacklevel=2,
+        f"{', '.join(unknown[:5])}{'...' if len(unknown) > 5 else ''}. Pass `classes=` to keep them."
     )
     return rows_where(flag for block in _slices(codes) for flag in (final[block] >= 0).tolist())
 

@@ -30,6 +30,8 @@ from ..system.arguments import GB
 if sys.platform != "win32":
     import resource
 
+    _OWN_USAGE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # One thread is quicker to count.
+
 # %% ../../../nbs/core/storage/pages.ipynb #ea30f1c1
 STORE_VERSION = 2
 MAGIC = b"FMEMSAFE"
@@ -77,7 +79,7 @@ class DiskWatch:
     def _pages_read() -> int:
         if sys.platform == "win32":
             return 0
-        usage = resource.getrusage(resource.RUSAGE_SELF)
+        usage = resource.getrusage(_OWN_USAGE)
         return usage.ru_inblock // 8 + usage.ru_majflt
 
     def is_cold(self, values: int) -> bool:

@@ -135,32 +135,39 @@ class ReadAhead(Selection):
         return self._block[positions.start - self._held.start : positions.stop - self._held.start]
 
 
+def _stored_rows(blocks: Iterable[Positions]) -> Store:
+    with writing_store() as writer:
+        rows = writer.arrays[writer.new_array(pa.int64())]
+        for block in blocks:
+            rows.append(pa.array(as_array(block)))
+    return writer.store
+
+
 class Listed(Selection):
     "Rows named one by one, in an array or in the first array of a store."
 
     def __init__(self, rows: np.ndarray | Store) -> None:
+        if isinstance(rows, Store) and rows.path is not None:  # Its file, in a checkpoint, may go before the run ends.
+            numbers = rows.array(0).to_numpy()
+            rows = _stored_rows(numbers[start : start + BLOCK] for start in range(0, len(numbers), BLOCK))
         self._source = rows
         self.rows = rows.array(0).to_numpy() if isinstance(rows, Store) else rows
 
     @classmethod
     def from_blocks(cls, blocks: Iterable[Positions]) -> Listed:
-        blocks, held, count = iter(blocks), [np.zeros(0, np.int64)], 0
+        blocks = iter(blocks)
+        held, count = [np.zeros(0, np.int64)], 0
         for block in blocks:
             held.append(as_array(block))
-            if (count := count + len(block)) > 4 * BLOCK:
-                with writing_store() as writer:
-                    rows = writer.arrays[writer.new_array(pa.int64())]
-                    for piece in chain(held, blocks):
-                        rows.append(pa.array(as_array(piece)))
-                return cls(writer.store)
+            count += len(block)
+            if count > 4 * BLOCK:
+                return cls(_stored_rows(chain(held, blocks)))
         return cls(np.concatenate(held))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, positions: Positions) -> Positions:
-        if isinstance(self._source, Store):
-            self._source.file.check_unchanged()
         return self.rows[as_slice(positions) if isinstance(positions, range) else positions]
 
     def __reduce__(self) -> tuple[Any, ...]:
