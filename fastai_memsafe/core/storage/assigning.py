@@ -22,6 +22,7 @@ from .encoding import values_of
 from .joining import stored_column
 from .permutation import BLOCK
 from .selection import Listed, Selection
+from .shared_list import SharedList
 from .view import View, parts_of, picked
 from ..system.messages import warn
 
@@ -87,7 +88,7 @@ def _array_blocks(values: Any, n: int, label: str) -> Iterator[pd.Series]:
         if isinstance(block, (pa.Array, pa.ChunkedArray)):
             yield block.to_pandas()
         else:
-            yield pd.Series(list(block) if isinstance(block, View) else block)
+            yield pd.Series(list(block) if isinstance(block, SharedList) else block)
 
 
 def _value_blocks(values: Any, view: View, label: str) -> Iterator[pd.Series]:
@@ -129,8 +130,8 @@ def _result(function: Function, rows: pd.DataFrame, label: str) -> pd.Series:
 
 def _are_alike(first: pd.Series, second: pd.Series) -> bool:
     if pd.api.types.is_float_dtype(first) and pd.api.types.is_numeric_dtype(second):
-        arrays = [series.to_numpy(float, na_value=np.nan) for series in (first, second)]
-        return np.allclose(*arrays, rtol=1e-3, atol=1e-5, equal_nan=True)
+        ours, theirs = (series.to_numpy(float, na_value=np.nan) for series in (first, second))
+        return np.allclose(ours, theirs, rtol=1e-3, atol=1e-5, equal_nan=True)
     pairs = zip(first.tolist(), second.tolist(), strict=True)
     scalars = [(a, b) for a, b in pairs if pd.api.types.is_scalar(a) and pd.api.types.is_scalar(b)]
     return all(pd.isna(a) and pd.isna(b) if pd.isna(a) or pd.isna(b) else a == b for a, b in scalars)

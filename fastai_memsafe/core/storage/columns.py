@@ -15,7 +15,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,7 @@ from ..system.arguments import MB
 
 # %% ../../../nbs/core/storage/columns.ipynb #2909f862
 Spec = dict[str, Any]
-PandasArray = np.ndarray | pd.api.extensions.ExtensionArray
+PandasArray: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray
 
 _MISSING = {"None": None, "nan": np.nan, "NA": pd.NA}
 

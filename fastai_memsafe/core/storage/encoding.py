@@ -13,7 +13,7 @@ import pathlib
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from .columns import PandasArray, Spec, is_number, next_chunk_rows
 from .store import StoreWriter
 
 # %% ../../../nbs/core/storage/encoding.ipynb #9f5e87f0
-Dtype = np.dtype | pd.api.extensions.ExtensionDtype
+Dtype: TypeAlias = np.dtype | pd.api.extensions.ExtensionDtype
 Parts = Callable[[], Iterable[Any]]  # Gives a column as one or more lists or arrays, as often as it is called
 
 _LIST_ITEMS = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
