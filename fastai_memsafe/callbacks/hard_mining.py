@@ -69,7 +69,7 @@ class HardMiningCallback(Callback):
     ) -> None:
         if isinstance(uniform_share, bool) or not isinstance(uniform_share, Real) or not 0 <= float(uniform_share) <= 1:
             raise ValueError(f"uniform_share is a share from 0 to 1, such as 0.3, not {uniform_share!r}.")
-        self.uniform_share = float(uniform_share)
+        self.uniform_share: float = float(uniform_share)
         self._losses: np.ndarray | None = None  # NaN for a row that has not been seen
         self._losses_of: weakref.ref[SafeDL] | None = None  # None while they are those of a checkpoint
         self._mined: Mined | None = None

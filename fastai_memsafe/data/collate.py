@@ -85,7 +85,9 @@ class DatasetMaker(BatchMaker):
         self.after_item, self.before_batch = _if_any(dl.after_item), _if_any(dl.before_batch)
 
     def _one_by_one(self, indices: list[int], current: Current, read: Callable[[int], Any]) -> Made:
-        samples, dropped, after_item = [], [], self.after_item
+        samples: list[Any] = []
+        dropped: list[int] = []
+        after_item = self.after_item
         for index in indices:
             current[0] = index
             try:

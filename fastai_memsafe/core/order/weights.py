@@ -10,7 +10,7 @@ __all__ = ['PerRow', 'running_total', 'Weights', 'is_label', 'read_weights']
 
 # %% ../../../nbs/core/order/weights.ipynb #c9a1a34a
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,9 +23,8 @@ from ..storage.access import series_blocks
 from ..storage.selection import Selection, as_array
 
 # %% ../../../nbs/core/order/weights.ipynb #567ac971
-PerRow = (
-    Hashable | Sequence[float] | np.ndarray | pd.Series | torch.Tensor
-)  # A column's label, or an entry for each row
+# A column's label, or an entry for each row
+PerRow: TypeAlias = Hashable | Sequence[float] | np.ndarray | pd.Series | torch.Tensor
 
 
 def running_total(blocks: Iterable[np.ndarray]) -> np.ndarray:
