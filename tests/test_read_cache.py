@@ -1,11 +1,16 @@
 """`cache=` converts once, whatever the processes do."""
 
 import errno
+import gc
 import os
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import psutil
+import pyarrow as pa
 import pytest
 from processes import Child, wait_until
 from test_read_files import CLEAN, MANY, ROWS, read, save, values
@@ -137,3 +142,47 @@ def test_version_1_opens():
     assert conversion_cache.open_if_fresh(path, note) is not None
     assert conversion_cache.open_if_fresh(path, {**note, "cache_version": 2}) is None
     assert values(SharedFrame.open(path)) == ROWS
+
+
+def test_a_released_cache_is_found_and_used(monkeypatch):
+    save(
+        "cache/rows-26e4642d807f3d93141e.frame",
+        (Path(__file__).parent / "formats" / "conversion-v1.frame").read_bytes(),
+    )
+    monkeypatch.setattr(readers, "find_files", lambda pattern: [pattern])
+    monkeypatch.setattr(readers, "fingerprint", lambda path: [path, 66, 1_700_000_000_000_000_000, 1])
+    assert values(SharedFrame.from_files("/data/a.csv", cache="cache")) == ROWS
+
+
+def test_embeddings_in_a_released_cache_are_arrays_as_in_a_new_one(monkeypatch, reads):
+    pd.DataFrame({"e": [np.ones(2, np.float32)]}).to_parquet("a.parquet")
+    with monkeypatch.context() as released:
+        released.setattr(readers, "_field", pa.field)
+        assert SharedFrame.from_files("a.parquet", cache="cache").iloc[0].e == [1, 1]
+    assert SharedFrame.from_files("a.parquet", cache="cache").iloc[0].e.dtype == np.float32 and reads() == 1
+
+
+def test_no_open_file_is_renamed_which_windows_refuses(monkeypatch):
+    renamed, replace = [], os.replace
+
+    def as_on_windows(source, target):
+        process = psutil.Process()
+        in_use = {file.path for file in [*process.open_files(), *process.memory_maps()]}
+        assert not in_use & {os.path.realpath(source), os.path.realpath(target)}
+        renamed.append(target)
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    save("a.csv", "a\n1\n")
+    assert load() == {"a": [1]}
+    gc.collect()
+    save("a.csv", "a\n22\n")
+    assert load() == {"a": [22]} and len(renamed) == 2
+
+
+def test_files_are_converted_where_there_are_no_locks(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    assert read(CLEAN, cache="cache") == ROWS

@@ -247,3 +247,15 @@ def test_lines_are_counted_across_tidy_blocks(ending):
     line = 3201 * len(ending.replace("\r\n", "\n")) + 1
     with pytest.raises(ValueError, match=f"line {line}: this row has 3"):
         read(ending.join(lines))
+
+
+@pytest.mark.parametrize(
+    ("cell", "number"),
+    [("1,234.5", 1234.5), ("\N{MINUS SIGN}7.5", -7.5), ("n/a", None), ("$7", "mend"), ("Total", "mend")],
+)
+def test_the_advice_for_a_stray_cell_works(cell, number):
+    content = f'a\n1.5\n2\n3\n"{cell}"\n'
+    with pytest.warns(UserWarning, match="line 5.*mend or remove" if number == "mend" else "line 5.*'a': float"):
+        assert read(content) == read(content, dtypes={"a": str})
+    if number != "mend":
+        assert read(content, dtypes={"a": float}) == {"a": [1.5, 2, 3, number]}

@@ -20,8 +20,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from filelock import BaseFileLock, FileLock, Timeout
 
+from ..storage.columns import is_number
 from ..storage.store import Store
 from ..system.files import is_in_ram, scratch_file
 from ..system.messages import warn
@@ -48,11 +50,20 @@ def fingerprint(path: str) -> list[Any]:
         return [os.path.abspath(path), facts.st_size, facts.st_mtime_ns, zlib.crc32(file.read(_SAMPLE_BYTES), checksum)]
 
 
+def _with_vectors(store: Store) -> Store:
+    "A cache from version 0.1.0 has the right bytes, but describes a list of numbers as it does any other list."
+    for spec in store.meta["columns"]:
+        kind = store.types[spec["array"]]
+        if spec["kind"] == "arrow" and pa.types.is_large_list(kind) and is_number(kind.value_type):
+            spec["kind"] = "vector"
+    return store
+
+
 def open_if_fresh(path: Path, note: dict[str, Any]) -> Store | None:
     "The store at `path`, unless it is missing, damaged or made from something else."
     with suppress(FileNotFoundError, ValueError):
         if (store := Store.open(path)).meta.get("note") == note:
-            return store
+            return _with_vectors(store)
     return None
 
 

@@ -129,11 +129,11 @@ def _parse_quickly(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -
     n = np.count_nonzero(ends_row)
     if not n or n * width != len(ends) or not ends_row[width - 1 :: width].all():
         return None
-    starts, ends = starts.reshape(n, width), ends.reshape(n, width)
-    firsts = codes.take(starts)
-    if _has_blank_row(data, starts, ends, firsts, separator):
+    cell_starts, cell_ends = starts.reshape(n, width), ends.reshape(n, width)
+    firsts = codes.take(cell_starts)
+    if _has_blank_row(data, cell_starts, cell_ends, firsts, separator):
         return None
-    cells = _take_columns(data, starts, ends, firsts == ord('"'), chosen)
+    cells = _take_columns(data, cell_starts, cell_ends, firsts == ord('"'), chosen)
     if found.has_doubled_quotes:
         cells = pc.replace_substring(cells, '""', '"')
     columns = [cells.slice(start, n) for start in range(0, len(cells), n)]

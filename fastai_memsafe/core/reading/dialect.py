@@ -66,7 +66,7 @@ def _likely_separators(text: Text, wanted: list[str] | None) -> list[str]:
         text.drop(hint.end())
     if told := text.source.options.sep or (hint and hint[1].decode()):
         return [told]
-    usual, *others = "\t,;|" if text.source.suffix in (".tsv", ".tab") else ",\t;|"
+    usual, *others = list("\t,;|" if text.source.suffix in (".tsv", ".tab") else ",\t;|")
     # One column with decimal commas reads as a file of semicolons that has none.
     may_be_one_column = usual.encode() not in _first_line(text) or len(wanted or []) == 1
     return [usual, *(s for s in others if s.encode() in text.data or (s == ";" and may_be_one_column))]

@@ -64,10 +64,10 @@ class _Grid:
         return values.to_numpy(zero_copy_only=False).reshape(len(self.numbers), self.n_rows)
 
     def every(self, mask: pa.Array) -> np.ndarray:
-        return self.shaped(mask, True).all(axis=1)
+        return np.asarray(self.shaped(mask, True).all(axis=1))
 
     def some(self, mask: pa.Array) -> np.ndarray:
-        return self.shaped(mask, False).any(axis=1)
+        return np.asarray(self.shaped(mask, False).any(axis=1))
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -134,7 +134,7 @@ def _long_integers(cells: pa.Array) -> Guess | None:
 
 def _integers(grid: _Grid) -> Guesses:
     grid = grid.matching(f"[+-]?{WHOLE}")
-    is_short = (grid.lengths <= _DIGITS_IN_INT64).all(axis=1)
+    is_short = grid.lengths.max(axis=1) <= _DIGITS_IN_INT64
     short, long = grid.only(is_short), grid.only(~is_short)
     yield from _as_integers(short, pc.ascii_ltrim(short.cells, "+"))
     yield from zip(

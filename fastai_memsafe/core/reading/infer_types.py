@@ -205,13 +205,20 @@ class InferredType:
             return guess
         is_news = guess is None and self.wants_guess and len(self.warnings) < MAX_WARNINGS
         if is_news and (row := stray_cell(cells, self._has_number)) is not None:
-            self.warnings.append(
-                f"{batch.where(row)}: the column {self.name!r} is read as text because of "
-                f"{brief(cells[row].as_py())}. Pass dtypes={{{self.name!r}: float}} for numbers, with gaps for "
-                f"NA and the like, or dtypes={{{self.name!r}: str}} to confirm text."
-            )
+            self.warnings.append(self._stray_cell_warning(batch, row))
         self.wants_guess = False
         return Guess(cells)
+
+    def _stray_cell_warning(self, batch: Batch, row: int) -> str:
+        try:
+            GivenType(self.name, pa.float64()).convert(batch)
+            fix = f"Pass dtypes={{{self.name!r}: float}} for numbers, with gaps for NA and the like, or"
+        except ValueError:  # Such as a unit, or a row of totals
+            fix = "For numbers, mend or remove such cells in the file. Pass"
+        return (
+            f"{batch.where(row)}: the column {self.name!r} is read as text because of "
+            f"{brief(batch.columns[self.name][row].as_py())}. {fix} dtypes={{{self.name!r}: str}} to confirm text."
+        )
 
     def _accept_mark(self, batch: Batch, guess: Guess) -> bool:
         if self._file_mark[0] == batch.source and self._file_mark[1] != guess.mark:

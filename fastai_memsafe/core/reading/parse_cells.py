@@ -91,6 +91,7 @@ def parse_cells(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
             raise ValueError("not a boolean")
         return pa.array(_BOOLEANS.values()).take(found)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        cells = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
         if not _all(matches(cells, _grouped(mark))):
             raise ValueError("not a number")
         cells = pc.replace_substring_regex(cells, rf"^\+|[^\w{mark}+-]", "")
