@@ -137,6 +137,7 @@ def test_bad_columns_are_named(tiny_blocks):
     for value, message in (
         ([1, 2], "'new' has 2 values, but the frame has 30"),
         (np.zeros((30, 2)), r"list\(array\)"),
+        (frame[["a"]], "2 dimensions"),
         (iter(range(30)), "Pass a list"),
         (lambda df: [1, 2], "'new' must return one value for each row"),
         (lambda df: pd.Series(df.a.to_numpy()), "without the index"),
@@ -159,6 +160,7 @@ def test_a_mask_goes_by_its_index(tiny_blocks):
     mask, shuffled = frame.a % 4 == 0, frame.sample(frac=1, random_state=0)
     for view in (shuffled, shuffled.head(12)):
         assert view[mask]["a"].tolist() == [a for a in view["a"] if a % 4 == 0]
+    assert frame[mask.astype(object).where(frame.a > 20)]["a"].tolist() == [24, 28]
     with pytest.raises(IndexError, match="lacks the label 90"):
         frame[mask[:9]]
     twice = SharedFrame.concat([frame, frame])

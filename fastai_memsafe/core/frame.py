@@ -61,6 +61,10 @@ def _all_positions(frame: SharedFrame) -> Positions:
     return rows.rows if isinstance(rows, Span) else np.asarray(rows)
 
 
+def _is_mask(series: pd.Series) -> bool:
+    return pd.api.types.is_bool_dtype(series) or pd.api.types.infer_dtype(series) == "boolean"  # Objects, with gaps
+
+
 def _preview(frame: SharedFrame) -> tuple[pd.DataFrame, str]:
     labels = parts_of(frame).labels
     # Of 22 columns, pandas shows the first and the last ten, with dots between.
@@ -171,7 +175,7 @@ class SharedFrame(View):
             column = header.column(key, advice=" For a row, use `frame.iloc[i]`.")
             positions = _all_positions(self)
             return series_of(column.array(positions, mapped=True), table.index(positions), key)
-        if isinstance(key, pd.Series) and pd.api.types.is_bool_dtype(key):
+        if isinstance(key, pd.Series) and _is_mask(key):
             return picked(self, rows_where(key, self))
         if pd.api.types.is_bool_dtype(np.asarray(key[:1])):
             return picked(self, key)

@@ -62,7 +62,8 @@ def rows_where(mask: pd.Series, view: View) -> Selection:
                     f"A mask is matched to the rows by its index, and this one lacks the label {label}. "
                     "Compute it from this frame, or from the frame that this one is a view of."
                 )
-            yield part.start + np.flatnonzero(mask.array.take(places).to_numpy(dtype=bool, na_value=False))
+            flags = pd.array(mask.array.take(places), dtype="boolean")
+            yield part.start + np.flatnonzero(flags.to_numpy(dtype=bool, na_value=False))
 
     return Listed.from_blocks(blocks())
 
@@ -74,9 +75,10 @@ def _as_assigned(values: Any, index: pd.Index) -> pd.Series:
 def _array_blocks(values: Any, n: int, label: str) -> Iterator[pd.Series]:
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()
-    if getattr(values, "ndim", 1) != 1:
+    dimensions = len(values.shape) if hasattr(type(values), "shape") else 1
+    if dimensions != 1:
         raise ValueError(
-            f"The new column {label!r} has {values.ndim} dimensions. Assign its columns one by one, "
+            f"The new column {label!r} has {dimensions} dimensions. Assign its columns one by one, "
             "or pass `list(array)` to keep an array in each row."
         )
     if not isinstance(values, Sized) or not hasattr(values, "__getitem__"):

@@ -124,7 +124,8 @@ class Row:
         block, i = self._place
         if isinstance(key, (str, int, tuple, np.generic, float)):
             return block[key][i]
-        key = key(self.to_series()) if callable(key) else key
+        if callable(key):
+            return self[key(self.to_series())]
         return _series(block, i, lambda series: series[key])
 
     def __getattr__(self, name: str) -> Any:
@@ -192,7 +193,8 @@ class _RowPositions:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, (int, np.integer)):
             return self.block[self.block.labels[key]][self.i]
-        key = key(_objects(self.block, self.i)) if callable(key) else key
+        if callable(key):
+            return self[key(_objects(self.block, self.i))]
         return _series(self.block, self.i, lambda series: series.iloc[key])
 
     __setitem__ = refuse_write
