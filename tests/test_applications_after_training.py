@@ -1,5 +1,6 @@
 """Submissions and interpretation for tables, ratings and text, and on two ranks."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,18 @@ def test_texts_sorted_by_length_keep_their_rows(monkeypatch):
     assert shown[0]["target"].tolist() == ours.top_losses(3, items=True)[2]["topic"].tolist()
     written = pd.read_csv(write_preds([learn, learn], dls.test_dl(df["query"].tolist()), "out.csv", id_col=len))
     assert written["id"].tolist() == list(map(len, queries))
+    dl, stops = dls.test_dl(df), [KeyboardInterrupt]
+
+    def stop_once(callback):
+        if callback.iter == 2 and stops:
+            raise stops.pop()
+
+    with learn.added_cbs([fa.Callback(before_batch=stop_once)]), pytest.raises(KeyboardInterrupt):
+        write_preds(learn, dl, "resumed.csv", resume=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)  # The LSTM's state has moved, and that is no difference.
+        resumed = write_preds(learn, dl, "resumed.csv", resume=True)
+    assert resumed.read_text() == write_preds(learn, dl, "out.csv").read_text()
 
 
 @pytest.mark.slow

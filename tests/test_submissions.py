@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 import signal
 import warnings
 from pathlib import Path
@@ -311,3 +312,18 @@ def stored_call(die_at=None):
     learn = fa.Learner(safe_dataloaders(dblock, rows, bs=4, num_workers=0, seed=0), model, cbs=batches)
     write_preds(learn, learn.dls.test_dl(rows), "out.csv", id_col="id", resume=True)
     return batches.count, rows[["id", "y"]]
+
+
+def test_one_changed_value_among_many_rows_is_noticed():
+    rows = table(3000)
+    with pytest.raises(KeyboardInterrupt):
+        predict("out.csv", die_at=1, rows=rows)
+    rows.loc[1, "key_id"] = 5
+    with pytest.warns(UserWarning, match="made with other rows"), pytest.raises(KeyboardInterrupt):
+        predict("out.csv", die_at=0, rows=rows)
+
+
+def test_the_stored_record_resumes():
+    shutil.copy(Path(__file__).parent / "formats" / "predictions-v1.resume", "out.csv.resume")
+    batches, expected = stored_call()
+    assert batches == 1 and pd.read_csv("out.csv").equals(expected)

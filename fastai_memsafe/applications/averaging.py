@@ -25,8 +25,9 @@ from fastcore.basics import getcallable
 from fastprogress.fastprogress import progress_bar
 
 from .passes import run_pass, transformed_as, unshuffled
-from .prediction_record import digest_of
 from ..compat import callbacks_of, ranks_of
+from ..core.checkpoint.describe_data import evenly_spaced
+from ..core.checkpoint.digests import digest
 from ..core.storage.permutation import derive_seed
 from ..core.storage.selection import Span
 from ..core.system.arguments import MB
@@ -35,7 +36,7 @@ from ..data.loader import SafeDL
 
 # %% ../../nbs/applications/averaging.ipynb #aa55f9a0
 def sample_rows(dl: TfmdDL) -> np.ndarray:
-    return np.unique(np.linspace(0, len(dl.dataset) - 1, 16).astype(np.int64))
+    return np.array(evenly_spaced(len(dl.dataset), 16))
 
 
 def describe_inputs(learn: Learner, dl: TfmdDL) -> str:
@@ -43,7 +44,7 @@ def describe_inputs(learn: Learner, dl: TfmdDL) -> str:
     rows, inputs = sample_rows(dl), []
     for batch in unshuffled(dl, get_idxs=lambda: rows, bs=len(rows), seed=0, num_workers=0):
         apply(inputs.append, batch[: getattr(learn.dls, "n_inp", 1)])
-    return digest_of(part for part in inputs if isinstance(part, torch.Tensor))
+    return digest(part for part in inputs if isinstance(part, torch.Tensor))
 
 
 def _own_loader(learn: Learner, dl: SafeDL) -> SafeDL:

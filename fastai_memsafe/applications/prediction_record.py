@@ -6,40 +6,24 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['digest_of', 'record_path', 'discard_record', 'Record']
+__all__ = ['record_path', 'discard_record', 'Record']
 
 # %% ../../nbs/applications/prediction_record.ipynb #6244b3b0
-import hashlib
 import io
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import torch
 
 from ..core.system.files import atomic_file, explain_full_disk
 from ..core.system.messages import warn
 
 # %% ../../nbs/applications/prediction_record.ipynb #4c591c62
-def digest_of(values: Iterable[object]) -> str:
-    "A digest of every byte of the tensors among `values`, and of the text of the rest."
-    digest = hashlib.sha256()
-    for value in values:
-        if not isinstance(value, torch.Tensor):
-            digest.update(repr(value).encode())
-            continue
-        plain = value.as_subclass(torch.Tensor).detach().cpu()
-        plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
-        digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
-        digest.update(plain.contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:20]
-
-
 def record_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.resume")
 

@@ -23,9 +23,11 @@ from .averaging import describe_inputs, loaders_for, rounds_of, sample_rows, sco
 from .passes import target_of, unshuffled
 from .prediction_columns import Columns, Ids, ids_of
 from .prediction_files import check_file_name, writing
-from .prediction_record import Record, digest_of, discard_record, record_path
+from .prediction_record import Record, discard_record, record_path
 from ..compat import ranks_of
-from ..core.checkpoint.released import describe_rows
+from ..core.checkpoint.describe import describe_loss, describe_model
+from ..core.checkpoint.describe_data import describe_dataset
+from ..core.checkpoint.digests import digest
 from ..core.system.arguments import whole_number
 from ..data.loader import SafeDL
 
@@ -74,10 +76,11 @@ def _checked_ids(loaders: list[SafeDL], id_col: str | Callable[[Any], object]) -
 def _identity(learners: list[Learner], loaders: list[SafeDL], columns: Columns, tta: int) -> dict[str, str]:
     thresholds = None if columns.thresholds is None else columns.thresholds.tolist()
     return {
-        "weights": digest_of(chain.from_iterable(learn.model.state_dict().values() for learn in learners)),
-        "rows": digest_of(describe_rows(dl.dataset) for dl in loaders),
-        "inputs": digest_of(map(describe_inputs, learners, loaders)),
-        "loss functions": digest_of(type(learn.loss_func).__name__ for learn in learners),
+        "weights": digest(chain.from_iterable(learn.model.state_dict().values() for learn in learners)),
+        "rows": digest(describe_dataset(dl.dataset).hard for dl in loaders),
+        "inputs": digest(map(describe_inputs, learners, loaders)),
+        "layers": digest(describe_model(learn.model).hard for learn in learners),
+        "loss functions": digest(describe_loss(learn.loss_func, learn.model).hard for learn in learners),
         "arguments": f"top_k={columns.top_k}, thresh={thresholds}, tta={tta}",
     }
 
