@@ -60,7 +60,7 @@ def ours(folder: str) -> None:
 def ours_wide(folder: str) -> None:
     mark("imported")
     rows, learn = SharedFrame.open(Path(folder, "rows")), learner(WIDE, bs=64, num_workers=1)
-    for share in (200, 50):
+    for share in (400, 100):
         write(learn, rows.head(len(rows) // share), Path(folder, "scores.parquet"))
 
 

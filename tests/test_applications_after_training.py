@@ -13,6 +13,7 @@ from fastai.tabular import all as tab
 from fastai.text import all as text
 from fastai.vision import all as fa
 from tables import adult_loaders, adults, quietly, ratings, settings
+from texts import language_learner
 
 from fastai_memsafe import (
     SafeCollabDataLoaders,
@@ -99,6 +100,16 @@ def test_texts_sorted_by_length_keep_their_rows(monkeypatch):
         warnings.simplefilter("error", UserWarning)  # The LSTM's state has moved, and that is no difference.
         resumed = write_preds(learn, dl, "resumed.csv", resume=True)
     assert resumed.read_text() == write_preds(learn, dl, "out.csv").read_text()
+
+
+def test_a_language_model_is_refused():
+    options = {"is_lm": True, "bs": 2, "seq_len": 5, "tok_tfm": text.BaseTokenizer(), "num_workers": 0}
+    learn = language_learner(SafeTextDataLoaders.from_df(pd.DataFrame({"text": ["a b c d e f"] * 40}), **options))
+    with pytest.raises(ValueError, match=r"^This loader's batches are not rows"):
+        SafeInterpretation.from_learner(learn)
+    with pytest.raises(ValueError, match=r"^write_preds needs one row of scores"):
+        write_preds(learn, learn.dls.valid, "out.csv", resume=True)
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.slow

@@ -292,6 +292,24 @@ def test_an_unknown_transform_takes_the_plain_path_and_says_so(tfms, named):
     assert [each.filename for each in caught] == [__file__]
 
 
+def test_the_loader_chooses_its_maker_whatever_the_names():
+    class Resize(fa.Transform):
+        def encodes(self, x: fa.PILImage):
+            return x.crop((0, 0, 3, 3))
+
+    class Backwards(SafeDL):
+        def create_item(self, index):
+            return super().create_item(len(self.dataset) - 1 - (index or 0))
+
+    class Renamed(SafeDL):
+        pass
+
+    images = photos((40, 33), (29, 31))
+    assert pixels(loaders(images, Resize()).valid).shape == (2, 3, 3, 3)
+    renamed, backwards = (loaders(images, fa.Resize(8), dl_type=cls).valid for cls in (Renamed, Backwards))
+    assert takes_the_route(renamed) and torch.equal(pixels(backwards), pixels(renamed).flip(0))
+
+
 def test_transforms_on_tensors_follow_the_route():
     options = {"images": photos((40, 33), (29, 31)), "item_tfms": [fa.Resize(8), InvertTensor()]}
     dls = loaders(**options)

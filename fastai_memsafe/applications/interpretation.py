@@ -55,6 +55,10 @@ class _Tally:
         learn = self.learn
         if not len(learn.yb):
             raise ValueError("The loader has no labels to compare with. Use `test_dl(rows, with_labels=True)`.")
+        if rows.max() >= len(self.losses):
+            raise ValueError(
+                "This loader's batches are not rows of its dataset, as with a language model. Use `validate`."
+            )
         losses = learn.to_detach(learn.loss).as_subclass(torch.Tensor)
         if not losses.ndim or losses.numel() % len(rows):
             raise ValueError(

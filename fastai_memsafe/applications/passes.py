@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelValidException
 from fastai.data.core import TfmdDL
 from fastai.data.transforms import ColReader
 from fastai.learner import Learner, Recorder
@@ -55,6 +55,7 @@ class _AfterEachBatch(Callback):
 
     def __init__(self, use: Callable[[], None]) -> None:
         self.use = use
+        self.error: Exception | None = None
 
     def before_batch(self) -> None:
         self.was_cancelled = False
@@ -63,15 +64,22 @@ class _AfterEachBatch(Callback):
         self.was_cancelled = True  # `learn.pred` is still that of the batch before.
 
     def after_batch(self) -> None:
-        if not self.was_cancelled:
-            self.use()
-        self.learn.yb = ()
+        try:
+            if not self.was_cancelled:
+                self.use()
+        except Exception as error:  # Raised from here, fastai would rewrite its message.
+            self.error = error
+            raise CancelValidException from error
+        finally:
+            self.learn.yb = ()
 
 
 def run_pass(learn: Learner, dl: SafeDL, use: Callable[[np.ndarray], None]) -> None:
     "Predict `dl`, and call `use` with each batch's row numbers while its `pred`, `yb` and `loss` are on `learn`."
     each_batch = _AfterEachBatch(lambda: use(served_indices(dl)))
     learn.get_preds(dl=dl, reorder=False, with_preds=False, with_targs=False, cbs=[each_batch])
+    if each_batch.error is not None:
+        raise each_batch.error
 
 # %% ../../nbs/applications/passes.ipynb #f1145180
 class Target(NamedTuple):

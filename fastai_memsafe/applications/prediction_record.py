@@ -118,3 +118,5 @@ class Record:
 
     def close(self) -> None:
         self._file.close()
+        if not self.n_predicted:
+            self.path.unlink(missing_ok=True)
