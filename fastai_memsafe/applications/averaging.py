@@ -41,7 +41,8 @@ def sample_rows(dl: TfmdDL) -> np.ndarray:
 
 def describe_inputs(learn: Learner, dl: TfmdDL) -> str:
     "A digest of what the model is given for a few rows from all over `dl`."
-    rows, inputs = sample_rows(dl), []
+    rows = sample_rows(dl)
+    inputs: list[object] = []
     for batch in unshuffled(dl, get_idxs=lambda: rows, bs=len(rows), seed=0, num_workers=0):
         apply(inputs.append, batch[: getattr(learn.dls, "n_inp", 1)])
     return digest(part for part in inputs if isinstance(part, torch.Tensor))

@@ -63,7 +63,7 @@ class _Element:
             del tfms[0]
         self.steps = route.element_steps(tfms, tl.tfms.split_idx)
         self.ids = class_numbers(tfms[0]) if self.column is not None and len(tfms) == len(self.steps) == 1 else None
-        if self.column is None and isinstance(tl, SplitRows) and tl.wants_series:
+        if self.column is None and vars(tl).get("wants_series"):
             self.steps.insert(0, _as_series)
         if not is_shared:  # Its inputs are then the indices.
             self.steps.insert(0, L(self.items, use_list=None).__getitem__)

@@ -14,11 +14,11 @@ import io
 import struct
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torchvision
 from PIL import Image
 
 # %% ../../nbs/data/image_pixels.ipynb #6f56c356
@@ -138,9 +138,10 @@ def _decoded_by_torchvision(data: bytes) -> np.ndarray:
 @cache
 def _torchvision_decodes() -> bool:
     try:
-        torchvision.io.image  # noqa: B018 (importing it registers the operator)
-        return np.array_equal(_decoded_by_torchvision(sample_jpeg()), Image.open(io.BytesIO(sample_jpeg())))
-    except (AttributeError, RuntimeError):
+        import_module("torchvision.io")  # It registers the operator.
+        expected = as_pixels(Image.open(io.BytesIO(sample_jpeg())))
+        return np.array_equal(_decoded_by_torchvision(sample_jpeg()), expected)
+    except (AttributeError, ImportError, RuntimeError):
         return False
 
 
@@ -170,7 +171,7 @@ def _resized(pixels: np.ndarray, size: tuple[int, int], resample: int) -> np.nda
     if pixels.shape[2] == 1 or resample not in _TORCH_RESAMPLES or not pixels.size:  # PIL is faster on one channel.
         return as_pixels(as_image(pixels).resize(size, resample))
     # torch's fast kernel wants the channels last, and no space between the rows.
-    channels = torch.from_numpy(np.require(pixels, requirements="CW")[None].transpose(0, 3, 1, 2))
+    channels = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None].transpose(0, 3, 1, 2))
     resized = torch.nn.functional.interpolate(channels, size[::-1], mode=_TORCH_RESAMPLES[resample], antialias=True)
     return resized.numpy()[0].transpose(1, 2, 0)
 

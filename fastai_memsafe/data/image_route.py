@@ -77,7 +77,7 @@ class Picture:
         resample = resize_mode if self.resample is None else self.resample
         if orig_sz is not None and tuple(orig_sz) != (own_width, own_height):
             # The window was chosen for the sample's first image, which has another size. We leave that to fastai.
-            image = as_image(self.pixels(is_fast=False).array)
+            image: Any = as_image(self.pixels(is_fast=False).array)
             return Picture(self.cls, image.crop_pad(sz, tl, orig_sz, pad_mode, resample, resize_to), self.mode)
         left, top = ((own_width - width) // 2, (own_height - height) // 2) if tl is None else tl
         size = None if resize_to is None else (resize_to[0], resize_to[1])
