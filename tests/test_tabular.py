@@ -187,6 +187,7 @@ def test_the_tabular_tutorial(monkeypatch):
             predictions, _ = learn.get_preds(dl=dls.test_dl(test_df))
         shows = [dls.show_batch, lambda: learn.show_results(shuffle=False), row.show, dls.train_ds.show]
         tables = [shown(monkeypatch, show) for show in shows] + [dls.valid_ds.xs, dls.train_ds.ys]
+        tables.append(dls.train_ds.decode_row(dls.train_ds.xs.iloc[0]).to_frame().T.infer_objects())
         return tables, (label, scores, predictions, torch.tensor(list(learn.final_record)))
 
     (our_tables, our_tensors), (their_tables, their_tensors) = results(ours), results(stock)
@@ -242,12 +243,19 @@ def test_labels_go_by_the_vocabulary_and_test_rows_by_the_classes():
     assert set(dls.test_dl(rows).dataset.cats["workclass"]) == {dls.classes["workclass"].o2i["State-gov"]}
 
 
+def test_folds_that_are_given_the_same_procs_keep_their_own_figures():
+    procs = [fa.Categorify(), fa.FillMissing(), fa.Normalize()]
+    folds = [adult_loaders(procs=procs, seed=seed) for seed in (0, 1)]
+    assert procs[2].means == folds[0].means != folds[1].means
+    assert_same_batches(folds[0].test_dl(folds[0].valid.items), adult_loaders(seed=0).valid)
+
+
 def test_nullable_columns_and_files():
     df = adults().assign(children=np.where(np.arange(200) % 7, np.arange(200) % 4, np.nan))
     names = {"cat_names": ["workclass", "zone"], "cont_names": ["age", "children"], "valid_idx": VALID}
     stock = stock_loaders(df, **{**names, "cat_names": ["workclass", "zone"]})
     df.convert_dtypes().to_parquet("adults.parquet")
-    for rows in (df.convert_dtypes(), SharedFrame.from_files("adults.parquet")):
+    for rows in (df.convert_dtypes(), df.convert_dtypes(dtype_backend="pyarrow"), SharedFrame.from_files("adults.parquet")):
         assert_same_as_stock(adult_loaders(rows, **names), stock)
 
 
@@ -330,6 +338,7 @@ class Drops(fa.TabularProc):
         ({"cat_names": ["zone"], "cont_names": None}, "'workclass' must hold numbers"),
         ({"cat_names": ["zome"]}, "no column 'zome'"),
         ({"cont_names": ["agee"], "procs": [fa.Categorify]}, "no column 'agee'"),
+        ({"cat_names": ["age"]}, "'age' is in cat_names, and in cont_names"),
         ({"y_names": "salry"}, "'salry'"),
         ({"cat_names": [], "cont_names": []}, "no column to learn from"),
         ({"valid_idx": range(200)}, "none to train on"),

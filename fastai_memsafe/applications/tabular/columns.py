@@ -89,6 +89,11 @@ def _shrunk(values: pd.Series) -> Any:
     return df_shrink_dtypes(values.to_frame(0)).get(0, values.dtype)
 
 
+def _becomes_category(dtype: Any) -> bool:
+    "Which types of text do depends on fastai's version."
+    return pd.api.types.is_string_dtype(dtype) and _shrunk(pd.Series([], dtype=dtype)) == "category"
+
+
 def shrunk_dtypes(frame: SharedFrame, numbers: Sequence[Label], categories: Sequence[Label]) -> dict[Label, Any]:
     "The types that `df_shrink` gives the columns that are read as `numbers`, and those read as `categories`."
     dtypes: dict[Label, Any] = {}
@@ -97,7 +102,7 @@ def shrunk_dtypes(frame: SharedFrame, numbers: Sequence[Label], categories: Sequ
         is_plain_number = isinstance(dtype, np.dtype) and dtype.kind in "iuf"
         if is_plain_number or (label not in categories and pd.api.types.is_numeric_dtype(dtype)):
             dtypes[label] = _shrunk(pd.Series(_extremes(frame, label)))
-        elif label in categories and isinstance(_shrunk(pd.Series([], dtype=dtype)), str):  # It says "category".
+        elif label in categories and _becomes_category(dtype):
             distinct = count_values(frame, label).index
             dtypes[label] = pd.Series(distinct.to_numpy(object), dtype=object).astype("category").dtype
     return dtypes

@@ -118,9 +118,10 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
     def take_fitted_state(self, state: dict[str, Any]) -> None:
         self.encoder.take_figures(state["figures"])
 
-    def new(self, frame: SharedFrame, process: bool = True) -> SafeTabular:
+    def new(self, rows: pd.DataFrame | SharedFrame, process: bool = True) -> SafeTabular:
         "Other rows, with the same procs."
-        return type(self)(self.encoder, EncodedFrame(frame, {}, self.encoder, process), with_cont=self.with_cont)
+        encoded = EncodedFrame(SharedFrame(rows), {}, self.encoder, process)
+        return type(self)(self.encoder, encoded, with_cont=self.with_cont)
 
     def new_empty(self) -> SafeTabular:
         return type(self)(self.encoder, with_cont=self.with_cont)
@@ -151,6 +152,9 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
         "A batch as the `TabularPandas` that fastai shows."
         roles = self.encoder.roles
         return ReadTabBatch(fastai_table(pd.DataFrame(columns=roles.all()), roles, self.procs)).decode(batch)
+
+    def decode_row(self, row: pd.Series) -> pd.Series:
+        return fastai_table(pd.DataFrame(), self.encoder.roles, self.procs).decode_row(row)
 
     def show(self, max_n: int = 10, **kwargs: Any) -> None:
         self.as_fastai_table(self.tensors(self.rows.take(range(min(max_n, len(self)))))).show(max_n, **kwargs)

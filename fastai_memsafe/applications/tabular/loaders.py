@@ -27,7 +27,7 @@ from .columns import Label, dtype_of, shrunk_dtypes
 from .csv_files import CsvFile, read_csv
 from .dataset import EncodedFrame, SafeTabular
 from .encoding import Encoder
-from .procs import Roles
+from .procs import Roles, pipeline_of
 from .splits import RowSet, Splits, split_by_chance, split_by_index
 from ...compat import is_stock
 from ...core.frame import SharedFrame
@@ -102,6 +102,8 @@ def fitted_table(
     "All the rows of `frame`, encoded by `procs` as fitted on the training rows."
     if not roles.cat_names and not roles.cont_names:
         raise ValueError("There is no column to learn from. Name some in cat_names or cont_names.")
+    if in_two_roles := [label for label in roles.cat_names if label in roles.cont_names + roles.y_names]:
+        raise ValueError(f"Column {in_two_roles[0]!r} is in cat_names, and in cont_names or y_names. Name it once.")
     encoder, present = Encoder(procs, roles), set(frame)
     cats, conts, targets = ([label for label in labels if label in present] for labels in roles)
     if any(type(proc) is Categorize for proc in procs.fs):
@@ -174,7 +176,7 @@ class SafeTabularDataLoaders(TabularDataLoaders):
             splits = split_by_index(len(frame), valid_idx)
         elif kwargs.get("seed") is not None:
             splits = SafeRandomSplitter(seed=kwargs["seed"])(frame)
-        pipeline = Pipeline(L(procs) + _target_procs(frame, targets, y_block))
+        pipeline = pipeline_of(L(procs) + _target_procs(frame, targets, y_block))
         return loaders_of(cls, fitted_table(frame, pipeline, Roles(cats, conts, targets), splits), path, **kwargs)
 
     @classmethod

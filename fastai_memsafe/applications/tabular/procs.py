@@ -7,9 +7,10 @@ from __future__ import annotations
 
 # %% auto #0
 __all__ = ['TrainingBlocks', 'Roles', 'Step', 'FillStep', 'NormalizeStep', 'CategorifyStep', 'CategorizeStep', 'RegressionStep',
-           'fastai_table', 'CustomStep', 'proc_name', 'step_for']
+           'fastai_table', 'CustomStep', 'proc_name', 'pipeline_of', 'step_for']
 
 # %% ../../../nbs/applications/tabular/procs.ipynb #7d74c40a
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -328,6 +329,15 @@ _STEPS: dict[type, type[Step]] = {
     RegressionSetup: RegressionStep,
     EncodedMultiCategorize: Step,
 }
+
+
+def pipeline_of(procs: Iterable[Any]) -> Pipeline:
+    "A proc that other loaders were built with is copied, so that they keep their classes and figures."
+
+    def is_fitted(proc: Any) -> bool:
+        return type(proc) in _STEPS and not vars(proc).keys().isdisjoint({"classes", "na_dict", "means", "vocab"})
+
+    return Pipeline([copy.copy(proc) if is_fitted(proc) else proc for proc in procs])
 
 
 def step_for(proc: Any, roles: Roles) -> Step:
