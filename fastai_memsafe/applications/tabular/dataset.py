@@ -203,7 +203,7 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _EXPORT_VERSION:
             raise ValueError("This tabular learner was exported by a newer fastai_memsafe. Upgrade to open it.")
-        vars(self).update(state)
+        self.__dict__.update(state)
 
 
 def _describe_proc(proc: Any) -> str:

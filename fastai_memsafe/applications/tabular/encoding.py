@@ -131,7 +131,8 @@ class Records:
         require_columns(first, [*roles.cat_names, *roles.cont_names], frame)
         fields = [("cats", code_type, (len(roles.cat_names),)), ("conts", np.float32, (len(roles.cont_names),))]
         if all(label in first for label in roles.y_names):
-            y_type = np.result_type(*[as_numbers(first[label], label).dtype for label in roles.y_names] or [np.float32])
+            y_types = [as_numbers(first[label], label).dtype for label in roles.y_names]
+            y_type = np.result_type(*y_types) if y_types else np.dtype(np.float32)
             fields.append(("ys", np.float32 if y_type == np.float64 else y_type, (len(roles.y_names),)))
         self.dtype = np.dtype(fields)
         schema = pa.schema([("record", pa.binary(self.dtype.itemsize))])

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 from fastai.data.block import CategoryBlock, RegressionBlock, TransformBlock
-from fastai.data.core import TfmdDL
 from fastai.data.transforms import Categorize
 from fastai.tabular.core import TabularPandas
 from fastai.tabular.data import TabularDataLoaders
@@ -29,10 +28,10 @@ from .dataset import EncodedFrame, SafeTabular
 from .encoding import Encoder
 from .procs import Roles, pipeline_of
 from .splits import RowSet, Splits, split_by_chance, split_by_index
-from ...compat import is_stock
 from ...core.frame import SharedFrame
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.storage.columns import Positions
+from ...data.collate import makes_batches_as_usual
 from ...data.loader import SafeDL
 from ...data.makers import BatchMaker, Current, Made
 
@@ -56,7 +55,7 @@ class SafeTabDL(SafeDL):
             return super()._batch_maker()
         maker = RecordMaker(self.dataset)  # Whichever maker is used, the rows are encoded before any worker starts.
         has_item_hooks = self.after_item.fs or self.before_batch.fs or self.prebatched or self.fast_images
-        if has_item_hooks or not is_stock(self, TfmdDL, "create_item", "do_item", "create_batch", "do_batch", "retain"):
+        if has_item_hooks or not makes_batches_as_usual(self):
             return super()._batch_maker()
         return maker
 

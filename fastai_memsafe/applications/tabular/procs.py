@@ -86,7 +86,8 @@ class FillStep(Step):
     figures = ("na_dict",)
 
     def fit(self, training: TrainingBlocks) -> None:
-        labels, with_missing = list(self.roles.cont_names), set()
+        labels = self.roles.cont_names
+        with_missing: set[Label] = set()
         for block in training(labels):
             with_missing.update(label for label in labels if pd.isna(block[label]).any())
         labels = [label for label in labels if label in with_missing]
