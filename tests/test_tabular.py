@@ -13,7 +13,16 @@ import pytest
 import torch
 from fastai import collab
 from fastai.tabular import all as fa
-from tables import adult_loaders, adults, assert_same_as_stock, assert_same_batches, quietly, ratings, settings, whole
+from tabular_data import (
+    adult_loaders,
+    adults,
+    assert_same_as_stock,
+    assert_same_batches,
+    quietly,
+    ratings,
+    settings,
+    whole,
+)
 
 from fastai_memsafe import SafeCollabDataLoaders, SafeTabularDataLoaders, SharedFrame
 from fastai_memsafe.applications.tabular import columns, csv_files, statistics
@@ -255,7 +264,11 @@ def test_nullable_columns_and_files():
     names = {"cat_names": ["workclass", "zone"], "cont_names": ["age", "children"], "valid_idx": VALID}
     stock = stock_loaders(df, **{**names, "cat_names": ["workclass", "zone"]})
     df.convert_dtypes().to_parquet("adults.parquet")
-    for rows in (df.convert_dtypes(), df.convert_dtypes(dtype_backend="pyarrow"), SharedFrame.from_files("adults.parquet")):
+    for rows in (
+        df.convert_dtypes(),
+        df.convert_dtypes(dtype_backend="pyarrow"),
+        SharedFrame.from_files("adults.parquet"),
+    ):
         assert_same_as_stock(adult_loaders(rows, **names), stock)
 
 
