@@ -49,6 +49,7 @@ export: $(VENV)/installed-dev
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean --clear-all
 	$(BIN)/nbdev-export
+	$(BIN)/python docs/write_reference.py
 
 benchmarks: $(VENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

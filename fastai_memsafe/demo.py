@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.vision.all import CategoryBlock, ColReader, DataBlock, ImageBlock, Learner, PILImageBW, accuracy, set_seed
+from matplotlib import pyplot
 from PIL import Image, ImageDraw
 from torch import nn
 
@@ -108,7 +109,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     learn = Learner(dls, small_cnn(dls.c), metrics=accuracy)
     ram, saver = RAMTrackerCallback(), PeriodicSaveCallback(every_batches=150)
     learn.fit_one_cycle(args.epochs, 0.01, cbs=[ram, saver])
-    ram.plot().figure.savefig(args.out / "ram.png")
+    ram.plot()
+    pyplot.savefig(args.out / "ram.png")
     print(f"Peak RAM: {ram.peak_mb:.0f} MB\nRAM plot: {args.out / 'ram.png'}\nLast checkpoint: {saver.last_saved_path}")
 
 # %% ../nbs/demo.ipynb #44829367

@@ -116,7 +116,7 @@ def test_the_kaggle_notebook_over_two_versions(kernel, tmp_path):
     doodles[["key_id", "countrycode", "drawing"]].head(30).to_csv(files.parent / "test_simplified.csv", index=False)
     cells = [c.source for c in nbformat.read(ROOT / "examples/kaggle_doodles.ipynb", 4).cells if c.cell_type == "code"]
     small = "INPUT, OUTPUT, SCRATCH = Path('input'), Path('working'), Path('temp')\n"
-    small += "SIZE, BS, VALID_PCT, EPOCHS, EPOCH_SIZE = 32, 16, 0.05, 2, 64"
+    small += "SIZE, BS, N_FOLDS, EPOCHS, EPOCH_SIZE = 32, 16, 20, 2, 64"
     time_runs_out = """
 from fastai.callback.core import Callback
 class Clock(Callback):

@@ -3,6 +3,7 @@
 import configparser
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -37,7 +38,13 @@ def test_the_version_and_the_public_names():
     assert fastai_memsafe.__version__ == SETTINGS["DEFAULT"]["version"]
     reference = (ROOT / "docs" / "reference.md").read_text()
     for name in fastai_memsafe.__all__:
-        assert getattr(fastai_memsafe, name).__name__ == name and f"`{name}" in reference
+        assert getattr(fastai_memsafe, name).__name__ == name and f"### {name}\n" in reference
+
+
+@pytest.mark.slow
+def test_the_reference_is_in_sync_with_the_docstrings():
+    written = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))["reference"]()
+    assert written == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8"), "Run `make export`."
 
 
 def test_installing_here_would_upgrade_nothing():
@@ -82,19 +89,22 @@ def test_the_modules_are_in_sync_with_the_notebooks():
 
 @pytest.mark.slow
 def test_the_demo_runs_from_an_installed_wheel():
+    drawings = ROOT.parent / "shared" / "data" / "quickdraw"
+    options = ["--epochs", "1", *(["--data", f"{drawings}/*.ndjson"] if drawings.is_dir() else [])]
     python("-m", "build", "--outdir", "dist", copy_of_project())
     python("-m", "pip", "install", "--no-deps", "--target", "site", *Path("dist").glob("*.whl"))
-    code = "import fastai_memsafe.demo as demo; print(demo.__file__); demo.main(['--epochs', '1'])"
+    code = f"import fastai_memsafe.demo as demo; print(demo.__file__); demo.main({options})"
     output = python("-c", code, env={**os.environ, "PYTHONPATH": "site"})
-    assert str(Path("site").absolute()) in output and "generated doodles" in output and "ram_mb" in output
+    assert str(Path("site").absolute()) in output and "ram_mb" in output
+    (row,) = (line.split() for line in output.replace("\r", "\n").splitlines() if line.startswith("0 "))
+    assert float(row[3]) > 0.55 and ("7,500 drawings" if drawings.is_dir() else "generated doodles") in output
     assert Path("demo_output/ram.png").exists() and list(Path("demo_output/models/checkpoint").glob("*/model.pth"))
 
 
 @pytest.mark.slow
-def test_the_demo_learns_the_real_drawings(real_data, capfd):
-    in_child(demo.main, ["--data", f"{real_data}/quickdraw/*.ndjson", "--epochs", "1"])
-    (row,) = (line.split() for line in capfd.readouterr().out.replace("\r", "\n").splitlines() if line.startswith("0 "))
-    assert float(row[3]) > 0.55
+def test_the_demo_needs_no_data(capfd):
+    in_child(demo.main, ["--epochs", "1"])
+    assert "generated doodles" in capfd.readouterr().out and Path("demo_output/ram.png").exists()
 
 
 @pytest.mark.slow
@@ -104,10 +114,16 @@ def test_the_tutorial_runs():
     assert list(pd.read_csv("submission.csv")) == ["key_id", "word"]
 
 
+def anchors_in(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
 def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), (page.name, link)
+        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors_in(target)), (page.name, file, anchor)
 
 
 def test_every_page_is_on_the_site():
