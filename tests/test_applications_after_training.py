@@ -88,7 +88,7 @@ def test_texts_sorted_by_length_keep_their_rows(monkeypatch):
     assert shown[0]["target"].tolist() == ours.top_losses(3, items=True)[2]["topic"].tolist()
     written = pd.read_csv(write_preds([learn, learn], dls.test_dl(df["query"].tolist()), "out.csv", id_col=len))
     assert written["id"].tolist() == list(map(len, queries))
-    dl, stops = dls.test_dl(df), [KeyboardInterrupt]
+    dl, stops = dls.test_dl(queries), [KeyboardInterrupt]
 
     def stop_once(callback):
         if callback.iter == 2 and stops:
