@@ -171,6 +171,13 @@ def test_the_search_does_not_walk_the_data(monkeypatch):
         path: str
 
     class Touchy:
+        @property
+        def __dict__(self):
+            raise RuntimeError("not connected")
+
+        def set_random_state(self, seed):
+            raise AssertionError("this is not albumentations")
+
         def __getattr__(self, name):
             raise AssertionError(f"{name} was looked up")
 

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
 from fastai.data.core import TfmdDL
 from fasttransform import Transform
 
@@ -34,6 +35,8 @@ def _hidden_parts(thing: object) -> list[Part]:
 
 
 def _is_wanted(thing: object) -> bool:
+    if type(thing) is torch.Generator and thing.device.type != "cpu":  # A forked worker cannot touch it.
+        return False
     return type(thing) in (io.BufferedRandom, io.FileIO) or is_generator(thing)
 
 

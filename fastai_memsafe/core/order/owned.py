@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Source', 'is_generator', 'source_of', 'OwnedGenerators']
 
 # %% ../../../nbs/core/order/owned.ipynb #8e4c232b
+import inspect
 import pickle
 import random
 import zlib
@@ -83,7 +84,9 @@ class _RandomState:
 
 # %% ../../../nbs/core/order/owned.ipynb #5b43ea06
 def _is_pipeline(thing: object) -> bool:
-    return all(hasattr(type(thing), name) for name in ("set_random_state", "set_random_seed"))
+    if not hasattr(type(thing), "set_random_state"):
+        return False
+    return "py_random" in inspect.signature(type(thing).set_random_state).parameters  # type: ignore[attr-defined]
 
 
 def _steps_of(pipeline: Any) -> list[Any]:

@@ -62,7 +62,7 @@ def _named(namespace: dict[str, object], names: list[str], depth: int = 3) -> It
         if not issubclass(type(value), ModuleType):
             yield name, value
         elif depth:
-            inner = _attributes(value)
+            inner = object.__getattribute__(value, "__dict__")
             if str(inner.get("__name__")).partition(".")[0] not in _KNOWN_CODE:
                 yield from _named(inner, names, depth - 1)
 
@@ -99,9 +99,10 @@ class Search:
             if type(thing) in _SCALARS or id(thing) in self._seen:
                 continue
             self._seen[id(thing)] = thing
-            if self._is_wanted(thing):
-                self._found.append((name, thing))
-            queue.extend(self._parts(name, thing))
+            with suppress(Exception):  # An object that will not be looked into must not stop the loading.
+                if self._is_wanted(thing):
+                    self._found.append((name, thing))
+                queue.extend(self._parts(name, thing))
         return self._found[before:]
 
     def _parts(self, name: str, thing: object) -> Iterator[Part]:
