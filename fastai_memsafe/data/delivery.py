@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['reads_into_pinned', 'Delivery', 'deliver']
+__all__ = ['reads_into_pinned', 'Delivery']
 
 # %% ../../nbs/data/delivery.ipynb #e5934da2
 import copy
@@ -101,8 +101,3 @@ class Delivery:
         if tfms != self._tfms:
             self._tfms = tfms
             self._generators = batch_generators(self.dl) if any(map(_may_draw, tfms)) else None
-
-
-def deliver(dl: TfmdDL, batch: Any, seed: int) -> Any:
-    "Deliver a single batch."
-    return Delivery(dl)(batch, seed)

@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
 
 import torch
 
@@ -59,6 +60,8 @@ def _named(namespace: dict[str, object], names: list[str], depth: int = 3) -> It
     "The entries of `namespace` among `names`, and those of the modules among them, as for `config.rng`."
     for name in names:
         value = namespace.get(name)
+        if value is None:
+            continue
         if not issubclass(type(value), ModuleType):
             yield name, value
         elif depth:
@@ -67,12 +70,12 @@ def _named(namespace: dict[str, object], names: list[str], depth: int = 3) -> It
                 yield from _named(inner, names, depth - 1)
 
 
-def _entries(name: str, container: object) -> Iterator[Part] | None:
+def _entries(name: str, container: Any) -> Iterator[Part] | None:
     if issubclass(type(container), dict):
-        return ((key if type(key) is str else name, value) for key, value in dict.items(container))  # type: ignore[arg-type]
+        return ((key if type(key) is str else name, value) for key, value in dict.items(container))
     for kind in (list, tuple, deque):  # A set's order differs from run to run.
         if issubclass(type(container), kind):
-            return ((name, entry) for entry in kind.__iter__(container))  # type: ignore[arg-type]
+            return ((name, entry) for entry in kind.__iter__(container))
     return None
 
 # %% ../../../nbs/core/order/reach.ipynb #8acbec52
