@@ -12,7 +12,7 @@ from fastai.collab import collab_learner
 from fastai.tabular import all as tab
 from fastai.text import all as text
 from fastai.vision import all as fa
-from tables import adult_loaders, adults, quietly, ratings, settings
+from tabular_data import adult_loaders, adults, quietly, ratings, settings
 from texts import language_learner
 
 from fastai_memsafe import (
