@@ -59,8 +59,8 @@ def test_store_version_2():
 def test_checkpoint_version_1(capsys):
     shutil.copytree(FORMATS / "checkpoint-v1", "models/checkpoint")
     learn = table_learner()
-    learn.fit_one_cycle(2, 0.1, cbs=PeriodicSaveCallback(resume=True))
-    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out
+    learn.fit_one_cycle(2, 0.1, cbs=[PeriodicSaveCallback(resume=True), steps := Steps()])
+    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 2
     assert learn.model.weight.flatten().tolist() == pytest.approx([-0.138199, 0.342, -0.8804, -0.731714], abs=1e-5)
 
 
@@ -79,13 +79,17 @@ def test_seeds_keep_their_meaning():
 class Steps(fa.Callback):
     count = 0
 
+    def identity(self):
+        return {}
+
     def after_step(self):
         self.count += 1
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_an_unfinished_fine_tune_of_version_1(capsys):
-    shutil.copytree(FORMATS / "fine-tune-v1", "models/checkpoint")
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_unfinished_fine_tune(version, capsys):
+    shutil.copytree(FORMATS / f"fine-tune-v{version}", "models/checkpoint")
     steps = Steps()
     assert fine_tune(steps) == pytest.approx([0.354784, 0.233491, -0.431175, 0.510658], abs=1e-5)
     assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 6

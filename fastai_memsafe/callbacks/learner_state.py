@@ -212,6 +212,9 @@ class LearnerState:
         if "hypers" in saved:  # torch's optimizers move their state to the device, and fastai's do not.
             saved = {**map_tensors(saved, lambda tensor: tensor.to(self.device)), "hypers": L(saved["hypers"])}
         opt.load_state_dict(saved)
+        if "hypers" in saved:  # fastai's loads a plain dict, and then fails on a parameter that it has no state for.
+            inner = vars(opt).get("opt", opt)
+            inner.state = defaultdict(dict, inner.state)
         for name in self._hypers[0]:
             if f"optimizer: {name}" in self.changes or ("schedule" in self.changes and name in ("lr", "wd")):
                 opt.set_hyper(name, [hypers[name] for hypers in self._hypers])

@@ -168,8 +168,9 @@ def _describe_steps(steps: Iterable[Any], name: str) -> Identity:
         details = describe_object(step, prefix).texts()
         drawn = (".mean", ".std") if has_drawn_statistics(step) else ()
         for key, text in details.items():
-            if key != prefix and not key.endswith(drawn):
-                identity.soft[key.replace(": its code", f": the code of {name_of(step)}")] = text
+            if key != prefix:
+                shown = key.replace(": its code", f": the code of {name_of(step)}")
+                identity.soft[shown] = "that of a batch" if key.endswith(drawn) else text
     return identity
 
 

@@ -11,7 +11,7 @@ __all__ = ['picked', 'named_callbacks', 'callback_state', 'restore_callback', 'r
 # %% ../../../nbs/core/checkpoint/callback_state.ipynb #5b454cbc
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
         yield value
     elif isinstance(value, torch.nn.Module):
         yield from chain(value.parameters(), value.buffers())
-    elif depth < 3 and isinstance(value, (Mapping, MutableSequence, tuple)):
+    elif depth < 3 and isinstance(value, (Mapping, Sequence)) and not isinstance(value, (str, bytes)):
         for part in islice(value.values() if isinstance(value, Mapping) else value, 10_000):
             yield from _tensors_in(part, depth + 1)
     elif depth == 0 and not hasattr(type(value), "fit"):  # A helper object, but not the learner
@@ -82,7 +82,7 @@ def is_shipped(thing: object) -> bool:
 def _accounted_for(kind: type) -> set[str]:
     "The attributes that shipped base classes set. They are saved by name, or made anew for each batch."
     shipped = [attributes_of(base) for base in kind.__mro__ if is_shipped(base)]
-    return {"learn"}.union(*(one.changing | one.made | one.derived | one.parameters for one in shipped))
+    return {"learn"}.union(*(one.changing | one.initial | one.parameters for one in shipped))
 
 
 class UnsavedState:

@@ -68,6 +68,7 @@ class Attributes:
     "The attributes of a class, by where they get their values."
 
     parameters: set[str] = field(default_factory=set)  # Named as an argument of `__init__`
+    initial: set[str] = field(default_factory=set)  # Assigned there in any way
     derived: set[str] = field(default_factory=set)  # Worked out from its arguments
     made: set[str] = field(default_factory=set)  # Made there by a call without them, as a start time is
     changing: set[str] = field(default_factory=set)  # Assigned by another method
@@ -81,6 +82,7 @@ class Attributes:
                 uses_argument = uses_argument or any(name not in code.co_varnames[:1] for name in loaded)
             has_call = has_call or step.opname.startswith("CALL")
             if step.opname == "STORE_ATTR":
+                self.initial.add(step.argval)
                 # In `self.a, self.b = a, []` there is no telling which value goes where.
                 has_more_targets = any(later.opname == "STORE_ATTR" for later in steps[number + 1 : number + 3])
                 if uses_argument and not has_more_targets:
@@ -110,6 +112,9 @@ def attributes_of(kind: type) -> Attributes:
     return found
 
 # %% ../../../nbs/core/checkpoint/code.ipynb #62590788
+_FILLING = ("append", "extend", "insert", "pop", "clear")
+
+
 def _entry_read(holder: Any, step: dis.Instruction) -> tuple[str, Any] | None:
     "The entry of a configuration that `step` goes on to read, as in `CFG.size` or `config['size']`."
     if isinstance(holder, dict):
@@ -132,6 +137,12 @@ def outer_variables(function: FunctionType) -> dict[str, Any]:
     scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_DEREF": enclosed}
     steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")} | {"__class__"}
+    for number, step in enumerate(steps):  # Nor is a list that it fills a setting.
+        fills = any(
+            later.opname == "STORE_SUBSCR" or later.argval in _FILLING for later in steps[number + 1 : number + 3]
+        )
+        if step.opname in scopes and fills and isinstance(scopes[step.opname].get(step.argval), list):
+            assigned.add(step.argval)
     found = {}
     for step, following in pairwise(steps):
         if step.opname in scopes and step.argval in scopes[step.opname] and step.argval not in assigned:

@@ -14,7 +14,7 @@ __all__ = ['settings_in', 'name_of', 'numbers_in_words', 'in_words', 'describe_c
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Mapping, MutableSequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
@@ -31,6 +31,7 @@ from fastai_memsafe.core.checkpoint.code import (
     attributes_of,
     code_digest,
     functions_in,
+    is_users,
     outer_variables,
     package_of,
     users_functions,
@@ -67,9 +68,14 @@ def _is_setting(thing: object, name: str, value: Any) -> bool:
         return False
     if isinstance(value, _ARRAYS):
         return name in known.derived and _is_small_array(value)
-    if isinstance(value, (Mapping, MutableSequence, Set)):
+    if isinstance(value, (Mapping, Sequence, Set)) and not isinstance(value, (str, tuple)):
         return name in known.derived and not any(isinstance(part, _ARRAYS) for part in value)
     return True
+
+
+def _class_constants(kind: type) -> dict[str, Any]:
+    bases = filter(is_users, reversed(kind.__mro__))
+    return {name: value for base in bases for name, value in vars(base).items() if _is_simple(value)}
 
 
 def settings_in(thing: Any) -> dict[str, Any]:
@@ -83,7 +89,7 @@ def settings_in(thing: Any) -> dict[str, Any]:
         return _variables_of(users_functions(thing))
     if isinstance(thing, torch.distributions.Distribution):
         return {name: getattr(thing, name) for name in sorted(thing.arg_constraints)}
-    attributes = {} if isinstance(thing, type) else dict(getattr(thing, "__dict__", {}))
+    attributes = {} if isinstance(thing, type) else _class_constants(type(thing)) | getattr(thing, "__dict__", {})
     if isinstance(thing, (Namespace, SimpleNamespace)):
         return attributes
     return {name: value for name, value in attributes.items() if _is_setting(thing, name, value)}
@@ -101,6 +107,10 @@ def _variables_of(functions: Iterable[FunctionType]) -> dict[str, Any]:
 def _is_steady(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):  # Such as the loss that a function wraps
         return not _has_weights(value)
+    if isinstance(value, list):  # Such as class weights
+        return len(value) > 0 and all(isinstance(part, Number) for part in value)
+    if isinstance(value, partial):
+        return True
     return _is_simple(value) or (_is_small_array(value) and not getattr(value, "requires_grad", False))
 
 
@@ -151,7 +161,7 @@ def in_words(value: Any, depth: int = 0) -> str:
         return str(value)
     if depth >= _DEEPEST:
         return name_of(value)
-    if isinstance(value, (Mapping, MutableSequence, Set, tuple)):
+    if isinstance(value, (Mapping, Sequence, Set)):
         return _container_in_words(value, depth + 1)
     is_record = is_dataclass(value) or isinstance(value, (Namespace, SimpleNamespace, torch.distributions.Distribution))
     # Anything else is a handle on something larger: a learner, another model, a logger, a file.
@@ -204,12 +214,17 @@ def describe_object(thing: Any, name: str) -> Identity:
     return Identity(describe_settings(thing, name)) | describe_code(thing, name)
 
 # %% ../../../nbs/core/checkpoint/describe.ipynb #178d4fe5
-def _describe_layers(root: torch.nn.Module, name: str, skipped: Collection[torch.nn.Module] = ()) -> Identity:
+def _describe_layers(
+    root: torch.nn.Module, name: str, skipped: Collection[torch.nn.Module] = (), with_arrays: bool = False
+) -> Identity:
     identity, kinds = Identity(), {}
     for place, layer in root.named_modules():
-        if layer not in skipped:
-            identity.hard.update(describe_settings(layer, f"{name} layer {place}" if place else name))
-            kinds[type(layer)] = layer
+        if layer in skipped:
+            continue
+        prefix, arrays = f"{name} layer {place}" if place else name, _arrays_of(layer) if with_arrays else {}
+        identity.hard |= describe_settings(layer, prefix)
+        identity.hard |= {f"{prefix}: {name_of(layer)}.{key}": in_words(value) for key, value in arrays.items()}
+        kinds[type(layer)] = layer
     for layer in kinds.values():
         identity |= describe_code(layer, name_of(layer))
     return identity
@@ -230,22 +245,21 @@ def describe_model(model: torch.nn.Module, name: str = "model") -> Identity:
     return Identity(whole) | _describe_layers(model, name)
 
 
+def _arrays_of(layer: torch.nn.Module) -> dict[str, Any]:
+    "Its buffers, also those that are None, and the other tensors that it does not replace."
+    held = {name: value for name, value in vars(layer).items() if isinstance(value, _ARRAYS)} | layer._buffers
+    return {name: value for name, value in held.items() if name not in attributes_of(type(layer)).changing}
+
+
 def describe_loss(loss: Any, model: torch.nn.Module) -> Identity:
     "A loss function with its settings, class weights among them."
-    modules = {"loss": loss} | {f"loss {key}": value for key, value in settings_in(loss).items()}
-    identity = describe_object(loss, "loss")
-    for name, module in modules.items():
-        if isinstance(module, torch.nn.Module) and module is not model:
-            models_own = set(model.modules())
-            identity.hard.pop(f"loss: {name_of(loss)}.{name.removeprefix('loss ')}", None)  # Given in full below
-            identity |= _describe_layers(module, name, models_own)
-            for layer in module.modules():
-                arrays = {**vars(layer), **dict(layer.named_buffers(recurse=False))}
-                changing = attributes_of(type(layer)).changing
-                for key, value in arrays.items():
-                    is_setting = isinstance(value, _ARRAYS) and key not in changing
-                    if layer not in models_own and (is_setting or (key.endswith("weight") and value is None)):
-                        identity.hard[f"{name}: {name_of(layer)}.{key}"] = in_words(value)
+    identity, models_own = describe_object(loss, "loss"), set(model.modules())
+    wrapped = {key: value for key, value in settings_in(loss).items() if isinstance(value, torch.nn.Module)}
+    for key in wrapped:  # These are given in full below.
+        identity.hard.pop(f"loss: {name_of(loss)}.{key}", None)
+    for name, module in ({"loss": loss} | {f"loss {key}": value for key, value in wrapped.items()}).items():
+        if isinstance(module, torch.nn.Module):
+            identity |= _describe_layers(module, name, models_own, with_arrays=True)
     return identity
 
 
