@@ -307,6 +307,30 @@ def test_the_line_in_the_nan_warning_goes_on_with_a_lower_rate(is_same_kernel):
     assert max(learn.recorder.lrs[4:]) == pytest.approx(0.05)
 
 
+def test_odd_settings_and_an_iterable_dataset_stop_no_fit():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ((x, x) for x in torch.ones(16, 1))
+
+        def __len__(self):
+            return 16
+
+    class Graph(nn.Linear):
+        def __init__(self, edges, ragged):
+            super().__init__(1, 1)
+            self.edges, self.ragged = edges, ragged
+
+    def script(watch):
+        dl = torch.utils.data.DataLoader(Stream(), 4)
+        model = Graph(torch.eye(3).to_sparse(), np.array([[1], "a"], object))
+        fa.Learner(fa.DataLoaders(dl, dl), model, nn.MSELoss()).fit(2, cbs=[saver(), watch])
+
+    unseed()
+    crash(script, 3)
+    with pytest.warns(UserWarning, match="not exact"):
+        assert trained_by(script) == ((0, 2), 6)
+
+
 def test_an_opaque_dataset_is_judged_by_its_items():
     class Opaque:
         def __init__(self, offset):

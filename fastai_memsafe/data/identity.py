@@ -146,7 +146,8 @@ def _describe_epochs(dls: Any, processes: int) -> Identity:
         identity.hard |= order_identity(placed)
         identity.soft["loader's seed"] = seed_in_words(placed.state_dict()["seed"])
     elif isinstance(train, DataLoader):
-        sampler = getattr(train.batch_sampler, "sampler", train.batch_sampler or train.sampler)
+        sampler = train.sampler if train.batch_sampler is None else train.batch_sampler
+        sampler = getattr(sampler, "sampler", sampler)
         settings = {"sampler": name_of(sampler), "drop_last": train.drop_last, **settings_in(sampler)}
     else:  # What a subclass adds, such as the weights of a `WeightedDL`
         added = attributes_of(type(train)).parameters - attributes_of(TfmdDL).parameters
@@ -254,7 +255,7 @@ def describe_pipeline(dls: Any) -> Identity:
 def is_validation_unchecked(dls: Any, identity: Identity) -> bool:
     _, valid = _train_and_valid(dls)
     has_items = any(name.startswith("validation items") for name in identity.soft)
-    return bool(valid) and split_owner(dls) is None and not shows_rows(_dataset(valid)) and not has_items
+    return valid is not None and split_owner(dls) is None and not shows_rows(_dataset(valid)) and not has_items
 
 
 def has_split_by_chance(dls: Any) -> bool:

@@ -135,7 +135,7 @@ def numbers_in_words(values: Iterable[Any]) -> str:
 def _array_in_words(array: torch.Tensor | np.ndarray) -> str:
     if isinstance(array, torch.Tensor) and (array.requires_grad or array.is_meta):
         return f"weights of shape {tuple(array.shape)}"
-    is_numeric = isinstance(array, torch.Tensor) or array.dtype.kind in "biufc"
+    is_numeric = array.layout == torch.strided if isinstance(array, torch.Tensor) else array.dtype.kind in "biufc"
     if is_numeric and np.prod(array.shape) <= _SHOWN:
         return f"[{numbers_in_words(array.flatten().tolist())}]"
     return f"an array of shape {tuple(array.shape)} #{digest([array])}"
@@ -149,12 +149,21 @@ def _shortened(parts: list[str]) -> str:
 
 def in_words(value: Any, depth: int = 0) -> str:
     "A text for a setting that is the same in every process."
+    try:
+        return _in_words(value, depth)
+    except Exception:  # An odd value must not stop a fit that stock fastai runs.
+        return f"a {type(value).__name__} that cannot be read"
+
+
+def _in_words(value: Any, depth: int) -> str:
     if is_path(value):
         return "a path"
     if isinstance(value, torch.device) or (isinstance(value, str) and _DEVICE.fullmatch(value)):
         return "a device"
     if isinstance(value, _ARRAYS):
         return _array_in_words(value)
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes #{digest([value])}"
     if isinstance(value, (float, np.floating)):
         return f"{value:.12g}"
     if _is_simple(value) and not isinstance(value, tuple):

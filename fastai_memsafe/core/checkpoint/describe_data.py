@@ -26,7 +26,9 @@ from .digests import Digest, digest, is_path, parts_in
 from .identity import Identity
 from ..storage.digests import column_digests
 from ..storage.selection import BLOCK, Selection, Shuffled, Span, as_array
+from ..storage.store import StoreError
 from ..storage.view import View, parts_of
+from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #94179cb3
 MB = 2**20
@@ -105,7 +107,11 @@ def _values_digest(values: Any) -> str:
             return digest([values.array.codes, _values_digest(values.cat.categories.to_series())])
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and not values.dtype.hasobject):
-        return digest([values]) if values.nbytes <= _LARGEST_ARRAY else sample_digest(values, 4096, 64 * MB)
+        return (
+            digest([values])
+            if np.prod(values.shape) * values.itemsize <= _LARGEST_ARRAY
+            else sample_digest(values, 4096, 64 * MB)
+        )
     if len(values) and isinstance(values[0], (str, PurePath, Number, np.generic)):
         return _scalars_digest(values)
     return sample_digest(values, _MOST_OBJECTS, 32 * MB)
@@ -151,17 +157,27 @@ def shows_rows(dataset: Any) -> bool:
     return next(_holdings(dataset), None) is not None
 
 
+def _digests_of(values: Any) -> dict[str, str]:
+    'By what they cover. The one named "values" is there in every version of a store.'
+    if isinstance(values, View):
+        return _view_digests(values)
+    if isinstance(values, pd.DataFrame):
+        columns = {f"column {label!r}": _values_digest(column) for label, column in values.items()}
+        return {**columns, "values": digest(columns.values())}
+    return {"values": _values_digest(values)}
+
+
 def describe_dataset(dataset: Any, name: str = "data") -> Identity:
     "The length of a dataset and the contents of its raw items, as far as it shows them. No transform is run."
     hard, samples = {}, []
     for holder, values in _holdings(dataset):
-        if isinstance(values, View):
-            digests = _view_digests(values)
-        elif isinstance(values, pd.DataFrame):
-            digests = {f"column {label!r}": _values_digest(column) for label, column in values.items()}
-            digests["values"] = digest(digests.values())
-        else:
-            digests = {"values": _values_digest(values)}
+        try:
+            digests = _digests_of(values)
+        except StoreError:
+            raise
+        except Exception as error:  # An odd value must not stop a fit that stock fastai runs.
+            warn(f"A checkpoint cannot tell whether the {name} changes, since it cannot be read: {error!r}")
+            continue
         samples.append(digests.pop("values"))
         hard |= {f"{name}: {f'{holder} {key}'.strip()}": f"#{text}" for key, text in digests.items()}
     count = f"{len(dataset):,} rows" if isinstance(dataset, Sized) else "rows"

@@ -60,7 +60,10 @@ class Digest:
     def add_array(self, array: np.ndarray | torch.Tensor) -> None:
         if isinstance(array, torch.Tensor):
             array = torch.Tensor.as_subclass(array.detach(), torch.Tensor)
-            array = array if array.layout == torch.strided else array.to_dense()
+            if array.layout != torch.strided:  # Dense, it might not fit in RAM.
+                sparse = array.to_sparse_coo().coalesce()
+                self.add([tuple(array.shape), sparse.indices(), sparse.values()])
+                return
         self.add_text(str(tuple(array.shape)))
         rows = array if array.ndim else array[None]
         step = max(1, _BLOCK_BYTES * len(rows) // max(rows.nbytes, 1))
