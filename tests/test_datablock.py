@@ -316,6 +316,7 @@ def test_balance_by_reaches_the_training_loader():
     assert 0.4 < float(dls.one_batch()[1].float().mean()) < 0.6 and len(dls.valid) == 1
 
 
+@pytest.mark.skipif(not hasattr(pa, "json_"), reason="datasets needs a newer pyarrow")
 def test_a_hugging_face_dataset_of_images_gives_the_batches_of_its_bytes():
     datasets = pytest.importorskip("datasets")
 
@@ -334,3 +335,8 @@ def test_a_hugging_face_dataset_of_images_gives_the_batches_of_its_bytes():
         assert epoch_of(ours.test_dl(source, with_labels=True)) == epoch_of(stock.test_dl(df, with_labels=True))
     with pytest.raises(TypeError, match=r"dataset\['train'\]"):
         safe_dataloaders(blocks[1], datasets.DatasetDict(train=dataset))
+
+
+def test_fast_images_reaches_both_loaders():
+    dls = safe_dataloaders(image_block(item_tfms=fa.Resize(6)), table(), bs=8, fast_images=True, num_workers=0)
+    assert [(dl.fast_images, dl.one_batch()[0].shape) for dl in dls.loaders] == [(True, (8, 1, 6, 6))] * 2
