@@ -16,6 +16,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from .arrow_files import read_arrow
@@ -37,6 +38,7 @@ from .progress import Progress
 from .sources import Batch, find_files, open_sources, patterns_of, table_suffix
 from ..storage.store import Store
 from ..storage.table import write_batches
+from ..system.arguments import MB
 from ..system.heap import trim_heap
 from ..system.messages import warn
 
@@ -82,6 +84,14 @@ def _field(name: str, kind: pa.DataType) -> pa.Field:
     if kind == JSON:
         return pa.field(name, TEXT, metadata={"codec": "json"})
     return pa.field(name, kind, metadata={"codec": "numpy"} if kind.num_fields else None)
+
+
+def _reuse_freed_memory() -> None:
+    """Keep glibc from handing each batch's memory back to the kernel, and faulting it in again for the next.
+
+    That is a fifth of a conversion's time. glibc keeps twice the largest block that it has seen freed, so we free one.
+    """
+    np.empty(12 * MB, np.uint8)
 
 
 class _Conversion:
@@ -193,6 +203,7 @@ class _Conversion:
         return None
 
     def run(self, path: Path | None = None, note: Any = None) -> Store:
+        _reuse_freed_memory()
         try:
             store = self._write("MB read", path, note) or self._write("MB read again, with wider types", path, note)
         finally:
