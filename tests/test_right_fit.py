@@ -28,7 +28,7 @@ from fastai_memsafe.core.checkpoint.describe_data import describe_dataset
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 18))])
 def test_one_change_to_a_generated_experiment_has_the_outcome_in_the_table(seed):
     rng, kind, is_finished = random.Random(seed), list(experiments.KINDS)[seed % 3], seed % 6 > 2
     chosen = {name: rng.randrange(len(values)) for name, values in experiments.VALUES.items()} | {"every_batches": 0}

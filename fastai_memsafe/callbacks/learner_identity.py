@@ -79,7 +79,7 @@ def _describe_optimizer(learn: Learner, schedules: Mapping[str, Schedule]) -> Id
 BYSTANDERS = {
     *("ProgressCallback", "ShowGraphCallback", "CSVLogger", "Recorder", "VerboseCallback", "FetchPredsCallback"),
     *("WandbCallback", "TensorBoardBaseCallback", "CometCallback", "NeptuneCallback", "AzureMLCallback"),
-    *("DistributedTrainer", "ParallelTrainer", "RAMTrackerCallback", "PeriodicSaveCallback"),
+    *("DistributedTrainer", "ParallelTrainer", "RAMTrackerCallback"),
 }
 
 

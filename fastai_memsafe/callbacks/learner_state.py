@@ -10,7 +10,7 @@ __all__ = ['REMEMBERED', 'NOT_SAVED', 'LearnerState']
 
 # %% ../../nbs/callbacks/learner_state.ipynb #b488850f
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,7 +59,7 @@ NOT_SAVED = {"ActivationStats", "CollectDataCallback"}  # They collect too much 
 _METRIC_TOTALS = ("total", "count", "val", "preds", "targs", "inter", "union")
 
 
-def _listed_for(cb: object, table: dict[str, tuple[str, ...]]) -> tuple[str, ...]:
+def _listed_for(cb: object, table: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(name for base in type(cb).__mro__ if is_shipped(base) for name in table.get(base.__name__, ()))
 
 

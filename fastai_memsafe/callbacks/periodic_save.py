@@ -60,6 +60,10 @@ class PeriodicSaveCallback(LoopCallback):
         """Why the last fit stopped early: `"stop_after_minutes"`, `"RAM limit"` or a signal's name. Otherwise None."""
         return self._saver.stopped if self._saver else None
 
+    def identity(self) -> dict[str, str]:
+        "Nothing: when and where a fit is saved makes no difference to it."
+        return {}
+
     def before_fit(self) -> None:
         "Find this fit's checkpoint, and load it."
         if not is_real_fit(self.learn):

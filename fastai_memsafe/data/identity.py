@@ -193,7 +193,7 @@ def _describe_transforms(dl: Any) -> Identity:
 
 def _item(dl: Any, index: int) -> Any:
     item, after_item = _dataset(dl)[index], getattr(dl, "__dict__", {}).get("after_item")
-    if hasattr(after_item, "split_idx"):  # As fastai does before each epoch
+    if after_item is not None and hasattr(after_item, "split_idx"):  # As fastai does before each epoch
         after_item.split_idx = getattr(dl.dataset, "split_idx", None)
     return item if after_item is None else after_item(item)
 
@@ -211,7 +211,7 @@ def _fixed_rows(dls: Any) -> Iterator[None]:
 
 
 def _describe_items(dls: Any) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     with _fixed_rows(dls):
         for name, dl in zip(("training items", "validation items"), _train_and_valid(dls), strict=True):
             if hasattr(_dataset(dl), "__len__") and hasattr(_dataset(dl), "__getitem__"):

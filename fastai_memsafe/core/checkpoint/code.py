@@ -16,10 +16,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from .digests import Digest, is_path
 
@@ -93,8 +94,16 @@ class Attributes:
                 uses_argument = has_call = False
 
 
-@lru_cache(maxsize=512)
+_read: WeakKeyDictionary[type, Attributes] = WeakKeyDictionary()
+
+
 def attributes_of(kind: type) -> Attributes:
+    if kind not in _read:
+        _read[kind] = _read_class(kind)
+    return _read[kind]
+
+
+def _read_class(kind: type) -> Attributes:
     found = Attributes()
     for base in kind.__mro__:
         for function in functions_in(vars(base).get("__init__")):

@@ -55,7 +55,7 @@ def _is_simple(value: object) -> bool:
 
 
 def _is_small_array(value: object) -> bool:
-    return isinstance(value, _ARRAYS) and np.prod(value.shape) <= _SMALL
+    return isinstance(value, _ARRAYS) and int(np.prod(value.shape)) <= _SMALL
 
 
 def _is_setting(thing: object, name: str, value: Any) -> bool:

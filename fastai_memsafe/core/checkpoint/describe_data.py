@@ -169,7 +169,8 @@ def _digests_of(values: Any) -> dict[str, str]:
 
 def describe_dataset(dataset: Any, name: str = "data") -> Identity:
     "The length of a dataset and the contents of its raw items, as far as it shows them. No transform is run."
-    hard, samples = {}, []
+    hard: dict[str, str] = {}
+    samples = []
     for holder, values in _holdings(dataset):
         try:
             digests = _digests_of(values)

@@ -40,7 +40,8 @@ def _shapes(item: Any) -> list[str]:
 
 
 def _made(make: Callable[[int], Any], indices: list[int], owned: OwnedGenerators | None) -> str:
-    digests, shapes = [], []
+    digests = []
+    shapes: list[str] = []
     with own_randomness(0), owned.drawing_from(0) if owned is not None else nullcontext():
         for index in indices:
             item = make(index)
