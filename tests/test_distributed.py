@@ -21,7 +21,7 @@ from fastai.vision import all as fa
 from processes import Child
 from resuming import Strike, learner, outcome, run, saver, working_in
 
-from fastai_memsafe import RAMTrackerCallback, RandomSamplerWithEpochSize, SafeDL, write_preds
+from fastai_memsafe import HardMiningCallback, RAMTrackerCallback, RandomSamplerWithEpochSize, SafeDL, write_preds
 
 pytest.importorskip("accelerate")
 
@@ -258,3 +258,22 @@ def test_a_launcher_with_one_cache_for_both_ranks(launcher):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, "-m", *launch.split(), "train.py"], env=environment, check=True)
     assert Path("rank0").read_text() == Path("rank1").read_text() and list(Path("models/checkpoint").glob("0*"))
+
+
+def test_ranks_draw_the_weighted_and_hard_mined_rows_of_one_process():
+    def script(rank, strike):
+        rows, seen = [(torch.tensor([float(i)]), torch.tensor([float(i)])) for i in range(40)], []
+        train = SafeDL(rows, 8 if rank is None else 4, num_workers=0, seed=0, weights=[i % 3 for i in range(40)])
+        model = torch.nn.Linear(1, 1)
+        model.weight.data.zero_(), model.bias.data.zero_()
+        learn = fa.Learner(fa.DataLoaders(train, SafeDL(rows, num_workers=0)), model, fa.MSELossFlat(), lr=0, wd=0)
+        note = fa.Callback(after_step=lambda cb: seen.append(cb.x.flatten().tolist()))
+        with nullcontext() if rank is None else together(learn):
+            learn.fit(1, cbs=note)
+            learn.fit(2, cbs=[note, HardMiningCallback()])
+        return seen
+
+    first, second = results(on_two_ranks(script))
+    alone = script(None, None)
+    assert [a + b for a, b in zip(first, second, strict=True)] == alone and len(alone) == 15
+    assert all(row % 3 for step in alone for row in step)
