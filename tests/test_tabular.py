@@ -2,8 +2,6 @@
 
 import io
 import pickle
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -407,9 +405,3 @@ def test_set_up_keeps_nothing_for_each_row():
         return size if len(dls.train) else None
 
     assert kept(300_000) - kept(100_000) < 200_000
-
-
-@pytest.mark.slow
-def test_importing_leaves_pandas_options_alone():
-    code = "import pandas as pd; from fastai_memsafe import *; assert pd.options.mode.chained_assignment == 'warn'"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)

@@ -236,7 +236,7 @@ class CategorizeStep(Step):
             return
         if proc.vocab is None:
             (labels,) = _distinct_values(training, [self.roles.y_names[0]]).values()
-            if isinstance(labels.dtype, pd.CategoricalDtype):
+            if isinstance(labels, pd.Categorical):
                 labels = labels.remove_unused_categories()
             proc.vocab = CategoryMap(series_of(labels))
         else:
