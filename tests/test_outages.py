@@ -86,7 +86,8 @@ def test_errors_that_move_from_item_to_item_are_an_outage(seed, pauses):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "epoch"), [("EIO", 0), ("missing", 0), ("missing", 1), ("None from imread", 1)])
 def test_an_outage_before_the_first_batch(name, epoch, pauses):
-    dl, undisturbed = loader(on_storage(ERRORS[name]), on_bad_item="skip"), loader(Numbers(), 0)
+    dl = loader(on_storage(ERRORS[name]), on_bad_item="raise" if name == "EIO" else "skip")
+    undisturbed = loader(Numbers(), 0)
     for number in range(2):
         if number == epoch:
             AWAY.touch()
@@ -118,11 +119,11 @@ def test_storage_that_hangs_skips_nothing():
     assert dl.skipped == []
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_one_file_on_a_bad_sector_is_skipped_after_the_wait():
+def test_one_file_on_a_bad_sector_is_skipped_after_the_wait(recwarn):
     AWAY.touch()
     dl = loader(on_storage(ERRORS["EIO"], at=[13]), 0, on_bad_item="skip", stall_seconds=0.2)
     assert sum(len(ids) for _, ids in dl) == 39 and dl.skipped == [13]
+    assert "could not be loaded in stall_seconds=0.2" in messages(recwarn)[-1]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
