@@ -58,13 +58,14 @@ def _draw(peaks: dict[bool, dict[int, float]], file: Path) -> None:
     for stock, label, colour in ((True, "stock fastai", "#c44e52"), (False, "fastai_memsafe", "#4c72b0")):
         ax.plot(list(peaks[stock]), list(peaks[stock].values()), "o-", label=label, color=colour)
         for n, peak in peaks[stock].items():
-            ax.annotate(f"{peak:,.0f} MB", (n, peak), (0, 6), textcoords="offset points", ha="center", color=colour)
+            side = "right" if stock else "left"
+            ax.annotate(f"{peak:,.0f} MB", (n, peak), (0, 5), textcoords="offset points", ha=side, color=colour)
     sizes = sorted({*peaks[True], *peaks[False]})
     ax.set(xscale="log", xlabel="Rows, from CSV files through one epoch with 4 workers")
     ax.set(ylabel="Peak RAM and page tables (MB)", ylim=(0, 1.15 * max(peaks[True].values())))
     ax.set_xticks(sizes, [f"{n:,}" for n in sizes])
     ax.minorticks_off()
-    ax.margins(x=0.08)
+    ax.margins(x=0.12)
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, loc="upper right")
     figure.savefig(file, dpi=110)

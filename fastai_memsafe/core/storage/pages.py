@@ -59,8 +59,12 @@ def spread(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 
 def _pages_under(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:
+    "The pages that the ranges touch, with repeats."
     first, last = starts // size, (stops - 1) // size
-    return first if (first == last).all() else spread(first, last + 1)
+    widest = (last - first).max(initial=0)
+    if widest > 1:
+        return spread(first, last + 1)
+    return np.concatenate([first, last]) if widest else first
 
 
 def _runs(pages: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -193,11 +197,10 @@ class StoreFile:
                 madvise(mmap.MADV_WILLNEED, start, length)
 
     def _verify_pages(self, pages: np.ndarray) -> None:
-        pages = pages[pages < len(self._checksums)]
         pages = pages[(self._verified[pages >> 3] >> (pages & 7)) & 1 == 0]
         if not len(pages):
             return
-        pages = np.unique(pages)
+        pages = np.unique(pages[pages < len(self._checksums)])  # An empty range can start at the body's end.
         for first in range(0, len(pages), _PAGES_AT_ONCE):
             some = pages[first : first + _PAGES_AT_ONCE]
             starts, stops = _runs(some, PAGE)
@@ -221,7 +224,7 @@ class StoreFile:
     def _prepare(self, starts: np.ndarray, width: int | np.ndarray, is_cold: bool) -> None:
         if is_cold:
             self.ask_for(starts, starts + width)
-        if not self.is_trusted:
+        if self.body_size and not self.is_trusted:
             self._verify_pages(_pages_under(starts, starts + width, PAGE))
 
     def read(self, starts: np.ndarray, stops: np.ndarray, is_cold: bool) -> bytes:
