@@ -24,6 +24,7 @@ import pyarrow.parquet
 from .prediction_columns import Columns, Ids
 from ..core.system.arguments import MB
 from ..core.system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
+from ..core.system.heap import trim_heap
 from ..core.system.messages import warn
 
 # %% ../../nbs/applications/prediction_files.ipynb #0e04e35a
@@ -166,14 +167,16 @@ class Writer:
 
     def _append(self, rows: np.ndarray, kept: np.ndarray) -> None:
         while len(rows):
+            # A full group waits for the next row. So the last is written when the workers, which would each keep a copy
+            # of every page that the writer reuses, have ended.
+            if self._group is not None and self._group.count == self._group.size:
+                self._write_group()
             if self._group is None:
                 n_columns = kept.shape[1] if self.columns.are_scores else 1
                 row_bytes = max(kept[0].nbytes, 256)  # Ids and labels are text.
                 self._group = _Group(min(self.form.group_rows(row_bytes, n_columns, self.n_rows), self.n_rows), kept)
             taken = self._group.fill(rows, kept)
             rows, kept = rows[taken:], kept[taken:]
-            if self._group.count == self._group.size:
-                self._write_group()
 
     def _write_group(self) -> None:
         if self._group is None:
@@ -216,6 +219,7 @@ def writing(path: Path, columns: Columns, ids: Ids | None, n_rows: int) -> Itera
         writer = stack.enter_context(closing(Writer(form, columns, ids, n_rows)))
         yield writer
         writer.finish()
+    trim_heap()  # Or the next loader's workers would inherit what the writer has freed, and each keep a copy.
     if writer.n_predicted < n_rows:
         fate = "are empty rows" if ids is None else "have no row"
         warn(f"{n_rows - writer.n_predicted:,} of {n_rows:,} items were skipped, and {fate} in {path}.")

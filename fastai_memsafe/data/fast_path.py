@@ -32,6 +32,7 @@ from ..core.storage.selection import as_array
 from ..core.storage.table import Block, Row
 from ..core.storage.view import View, items_in, parts_of
 from ..core.system.messages import warn
+from ..core.workers.buffers import stacked
 from ..core.workers.worker import NO_ITEM
 from .makers import BatchMaker, Current, Made, PlainMaker
 from .splits import SplitRows
@@ -129,14 +130,14 @@ class DataBlockMaker(BatchMaker):
         else:
             batch = ()
         for place, ids in labels.items():
-            stacked = torch.from_numpy(np.delete(ids, dropped) if dropped else ids).as_subclass(TensorCategory)
-            batch = (*batch[:place], stacked, *batch[place:])
+            column = torch.from_numpy(np.delete(ids, dropped) if dropped else ids).as_subclass(TensorCategory)
+            batch = (*batch[:place], column, *batch[place:])
         return batch, dropped
 
     def _stacked(self, values: list[Any]) -> tuple[Any, ...]:
         if type(values[0]) is torch.Tensor:
             with suppress(RuntimeError, TypeError):  # fastai has the better message for tensors that do not fit.
-                return (torch.stack(values),)
+                return (stacked(values),)
         return self.dl.do_batch(list(zip(values)))
 
 
