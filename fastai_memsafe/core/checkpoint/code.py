@@ -16,8 +16,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,13 +31,24 @@ def package_of(thing: object) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
 
 
+_LIBRARIES = {"fastai_memsafe", "fastai", "fastcore", "fasttransform", "plum", "torch"}  # Wherever they are installed
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    "Whether a top-level module lies where an installer put it."
+    path = Path(file)
+    folder = path.parents[1] if path.stem == "__init__" else path.parent
+    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
+
+
 def is_users(thing: object) -> bool:
     "Whether a class or a function is the user's own, and not an installed library's."
     package = package_of(thing)
-    if package == "fastai_memsafe" or package in sys.stdlib_module_names:
+    if package in _LIBRARIES or package in sys.stdlib_module_names:
         return False
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package == "__main__" or ("site-packages" not in file and "dist-packages" not in file)
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package == "__main__" or file is None or not _is_installed(file)
 
 
 def functions_in(value: Any) -> list[FunctionType]:
@@ -49,7 +61,7 @@ def functions_in(value: Any) -> list[FunctionType]:
         return functions_in(value.fget) + functions_in(value.fset)
     if isinstance(value, partial):
         return functions_in(value.func)
-    if package_of(type(value)) == "plum":
+    if package_of(type(value)) == "plum" and not isinstance(value, type):
         return [one for method in getattr(value, "methods", ()) for one in functions_in(method.implementation)]
     return []
 
