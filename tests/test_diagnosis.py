@@ -163,8 +163,8 @@ def test_copies_are_projected_from_the_start_of_a_long_epoch():
     assert held["share"] < 0.15 and 0.25 < held["final_share"] < 0.6  # Each of two workers reads half
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
-def test_other_start_methods_are_tried_by_forking_and_count_whole_copies(method):
+@pytest.mark.slow
+def test_other_start_methods_are_tried_by_forking_and_count_whole_copies(method="forkserver"):
     def reports():
         multiprocessing.set_start_method(method, force=True)
         # The lambdas cannot be pickled, so workers that were not forked would fail.

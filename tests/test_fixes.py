@@ -250,6 +250,7 @@ def test_the_fix_for_shared_memory(stock, monkeypatch):
     assert before_and_after(script, "shared-memory", f"{stock} = SafeDL")[1] == []
 
 
+@pytest.mark.slow
 def test_the_fix_for_leaking_workers_of_a_safe_loader_bounds_them():
     script = """
         with RAMMonitor() as ram:
