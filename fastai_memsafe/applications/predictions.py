@@ -25,7 +25,7 @@ from .prediction_columns import Columns, Ids, ids_of
 from .prediction_files import check_file_name, writing
 from .prediction_record import Record, discard_record, record_path
 from ..compat import ranks_of
-from ..core.checkpoint.describe import describe_loss, describe_model
+from ..core.checkpoint.describe import describe_model, name_of
 from ..core.checkpoint.describe_data import describe_dataset
 from ..core.checkpoint.digests import digest
 from ..core.system.arguments import whole_number
@@ -80,7 +80,7 @@ def _identity(learners: list[Learner], loaders: list[SafeDL], columns: Columns, 
         "rows": digest(describe_dataset(dl.dataset).hard for dl in loaders),
         "inputs": digest(map(describe_inputs, learners, loaders)),
         "layers": digest(describe_model(learn.model).hard for learn in learners),
-        "loss functions": digest(describe_loss(learn.loss_func, learn.model).hard for learn in learners),
+        "loss functions": digest(name_of(learn.loss_func) for learn in learners),
         "arguments": f"top_k={columns.top_k}, thresh={thresholds}, tta={tta}",
     }
 
