@@ -85,7 +85,7 @@ def test_a_full_disk_warns_and_training_goes_on():
 
     def script():
         learn = learner()
-        with pytest.warns(UserWarning, match="could not be saved"), learn.no_bar(), learn.no_logging():
+        with pytest.warns(UserWarning, match="could not be saved.*File too large"), learn.no_bar(), learn.no_logging():
             learn.fit(1, cbs=[saver(keep=1, resume=False), FillDisk()])
         return len(learn.recorder.losses)
 

@@ -326,11 +326,11 @@ def test_a_kill_inside_a_save():
     def script(strike, dies_at=None):
         save, calls = torch.save, []
 
-        def torn_save(value, file):
-            save(value, file)
-            calls.append(file)
+        def torn_save(value, path):
+            save(value, path)
+            calls.append(path)
             if len(calls) == dies_at:
-                file.truncate(100)
+                os.truncate(path, 100)
                 os.kill(os.getpid(), signal.SIGKILL)
 
         torch.save = torn_save

@@ -327,7 +327,7 @@ def test_odd_settings_and_an_iterable_dataset_stop_no_fit():
 
     unseed()
     crash(script, 3)
-    with pytest.warns(UserWarning, match="not exact"):
+    with pytest.warns(UserWarning, match="not exact"), pytest.warns(UserWarning, match="only its length"):
         assert trained_by(script) == ((0, 2), 6)
 
 

@@ -30,11 +30,15 @@ _crowded: set[Path] = set()
 
 
 def _write(content: Any, path: Path) -> None:
-    # Through a Python file, since torch's own writer hides the cause of a failure.
-    with open(path, "wb") as file:
-        torch.save(map_tensors(content, _with_storage), file)
-        file.flush()
-        start_writeback(file)
+    try:
+        torch.save(map_tensors(content, _with_storage), path)
+    except RuntimeError:
+        # torch's writer hides the cause of a failure. If that was the disk, one more write raises it by name.
+        with open(path, "ab") as file:
+            file.write(bytes(2**20))
+        raise
+    with open(path, "rb+") as written:
+        start_writeback(written)
 
 
 def _with_storage(tensor: torch.Tensor) -> torch.Tensor:
