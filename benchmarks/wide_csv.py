@@ -48,7 +48,7 @@ def refused(path: str) -> None:
 
 
 def main(quick: bool = False) -> None:
-    cells, widths, rounds = (100_000, WIDTHS[:2], 1) if quick else (4_000_000, WIDTHS, 2)
+    cells, widths, rounds = (1_000_000, WIDTHS[:2], 1) if quick else (4_000_000, WIDTHS, 2)
     with workspace(0.2) as folder:
         paths = [write_table(folder / f"{width}.csv", cells, width) for width in widths]
         seconds = watch("benchmarks.wide_csv", "take_turns", paths, rounds, every=1)[0]["end"]

@@ -188,7 +188,8 @@ def read_csv(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
     yield Batch(source.name, "csv", 0, no_cells, lambda _: dialect.header_place, source.share_read(), dialect.separator)
     text.fill(_batch_bytes(dialect.cell_bytes))
     batches = _read_rows(text, dialect, chosen)
-    yield from batches if text.ended else read_ahead(batches, depth=1)
+    # Wide batches are too large to hold two, and their time goes to Python, which a second thread cannot share.
+    yield from batches if text.ended or len(chosen) >= _WIDE_FROM else read_ahead(batches, depth=1)
 
 
 def _batch_bytes(cell_bytes: float) -> int:
