@@ -388,23 +388,22 @@ def test_fast_images_resume_exactly():
     class Stop(fa.Callback):
         steps = 0
 
-        def __init__(self, at):
-            self.at = at
-
         def after_step(self):
             self.steps += 1
-            if self.steps == self.at:
+            if self.steps == 5 and Path("stop").exists():
+                Path("stop").unlink()
                 raise RuntimeError("stopped")
 
-    def fit(folder, stop_at=None, workers=0):
+    def fit(folder, workers=0):
         dls = loaders(photos(*[(70, 50)] * 8), fa.RandomResizedCrop(8), bs=2, fast_images=True, num_workers=workers)
         torch.manual_seed(0)
         learn = fa.Learner(dls, torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2)), path=folder)
-        stop = Stop(stop_at)
+        stop = Stop()
         learn.fit(2, cbs=[stop, PeriodicSaveCallback(every_batches=3, resume=True)])
         return describe(learn.model[1].weight.detach()), stop.steps
 
     weights, steps = fit("unbroken")
+    Path("stop").touch()
     with pytest.raises(RuntimeError, match="stopped"):
-        fit("broken", stop_at=5)
+        fit("broken")
     assert fit("broken", workers=2) == (weights, 5) and steps == 8
