@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import statistics
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -118,13 +119,15 @@ def _next_batches(dl: Any, count: int) -> Callable[[], None]:
     return lambda: deque(islice(batches, count), maxlen=0)
 
 
-def light_loading(df: pd.DataFrame, rows: list[Any], pickled: PickledRows, hf: Any, rounds: int) -> None:
-    built: dict[str, Any] = {}
-    builders = {"ours": our_loaders, "stock fastai": stock_loaders}
-    runs = {
-        name: lambda n=name, b=build: built.update({n: b(df, num_workers=0).train}) for name, build in builders.items()
-    }
-    _compare("DataFrame to DataLoaders", runs, len(df), {"stock fastai": 20}, rounds)
+def light_loading(df: pd.DataFrame, rows: list[Any], pickled: PickledRows, hf: Any) -> None:
+    built, seconds = {}, {}
+    for name, build in {"ours": our_loaders, "stock fastai": stock_loaders}.items():  # Once each: stock takes minutes.
+        started = time.perf_counter()
+        built[name] = build(df, num_workers=0).train
+        seconds[name] = time.perf_counter() - started
+    ratio = seconds["stock fastai"] / seconds["ours"]
+    result = f"{seconds['ours']:.1f} s; stock fastai {seconds['stock fastai']:.0f} s, so ours is {ratio:.0f}x as fast"
+    report(f"DataFrame to DataLoaders, {len(df):,} rows", result, "20x", ratio >= 20)
     ids = dict(built["ours"].vocab.o2i)
     torch_loader = partial(DataLoader, batch_size=256, shuffle=True)
     built["hand-written torch"] = torch_loader(HandWritten(rows, ids))
@@ -167,7 +170,7 @@ def main(quick: bool = False) -> None:
     with workspace(len(df) * 5000 / 2**30) as folder:
         pickled, hf = PickledRows(rows), _hugging_face(df, folder)
         row_access(df, pickled, hf)
-        light_loading(df, rows, pickled, hf, rounds=2)
+        light_loading(df, rows, pickled, hf)
     indices(len(df))
     del df, rows, pickled, hf  # Workers are forked next, and that costs more in a large process.
     drawing()
