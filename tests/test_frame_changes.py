@@ -19,7 +19,7 @@ from PIL import Image
 from test_frame import Words, every_kind_of_column
 from torch.utils.data import DataLoader
 
-from fastai_memsafe import SharedFrame, safe_dataloaders
+from fastai_memsafe import SafeFoldSplitter, SafeRandomSplitter, SharedFrame, safe_dataloaders
 from fastai_memsafe.core.frame import is_table
 from fastai_memsafe.core.storage import access, assigning
 from fastai_memsafe.core.storage.digests import column_digests
@@ -159,12 +159,46 @@ def test_a_mask_goes_by_its_index(tiny_blocks):
     frame = SharedFrame(words())
     mask, shuffled = frame.a % 4 == 0, frame.sample(frac=1, random_state=0)
     for view in (shuffled, shuffled.head(12)):
-        assert view[mask]["a"].tolist() == [a for a in view["a"] if a % 4 == 0]
+        for chosen in (view[mask], view.iloc[mask], view.iloc[mask, :]):
+            assert chosen["a"].tolist() == [a for a in view["a"] if a % 4 == 0]
     assert frame[mask.astype(object).where(frame.a > 20)]["a"].tolist() == [24, 28]
     with pytest.raises(IndexError, match="lacks the label 90"):
         frame[mask[:9]]
     twice = SharedFrame.concat([frame, frame])
     assert twice[twice.a == 1].index.tolist() == [10, 10]
+
+
+@pytest.mark.parametrize("splitter", [SafeRandomSplitter(0.5, seed=0), SafeFoldSplitter(0, n_folds=2)])
+def test_a_split_of_more_rows_does_not_reach_outside_a_view(splitter):
+    frame = SharedFrame(words())
+    train, valid = splitter(frame)
+    with pytest.raises(IndexError, match="out of bounds for 15 rows"):
+        frame.head(15).iloc[valid]
+    with pytest.raises(IndexError, match="out of bounds for 15 rows"):
+        safe_dataloaders(DataBlock(get_x=ColReader("a"), splitter=lambda _: (train, valid)), frame.head(15), bs=2)
+    assert len(frame.head(max(valid[:3]) + 1).iloc[valid[:3]]) == 3
+
+
+def test_columns_by_the_keys_of_a_dict_and_no_rows_by_a_function():
+    frame = SharedFrame(words())
+    assert list(frame[{"word": 1, "a": 2}.keys()]) == ["word", "a"]
+    with pytest.raises(TypeError, match="Pass its mask"):
+        frame[lambda df: df.a > 0]
+
+
+@pytest.mark.parametrize("lists", [[[1, None], [2, 3]], [[True, None], [False, True]], [[1, 2], [3, 4]]])
+def test_a_vector_has_pandas_dtype_whatever_is_read_with_it(lists):
+    table = pa.table({"e": lists})
+    frame, theirs = SharedFrame(table), table.to_pandas().e[1]
+    for ours in (frame.iloc[1].e, frame["e"][1]):
+        assert ours.dtype == theirs.dtype and ours.tolist() == theirs.tolist()
+        assert ours.flags.writeable  # Or torch would warn.
+
+
+def test_concat_of_numbered_categories_with_a_late_gap():
+    codes = ([1] * 40 + [None], [2, 3])
+    joined = SharedFrame.concat([pd.DataFrame({"a": pd.Categorical(part)}) for part in codes], ignore_index=True)
+    assert_series_equal(joined["a"].astype(float), pd.Series([*codes[0], *codes[1]], dtype=float, name="a"))
 
 
 def test_dtypes_and_concat_of_every_kind_of_column():

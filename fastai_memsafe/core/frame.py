@@ -61,8 +61,10 @@ def _all_positions(frame: SharedFrame) -> Positions:
     return rows.rows if isinstance(rows, Span) else np.asarray(rows)
 
 
-def _is_mask(series: pd.Series) -> bool:
-    return pd.api.types.is_bool_dtype(series) or pd.api.types.infer_dtype(series) == "boolean"  # Objects, with gaps
+def _is_series_mask(key: object) -> bool:
+    if not isinstance(key, pd.Series):
+        return False
+    return pd.api.types.is_bool_dtype(key) or pd.api.types.infer_dtype(key) == "boolean"  # Objects, with gaps
 
 
 def _preview(frame: SharedFrame) -> tuple[pd.DataFrame, str]:
@@ -130,7 +132,7 @@ class SharedFrame(View):
     ) -> SharedFrame:
         """The rows of all `frames` in one, copied in bounded RAM.
 
-        As in `pd.concat`, a column gets a dtype that holds all its values, and is missing where a frame lacks it.
+        As in `pd.concat`, a column gets a dtype common to all its parts, and is missing where a frame lacks it.
         """
         if is_table(frames):
             raise TypeError("`concat` takes a list of frames, as in `SharedFrame.concat([first, second])`.")
@@ -163,20 +165,24 @@ class SharedFrame(View):
 
     @property
     def iloc(self) -> _Positions:
-        "A row by its position, or a view by a slice, positions or a mask."
+        "A row by its position, or a view by a slice, positions or a mask. A Series mask goes by its index."
         return _Positions(self)
 
     def __getitem__(self, key: Any) -> Any:
         "A column by its label, or a view by a mask, a slice or a list of labels. A Series mask goes by its index."
         table, rows, header = parts_of(self)
+        if callable(key):
+            raise TypeError("Rows are not picked by a function. Pass its mask, as in `frame[frame.a > 0]`.")
         if isinstance(key, slice):
             return picked(self, key)
         if isinstance(key, tuple) or not pd.api.types.is_list_like(key):
             column = header.column(key, advice=" For a row, use `frame.iloc[i]`.")
             positions = _all_positions(self)
             return series_of(column.array(positions, mapped=True), table.index(positions), key)
-        if isinstance(key, pd.Series) and _is_mask(key):
+        if _is_series_mask(key):
             return picked(self, rows_where(key, self))
+        if not hasattr(key, "__getitem__"):  # Such as the keys of a dict
+            key = list(key)
         if pd.api.types.is_bool_dtype(np.asarray(key[:1])):
             return picked(self, key)
         for label in key:
@@ -288,11 +294,12 @@ class _Positions:
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, tuple):
-            return item_or_view(self.frame, key)
+            return self.frame[key] if _is_series_mask(key) else item_or_view(self.frame, key)
         rows, columns = key
         if is_position(rows):
-            return item_or_view(self.frame, rows).iloc[columns]
+            return self[rows].iloc[columns]
         labels = self.frame.columns[columns]
-        return picked(self.frame, rows)[labels if is_position(columns) else list(labels)]
+        view = self.frame[rows] if _is_series_mask(rows) else picked(self.frame, rows)
+        return view[labels if is_position(columns) else list(labels)]
 
     __setitem__ = refuse_write

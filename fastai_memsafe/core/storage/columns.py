@@ -56,9 +56,11 @@ def _masked_dtype(kind: pa.DataType) -> pd.api.extensions.ExtensionDtype:
     return pd.array(np.zeros(0, kind.to_pandas_dtype())).dtype
 
 
-def _vectors(lists: pa.Array) -> list[np.ndarray | None]:
+def _vectors(lists: pa.Array, has_gaps: bool) -> list[np.ndarray | None]:
     offsets = lists.offsets.to_numpy()
     numbers = lists.values[offsets[0] : offsets[-1]].to_numpy(zero_copy_only=False)
+    if has_gaps and numbers.dtype.kind in "iub":  # As in pandas. Or a row's type would depend on the rest of its batch.
+        numbers = numbers.astype(object if numbers.dtype == bool else np.float64)
     bounds = pairwise((offsets - offsets[0]).tolist())
     is_valid = lists.is_valid().to_pylist()
     return [
@@ -175,7 +177,8 @@ class Column:
             known = iter(self.categories.values(codes[codes >= 0]))
             return [next(known) if code >= 0 else np.nan for code in codes.tolist()]
         if self.kind == "vector":
-            return _vectors(stored)
+            (items,) = self.store.layout(self.spec["array"])["children"]
+            return _vectors(stored, has_gaps=items["nulls"] > 0)
         values = stored.to_numpy(zero_copy_only=False).tolist() if self._is_text else stored.to_pylist()
         if self.kind == "pickle":
             return [pickle.loads(value) for value in values]

@@ -41,9 +41,20 @@ def _absent_part(rows: Selection) -> _Part:
     return _Part(lambda: (pd.Series(np.full(len(block), np.nan)) for block in blocks()), is_blank=True)
 
 
+def _telling_row(part: _Part) -> pd.Series:
+    "One row that pandas joins as it would all. For categories of whole numbers, it matters whether there is a gap."
+    pieces = part.pieces()
+    first = next(pieces)
+    if isinstance(first.dtype, pd.CategoricalDtype):
+        for piece in chain([first], pieces):
+            if piece.hasnans:
+                return piece[piece.isna()].iloc[:1]
+    return first.iloc[:1]
+
+
 def _common_dtype(parts: list[_Part]) -> Dtype:
     telling = [part for part in parts if not part.is_blank] or parts
-    sample = pd.concat([next(part.pieces()).iloc[:1] for part in telling], ignore_index=True)
+    sample = pd.concat([_telling_row(part) for part in telling], ignore_index=True)
     return sample.dtype if len(telling) == len(parts) else sample.reindex([-1]).dtype  # With room for a gap
 
 

@@ -50,6 +50,11 @@ class Selection:
         "All the row numbers, in pieces of bounded size."
         return (self.take(range(len(self))[start : start + BLOCK]) for start in range(0, len(self), BLOCK))
 
+    def check_within(self, n: int) -> None:
+        "Raise unless all these rows are among `n`. A split may have been made for other rows."
+        for block in self.blocks():
+            checked_position(as_array(block).max(), n)
+
     def select(self, inner: Selection) -> Selection:
         "The entries of this selection at the positions `inner`."
         return _Nested(self, inner)
@@ -85,6 +90,10 @@ class Span(Selection):
             return self.rows[as_slice(positions)]
         return positions * self.rows.step + self.rows.start
 
+    def check_within(self, n: int) -> None:
+        if self.rows:
+            checked_position(max(self.rows[0], self.rows[-1]), n)
+
     def select(self, inner: Selection) -> Selection:
         if isinstance(inner, Span):
             return Span(self.rows[as_slice(inner.rows)])
@@ -103,6 +112,10 @@ class Shuffled(Selection):
 
     def take(self, positions: Positions) -> Positions:
         return self._permutation(as_array(positions) + self.start)
+
+    def check_within(self, n: int) -> None:
+        if self.n > n:
+            super().check_within(n)
 
 
 class _Nested(Selection):
@@ -195,6 +208,7 @@ def _checked_block(block: np.ndarray, n: int) -> np.ndarray:
 def selection_of(key: Any, n: int) -> Selection:
     "The rows, out of `n`, that a slice, a mask or a sequence of positions picks."
     if isinstance(key, Selection):
+        key.check_within(n)
         return key
     if isinstance(key, slice):
         return Span(range(n)[key])
