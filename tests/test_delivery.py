@@ -54,6 +54,13 @@ def test_a_workers_tensors_are_read_straight_into_the_pinned_blocks(pinned, monk
     assert array.tolist() == [0, 1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_comes_from_a_worker(layout):
+    ((edges,),) = as_it_is((torch.eye(3).to_sparse(layout=layout),), num_workers=1)
+    assert edges.layout == layout and torch.equal(edges.to_dense(), torch.eye(3))
+
+
 def test_every_kind_of_batch_reaches_the_device():
     x = torch.zeros(2)
     (batch,) = as_it_is(
@@ -61,6 +68,12 @@ def test_every_kind_of_batch_reaches_the_device():
     )
     assert type(batch) is OrderedDict and type(batch["pair"].left) is TensorImage and batch["record"].text == "a"
     assert batch["pair"].left.is_meta and batch["pair"].right[0].is_meta and batch["record"].ids.is_meta
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():
+    sequences = [torch.ones(3), torch.ones(2)]
+    (packed,) = SafeDL(sequences, bs=2, num_workers=0, device="meta", collate_fn=torch.nn.utils.rnn.pack_sequence)
+    assert packed.data.is_meta and packed.batch_sizes.tolist() == [2, 2, 1]
 
 
 @pytest.mark.parametrize("pin_memory", [False, True])

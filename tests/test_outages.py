@@ -1,10 +1,12 @@
 """Storage that goes away for a while, and forks that are refused. No sound row may be lost to either."""
 
 import errno
+import math
 import os
 import random
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -119,11 +121,60 @@ def test_storage_that_hangs_skips_nothing():
     assert dl.skipped == []
 
 
-def test_one_file_on_a_bad_sector_is_skipped_after_the_wait(recwarn):
+@pytest.fixture
+def clock(monkeypatch):
+    """The loader's pauses pass on a clock of their own. Storage comes back at `back_at`."""
+    clock = SimpleNamespace(seconds=0.0, back_at=math.inf)
+
+    def pause(seconds):
+        clock.seconds += seconds
+        if clock.seconds >= clock.back_at:
+            AWAY.unlink(missing_ok=True)
+
+    monkeypatch.setattr(outages, "pause", pause)
+    monkeypatch.setattr(outages.Outage, "seconds", property(lambda outage: clock.seconds - outage._began))
+    monkeypatch.setattr(faults, "Outage", lambda _, real=outages.Outage: real(clock.seconds))
     AWAY.touch()
-    dl = loader(on_storage(ERRORS["EIO"], at=[13]), 0, on_bad_item="skip", stall_seconds=0.2)
-    assert sum(len(ids) for _, ids in dl) == 39 and dl.skipped == [13]
-    assert "could not be loaded in stall_seconds=0.2" in messages(recwarn)[-1]
+    return clock
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_dead_url_takes_seconds(workers, clock):
+    with pytest.raises(WorkerError, match=r"Item 13 could not be loaded in .* while others loaded.*timed out") as error:
+        epoch_of(loader(on_storage(ERRORS["timeout"], at=[13]), workers))
+    assert error.value.index == 13 and 5 <= clock.seconds < 8
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_many_dead_urls_cost_one_long_wait_in_all(clock):
+    dead = [3, 4, 50, 77, 120, 150, 151, 199]
+    data = on_storage(ERRORS["timeout"], dead)
+    data.items *= 5
+    dl = loader(data, 0, on_bad_item="skip", epoch_size=100)
+    assert sum(len(ids) for _ in range(2) for _, ids in dl) == 192 and sorted(dl.skipped) == dead
+    assert 300 <= clock.seconds < 315
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("at", "seconds"), [([13], 3), (range(7, 400, 25), 200), (range(400), 200)], ids=["a row", "a shard", "all"]
+)
+def test_rows_that_are_away_are_not_taken_for_dead(at, seconds, clock):
+    clock.back_at, data = seconds, on_storage(ERRORS["EIO"], at)
+    data.items *= 10
+    dl = loader(data, 0, on_bad_item="skip")
+    assert sum(len(ids) for _, ids in dl) == 400 and clock.seconds >= seconds
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_outage_is_still_waited_out_after_a_dead_url(clock):
+    failing = {13}
+    dl = loader(on_storage(ERRORS["EIO"], failing), 0, on_bad_item="skip")
+    epoch_of(dl)
+    failing.update(range(40))
+    clock.back_at = 200
+    assert sum(len(ids) for _, ids in dl) == 39 and dl.skipped == [13] and clock.seconds >= 200
 
 
 @pytest.mark.parametrize("workers", [0, 2])

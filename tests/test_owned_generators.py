@@ -12,9 +12,11 @@ import torch
 from doodles import epoch_of, jitter, table
 from fastai.vision.all import CategoryBlock, ColReader, DataBlock, Transform, TransformBlock
 from items import first_time
+from tabular_data import adult_loaders, adults
 from torch.utils.data import ConcatDataset, get_worker_info
 
 from fastai_memsafe import SafeDL, safe_dataloaders
+from fastai_memsafe.applications.language import SafeLMDL
 from fastai_memsafe.core.order import reach
 from fastai_memsafe.data.holdings import item_holdings
 
@@ -75,6 +77,7 @@ def batch_noise():
 ZEROS = [0.0] * 16
 KEPT = {
     "numpy": lambda: {"dataset": Draws(np.random.default_rng(0), np.random.Generator.random)},
+    "spawned": lambda: {"dataset": Draws(np.random.default_rng(0), lambda rng: rng.spawn(1)[0].random())},
     "philox": lambda: {"dataset": Draws(np.random.RandomState(np.random.Philox(0)), np.random.RandomState.randn)},
     "python": lambda: {"dataset": Draws(random.Random(0), random.Random.random)},
     "torch": lambda: {"dataset": Draws(torch.Generator().manual_seed(0), torch_draw)},
@@ -120,10 +123,48 @@ def test_a_getter_on_the_fast_path():
     assert epochs(2) == epochs(0) and len(set(epochs(2))) == 64
 
 
+def with_a_draw(rng):
+    return Transform(lambda x: torch.full((1,), rng.random(), dtype=torch.float64))
+
+
+def table_with(hook, rng, workers):
+    return adult_loaders(adults(50), valid_idx=[0, 1], seed=0, num_workers=workers, **{hook: with_a_draw(rng)}).train
+
+
+def windows_with(hook, rng, workers):
+    texts = [torch.arange(25)] * 4
+    return SafeLMDL(texts, 2, seq_len=8, seed=0, num_workers=workers, **{hook: with_a_draw(rng)})
+
+
+@pytest.mark.parametrize("hook", ["after_item", "after_batch"])
+@pytest.mark.parametrize("new_loader", [table_with, windows_with])
+def test_tables_and_language_models(new_loader, hook):
+    def epochs(workers):
+        dl = new_loader(hook, np.random.default_rng(0), workers)
+        return [value for _ in range(2) for batch in dl for value in batch[0].flatten().tolist()]
+
+    drawn = epochs(2)
+    assert drawn == epochs(0) and len(set(drawn)) == len(drawn) >= 6
+
+
 def test_loading_leaves_the_users_own_use_of_a_generator_alone():
     rng = np.random.default_rng(0)
     values(SafeDL(Draws(rng, np.random.Generator.random), bs=4, num_workers=0))
-    assert rng.random() == np.random.default_rng(0).random()
+    untouched = np.random.default_rng(0)
+    assert rng.random() == untouched.random() and rng.spawn(1)[0].random() == untouched.spawn(1)[0].random()
+
+
+@pytest.mark.parametrize("normals", [0, 1, 2, 311])
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_loading_leaves_numpys_global_generator_alone(kind, normals):
+    usual, twin = np.random.get_bit_generator(), np.random.RandomState(kind(0))
+    np.random.set_bit_generator(kind(0))
+    try:
+        for _ in SafeDL(Draws(draw=lambda _: np.random.randn(), n=6), bs=1, seed=0, num_workers=0):
+            assert np.random.randn(normals).tolist() == twin.randn(normals).tolist()
+        assert np.random.randn(3).tolist() == twin.randn(3).tolist()
+    finally:
+        np.random.set_bit_generator(usual)
 
 
 def test_generators_with_one_seed_stay_in_step():

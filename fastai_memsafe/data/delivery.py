@@ -19,6 +19,7 @@ from fastai.data.core import TfmdDL
 from fastai.torch_core import to_device
 from fastcore.foundation import L
 from fasttransform import Pipeline, Transform, retain_type
+from torch.nn.utils.rnn import PackedSequence
 
 from ..core.order.owned import OwnedGenerators
 from ..core.order.randomness import own_randomness
@@ -52,6 +53,8 @@ def _pinned(batch: Any) -> Any:
 def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
     if isinstance(batch, torch.Tensor):
         return to_device(batch, device, non_blocking=non_blocking)
+    if isinstance(batch, PackedSequence):  # Its `batch_sizes` must stay on the CPU.
+        return batch.to(device, non_blocking=non_blocking)
     return _rebuilt(batch, lambda part: _moved(part, device, non_blocking))
 
 

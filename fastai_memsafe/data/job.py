@@ -10,7 +10,7 @@ __all__ = ['Result', 'batch_seed', 'LoaderJob', 'name_item', 'preview_item']
 
 # %% ../../nbs/data/job.ipynb #d069ce9c
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -28,7 +28,7 @@ from ..core.storage.columns import Positions
 from ..core.storage.permutation import derive_seed
 from ..core.storage.selection import Span, as_array
 from ..core.workers.faults import Judge, skip_cap
-from ..core.workers.outages import Witnesses
+from ..core.workers.outages import Experience, Witnesses
 from ..core.workers.pool import PoolOptions, supervised_batches
 from ..core.workers.settling import set_worker_info
 from .delivery import reads_into_pinned
@@ -62,8 +62,7 @@ def _call_hooks(dl: TfmdDL) -> None:
 # %% ../../nbs/data/job.ipynb #52b9d34b
 Result = tuple[Any, np.ndarray, list[int]]  # The batch (None if no item is left), its indices, and those skipped
 
-# For each loader, items that loaded lately: an outage may begin before the first batch of an epoch.
-_sound_items: weakref.WeakKeyDictionary[TfmdDL, defaultdict[object, deque[int]]] = weakref.WeakKeyDictionary()
+_experiences: weakref.WeakKeyDictionary[TfmdDL, defaultdict[object, Experience]] = weakref.WeakKeyDictionary()
 
 
 def batch_seed(epoch_seed: int, number: int, rank: int) -> int:
@@ -115,8 +114,8 @@ class LoaderJob:
         "What `make` gives for each of `numbers`, under the loader's rules for faults."
         dl = self.dl
         # An item that loads in this process proves nothing about a worker, which cannot use CUDA, say.
-        sound = _sound_items.setdefault(dl, defaultdict(deque))[n_workers > 0, dl.n]
-        witnesses = Witnesses(self._load_one, dl.n, sound)
+        experience = _experiences.setdefault(dl, defaultdict(Experience))[n_workers > 0, dl.n]
+        witnesses = Witnesses(self._load_one, dl.n, experience)
         cap = skip_cap(dl.n) if dl.on_bad_item == "skip" else 0
         if getattr(type(dl), "serves_rows", True):
             judge = Judge(

@@ -68,6 +68,21 @@ class _Numpy:
         self.bits.state = type(self.bits)(seed).state
 
 
+class _SpawningNumpy(_Numpy):
+    "`spawn` makes its children from the seed sequence, which is no part of the state. Only the constructor sets it."
+
+    def state(self) -> Any:
+        return self.bits.seed_seq, self.bits.state
+
+    def restore(self, state: Any) -> None:
+        sequence, position = state
+        self.reseed(sequence)
+        self.bits.state = position
+
+    def reseed(self, seed: Any) -> None:
+        type(self.bits).__init__(self.bits, seed)
+
+
 class _RandomState:
     def __init__(self, generator: np.random.RandomState) -> None:
         self.generator = generator
@@ -163,6 +178,8 @@ class OwnedGenerators:
         for name, generator in generators:
             if id(generator) not in covered:
                 source, key = source_of(generator)
+                if isinstance(source, _Numpy):  # Checkpoints hold the plain state, so `source_of` keeps to that.
+                    source = _SpawningNumpy(source.bits)
                 uses[name] += 1
                 self._sources.append((source, streams.setdefault(key, zlib.crc32(f"{name} {uses[name]}".encode()))))
 

@@ -9,9 +9,11 @@ from __future__ import annotations
 __all__ = ['seed_or_drawn', 'seed_generators', 'generator_states', 'restore_generators', 'own_randomness']
 
 # %% ../../../nbs/core/order/randomness.ipynb #4fb65f9a
+import ctypes
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -52,15 +54,50 @@ def restore_generators(states: list[Any], device: torch.device | None = None) ->
     if len(states) > 3 and (module := _accelerator(device)):
         module.set_rng_state(states[3], device)
 
+# %% ../../../nbs/core/order/randomness.ipynb #3b6b56f5
+@lru_cache(maxsize=1)  # This also keeps `bits`, and so its memory, alive.
+def _words_of(bits: np.random.BitGenerator) -> np.ndarray | None:
+    "The key and the position of `bits`, in place, or None if they are not where we expect them."
+    if type(bits) is not np.random.MT19937:
+        return None
+    state = bits.state["state"]
+    expected = np.append(state["key"], state["pos"])
+    words = np.ctypeslib.as_array((ctypes.c_uint32 * len(expected)).from_address(bits.ctypes.state_address))
+    return words if np.array_equal(words, expected) else None
+
+
+def _set_numpy_aside() -> Callable[[], None]:
+    "A function that puts numpy's global generator back as it is now."
+    words = _words_of(np.random.get_bit_generator())
+    if words is None:
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
+    saved = words.copy()
+    normal = np.random.standard_normal()
+    if words[-1] == saved[-1]:  # Normals come in pairs, and this one was waiting. It is part of the state.
+        return partial(np.random.set_state, ("MT19937", saved[:-1].tolist(), saved[-1], 1, normal))
+
+    def put_back() -> None:
+        np.random.seed(0)  # Drops any normal that is waiting
+        words[:] = saved
+
+    return put_back
+
 
 @contextmanager
 def own_randomness(seed: int, device: torch.device | None = None) -> Iterator[None]:
     "Draw from `seed` inside the block, and leave the generators as they were."
-    states = generator_states(device)
+    module = _accelerator(device)
+    of_device = module.get_rng_state(device) if module else None
+    of_python, of_torch = random.getstate(), torch.get_rng_state()
+    put_numpy_back = _set_numpy_aside()
     try:
         seed_generators(seed)
-        if device is not None and (module := _accelerator(device)):
+        if device is not None and module:
             module.set_rng_state(torch.Generator(device).manual_seed(derive_seed(seed, 2)).get_state(), device)
         yield
     finally:
-        restore_generators(states, device)
+        put_numpy_back()
+        random.setstate(of_python)
+        torch.set_rng_state(of_torch)
+        if module:
+            module.set_rng_state(of_device, device)

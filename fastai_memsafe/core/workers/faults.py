@@ -18,7 +18,7 @@ from typing import Any
 
 from ..system.messages import warn
 from .failures import Failure, Kind, Request, Try
-from .outages import MANY, Outage, Witnesses
+from .outages import MANY, SURVEY, Outage, Witnesses
 
 # %% ../../../nbs/core/workers/faults.ipynb #2a6198b8
 class WorkerError(RuntimeError):
@@ -41,7 +41,8 @@ class WorkerError(RuntimeError):
 ITEM_TRIES = 3
 BATCH_TRIES = 10
 _MOST_WARNINGS = 5  # Of skipped items, and of one epoch's outages
-_DOUBTFUL_SECONDS = 5.0  # How long to wait for what may as well be a bug or a wrong path
+_DOUBTFUL_SECONDS = 5.0  # How long to wait for what may as well be a bug, a wrong path or a dead URL
+_SECONDS_FOR_A_DEAD_ITEM = 1.0  # And for the next dead URL, once one has been found
 
 
 def skip_cap(n_items: int) -> int:
@@ -60,7 +61,7 @@ class _Case:
     raisers: list[int] = field(default_factory=list)  # The items that raised, in turn
     first_error: Failure | None = None
     outage: Outage | None = None
-    suspect: int | None = None  # An item that failed throughout an outage that no other item shows
+    alone: Counter[int] = field(default_factory=Counter)  # How often in a row an item failed while all witnesses loaded
     began: float = field(default_factory=time.monotonic)
 
     def is_erratic(self, failure: Failure) -> bool:
@@ -78,6 +79,7 @@ class _Case:
         self.left_out.append(index)
         self.blamed.clear()
         self.raisers.clear()
+        self.alone.clear()
         if self.first_error and self.first_error.index == index:
             self.first_error = None
         self.outage, self.began = None, time.monotonic()
@@ -123,8 +125,7 @@ class Judge:
         if index is not None and index in self.skipped and index not in case.left_out:
             case.leave_out(index)
         elif failure.kind is Kind.PASSING:
-            if not self._has_waited(case, failure, stall_seconds):
-                self._end_the_wait(case, failure, stall_seconds)
+            self._let_it_pass(case, failure, stall_seconds)
         else:
             patience = stall_seconds if case.is_erratic(failure) else self._patience(case, failure, stall_seconds)
             if not patience:
@@ -132,15 +133,18 @@ class Judge:
             elif not self._has_waited(case, failure, patience):
                 raise self._lasting(case, failure) from failure.cause
 
-    def _end_the_wait(self, case: _Case, failure: Failure, stall_seconds: float) -> None:
-        "An error that looked passing has not passed."
+    def _let_it_pass(self, case: _Case, failure: Failure, stall_seconds: float) -> None:
+        "Wait for an error that looks passing, unless it proves to be one item's own."
         index = failure.index
-        if index is not None and index == case.suspect:
-            self._condemn(case, failure, index, f"stall_seconds={stall_seconds:g}")
-        elif index is not None and self._fails_alone(case, index):
-            case.suspect = index  # It gets one more try, since an outage may have ended just now.
+        if index is not None and self.witnesses and case.alone[index] == ITEM_TRIES - 1:
+            self.witnesses.experience.has_dead_items = True
+            self._condemn(case, failure, index, f"{time.monotonic() - case.began:.1f} seconds, while others loaded")
+        elif index is not None and self._fails_alone(case, index, stall_seconds):
+            case.alone[index] += 1  # It is tried again at once, since an outage may have ended just now.
         else:
-            raise self._lasting(case, failure) from failure.cause
+            case.alone.clear()
+            if not self._has_waited(case, failure, stall_seconds):
+                raise self._lasting(case, failure) from failure.cause
 
     def _blame(self, case: _Case, failure: Failure) -> None:
         index, was_raised = failure.index, failure.kind is not Kind.LOST
@@ -215,11 +219,20 @@ class Judge:
                 return briefly
         return 0
 
-    def _fails_alone(self, case: _Case, index: int) -> bool:
-        "Whether every witness loads, so that item `index` is like a file on a bad sector."
-        if self.witnesses is None:
+    def _fails_alone(self, case: _Case, index: int, stall_seconds: float) -> bool:
+        "Whether item `index` has had its time, and is like a dead URL or a file on a bad sector: the witnesses load."
+        witnesses = self.witnesses
+        if witnesses is None or case.outage is None or witnesses.n_items <= MANY:
             return False
-        return not self._failing(case, index, [*self.witnesses.strangers(index), *self.witnesses.sound], 1)
+        waited, has_dead_items = case.outage.seconds, witnesses.experience.has_dead_items
+        if waited < min(stall_seconds, _SECONDS_FOR_A_DEAD_ITEM if has_dead_items else _DOUBTFUL_SECONDS):
+            return False
+        if self._failing(case, index, witnesses.sound, 1):
+            return False
+        if has_dead_items or waited >= stall_seconds:  # A stranger that fails may be dead too.
+            return not self._failing(case, index, witnesses.strangers(index), MANY)
+        # Only time tells a few dead items from a part of the storage that is away.
+        return not self._failing(case, index, witnesses.strangers(index, SURVEY), 1)
 
     def _has_waited(self, case: _Case, failure: Failure, patience: float) -> bool:
         "Pause before the next try. False once `patience` seconds are used up."
@@ -233,7 +246,7 @@ class Judge:
             sign = "That may pass" if failure.kind is Kind.PASSING else "Other items fail too"
             warn(
                 f"Loading {self._subject(case.number, failure)} failed: {failure.what}. {sign}, so the loader "
-                f"waits for up to {patience:g} seconds, and leaves no item out meanwhile."
+                f"waits for up to {patience:g} seconds, and blames no item while others fail too."
             )
         case.outage.wait(patience)
         return True

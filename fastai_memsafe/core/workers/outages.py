@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['WITNESSES', 'MANY', 'Witnesses', 'Outage']
+__all__ = ['WITNESSES', 'SURVEY', 'MANY', 'Experience', 'Witnesses', 'Outage']
 
 # %% ../../../nbs/core/workers/outages.ipynb #65de33b8
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,18 @@ from .waiting import pause
 
 # %% ../../../nbs/core/workers/outages.ipynb #4a9bbae7
 WITNESSES = 12
+SURVEY = 128  # So many items from all over the data show a mount or a shard that is away while others are not
 MANY = 3  # So many failing witnesses make an outage
+
+
+@dataclass
+class Experience:
+    "What a loader has learnt of its items. It outlasts an epoch, since an outage may begin before the first batch."
+
+    sound: deque[int] = field(default_factory=deque)  # Items that loaded lately
+    has_dead_items: bool = (
+        False  # Whether an error that looks passing has turned out to be one item's, as for a dead URL
+    )
 
 
 class Witnesses:
@@ -30,9 +42,10 @@ class Witnesses:
         self,
         load: Callable[[int, Any], object],  # Loads the item at an index, noting it in `current` as a job does
         n_items: int,
-        sound: deque[int],  # Items that loaded lately, perhaps in an earlier epoch; added to here
+        experience: Experience,  # Added to here
     ) -> None:
-        self.load, self.n_items, self.sound = load, n_items, sound
+        self.load, self.n_items, self.experience = load, n_items, experience
+        self.sound = experience.sound
         self.are_from_this_epoch = False
 
     def note(self, indices: np.ndarray) -> None:
@@ -42,10 +55,12 @@ class Witnesses:
             self.sound.popleft()
         self.are_from_this_epoch = self.are_from_this_epoch or len(indices) > 0
 
-    def strangers(self, index: int) -> list[int]:
-        "The neighbours of `index`, which may share its file, and items from all over the data."
+    def strangers(self, index: int, count: int = WITNESSES) -> list[int]:
+        "The neighbours of `index`, which may share its file, and `count` items from all over the data."
         neighbours = range(max(0, index - 4), min(self.n_items, index + 5))
-        return [*neighbours, *range(0, self.n_items, max(1, self.n_items // WITNESSES))]
+        # Even steps would miss a shard that holds every other row, say.
+        drawn = np.random.default_rng(index).choice(self.n_items, min(count, self.n_items), replace=False)
+        return [*neighbours, *drawn.tolist()]
 
 # %% ../../../nbs/core/workers/outages.ipynb #dd293978
 _FIRST_PAUSE = 0.05

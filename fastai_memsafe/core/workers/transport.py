@@ -39,12 +39,12 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        plain = torch.Tensor.as_subclass(value, torch.Tensor)
-        if plain.layout != torch.strided or plain.is_quantized or plain.is_nested or plain.requires_grad:
-            return NotImplemented
-        if plain.device.type != "cpu" or plain.numel() == 0:
-            return NotImplemented
-        plain = plain.resolve_conj().resolve_neg()
+        with torch._C.DisableTorchFunctionSubclass():  # Or else fastai's tensors run Python for every question.
+            if value.layout != torch.strided or value.is_quantized or value.is_nested or value.requires_grad:
+                return NotImplemented
+            if not value.is_cpu or value.numel() == 0:
+                return NotImplemented
+        plain = torch.Tensor.as_subclass(value, torch.Tensor).resolve_conj().resolve_neg()
         if not plain.permute(sorted(range(plain.ndim), key=plain.stride, reverse=True)).is_contiguous():
             plain = plain.contiguous()
         raw = pickle.PickleBuffer(plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
