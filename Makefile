@@ -54,8 +54,9 @@ export: $(VENV)/installed-dev
 benchmarks: $(VENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Other counts spawn their workers, and then the stock loaders in the lessons cannot fork theirs.
 docs: $(VENV)/installed-dev
-	$(BIN)/nbdev-docs
+	$(BIN)/nbdev-docs --n-workers 0
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -6,6 +6,15 @@ format:
   html:
     theme: cosmo
     toc: true
+    css: site.css
+    code-overflow: wrap
+    from: markdown+gfm_auto_identifiers
+    grid:
+      sidebar-width: 280px
+      body-width: 880px
+
+filters:
+  - site.lua
 
 website:
   title: fastai_memsafe
@@ -17,30 +26,76 @@ website:
       - text: Overview
         href: index.md
       - docs/tutorial.md
+      - docs/recipes.md
       - docs/troubleshooting.md
-      - docs/data.md
-      - docs/frames.md
-      - docs/files.md
-      - docs/tabular.md
-      - docs/splits.md
-      - docs/images.md
-      - docs/predictions.md
-      - docs/text.md
-      - docs/sampling.md
-      - docs/pytorch.md
-      - docs/workers.md
-      - docs/resume.md
-      - docs/memory.md
-      - docs/distributed.md
-      - docs/kaggle.md
-      - docs/fastai1.md
+      - section: Data
+        contents:
+          - docs/frames.md
+          - docs/files.md
+          - docs/data.md
+          - docs/splits.md
+          - docs/sampling.md
+          - docs/workers.md
+      - section: Applications
+        contents:
+          - docs/images.md
+          - docs/text.md
+          - docs/tabular.md
+          - docs/predictions.md
+          - docs/pytorch.md
+          - docs/fastai1.md
+      - section: Long runs
+        contents:
+          - docs/resume.md
+          - docs/memory.md
+          - docs/distributed.md
+          - docs/kaggle.md
+      - section: Lessons
+        contents:
+          - {text: SharedFrame, href: core/frame.ipynb}
+          - {text: SharedFrame.from_files, href: core/reading/convert.ipynb}
+          - {text: SharedFrame.from_archives, href: core/reading/archives.ipynb}
+          - {text: SharedList, href: core/storage/shared_list.ipynb}
+          - {text: safe_dataloaders, href: data/datablock.ipynb}
+          - {text: The splitters, href: core/order/splitters.ipynb}
+          - {text: SafeDL, href: data/loader.ipynb}
+          - {text: WorkerError, href: core/workers/faults.ipynb}
+          - {text: RandomSamplerWithEpochSize, href: core/order/sampler.ipynb}
+          - {text: HardMiningCallback, href: callbacks/hard_mining.ipynb}
+          - {text: SafeImageDataLoaders, href: applications/vision.ipynb}
+          - {text: SafeTextDataLoaders, href: applications/text_loaders.ipynb}
+          - {text: SafeTabularDataLoaders, href: applications/tabular/loaders.ipynb}
+          - {text: SafeCollabDataLoaders, href: applications/tabular/collab.ipynb}
+          - {text: write_preds, href: applications/predictions.ipynb}
+          - {text: SafeInterpretation, href: applications/interpretation.ipynb}
+          - {text: PeriodicSaveCallback, href: callbacks/periodic_save.ipynb}
+          - {text: Checkpointer, href: core/plain_loop/checkpointer.ipynb}
+          - {text: RAMTrackerCallback, href: callbacks/ram_tracker.ipynb}
+          - {text: RAMMonitor, href: core/memory/monitor.ipynb}
+          - {text: diagnose, href: core/memory/diagnose.ipynb}
+          - {text: postmortem, href: core/memory/postmortem.ipynb}
       - docs/reference.md
-      - docs/formats.md
-      - docs/figures.md
-      - docs/contributing.md
-      - section: "Source: the core"
-        contents: core/*.ipynb
-      - section: "Source: fastai 2"
-        contents: "/*.ipynb"
-      - section: "Source: fastai 1"
-        contents: v1/*.ipynb
+      - section: The project
+        contents:
+          - docs/how-it-works.md
+          - docs/figures.md
+          - docs/versions.md
+          - docs/formats.md
+          - docs/contributing.md
+      - section: Source
+        contents:
+          - {section: Top level, contents: [package.ipynb, aliases.ipynb, compat.ipynb, demo.ipynb]}
+          - {section: core, contents: core/*.ipynb}
+          - {section: core.system, contents: core/system/*.ipynb}
+          - {section: core.storage, contents: core/storage/*.ipynb}
+          - {section: core.reading, contents: core/reading/*.ipynb}
+          - {section: core.order, contents: core/order/*.ipynb}
+          - {section: core.workers, contents: core/workers/*.ipynb}
+          - {section: core.checkpoint, contents: core/checkpoint/*.ipynb}
+          - {section: core.plain_loop, contents: core/plain_loop/*.ipynb}
+          - {section: core.memory, contents: core/memory/*.ipynb}
+          - {section: data, contents: data/*.ipynb}
+          - {section: applications, contents: applications/*.ipynb}
+          - {section: applications.tabular, contents: applications/tabular/*.ipynb}
+          - {section: callbacks, contents: callbacks/*.ipynb}
+          - {section: v1, contents: v1/*.ipynb}

@@ -114,6 +114,21 @@ def test_the_tutorial_runs():
     assert list(pd.read_csv("submission.csv")) == ["key_id", "word"]
 
 
+def test_the_examples_for_contributors_run():
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.DOTALL)
+    assert len(examples) == 3
+    for example in examples:
+        in_child(exec, example, {"__name__": "example"})
+
+
+def test_every_recipe_and_page_is_listed():
+    recipes, readme = (ROOT / "docs" / "recipes.md").read_text(), (ROOT / "README.md").read_text()
+    for recipe in (ROOT / "examples" / "recipes").glob("*.py"):
+        assert f"(../examples/recipes/{recipe.name})" in recipes
+    for page in (ROOT / "docs").glob("*.md"):
+        assert f"(docs/{page.name})" in readme
+
+
 def anchors_in(page):
     titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
