@@ -3,38 +3,55 @@
 from __future__ import annotations
 
 import inspect
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fastai.callback.core import event
-from nbdev.showdoc import BasicMarkdownRenderer, show_doc
+from fastcore.docments import docments
+from nbdev.showdoc import show_doc
 
 import fastai_memsafe
 
 SECTIONS = {
-    "[Frames and lists](frames.md)": ["SharedFrame", "SharedList"],
-    "[DataBlocks](data.md)": ["safe_dataloaders"],
-    "[Splits](splits.md)": ["SafeRandomSplitter", "SafeColSplitter", "SafeFoldSplitter"],
-    "[Loaders and workers](workers.md)": ["SafeDL", "WorkerError"],
-    "[Choosing the rows](sampling.md)": ["RandomSamplerWithEpochSize", "HardMiningCallback"],
-    "[Images](images.md)": ["SafeImageDataLoaders"],
-    "[Tables](tabular.md)": ["SafeTabularDataLoaders", "SafeCollabDataLoaders"],
-    "[Text](text.md)": ["SafeTextDataLoaders"],
-    "[Predictions](predictions.md)": ["write_preds", "SafeInterpretation"],
-    "[Saving and resuming](resume.md)": ["PeriodicSaveCallback"],
-    "[Plain PyTorch](pytorch.md)": ["Checkpointer"],
-    "[RAM](memory.md)": ["RAMTrackerCallback", "RAMMonitor", "RAMLimitError", "diagnose", "postmortem"],
+    ("Frames and lists", "frames.md"): ["SharedFrame", "SharedList"],
+    ("DataBlocks", "data.md"): ["safe_dataloaders"],
+    ("Splits", "splits.md"): ["SafeRandomSplitter", "SafeColSplitter", "SafeFoldSplitter"],
+    ("Loaders and workers", "workers.md"): ["SafeDL", "WorkerError"],
+    ("Choosing the rows", "sampling.md"): ["RandomSamplerWithEpochSize", "HardMiningCallback"],
+    ("Images", "images.md"): ["SafeImageDataLoaders"],
+    ("Tables", "tabular.md"): ["SafeTabularDataLoaders", "SafeCollabDataLoaders"],
+    ("Text", "text.md"): ["SafeTextDataLoaders"],
+    ("Predictions", "predictions.md"): ["write_preds", "SafeInterpretation"],
+    ("Saving and resuming", "resume.md"): ["PeriodicSaveCallback"],
+    ("Plain PyTorch", "pytorch.md"): ["Checkpointer"],
+    ("RAM", "memory.md"): ["RAMTrackerCallback", "RAMMonitor", "RAMLimitError", "diagnose", "postmortem"],
 }
+
+# fastai's own docstrings would speak of its loaders, so these methods are only named.
+INHERITED = {
+    "SafeImageDataLoaders": [
+        *("from_folder", "from_df", "from_csv", "from_lists"),
+        *("from_name_func", "from_name_re", "from_path_func", "from_path_re"),
+    ],
+    "SafeTextDataLoaders": ["from_df"],
+    "SafeInterpretation": ["most_confused", "plot_confusion_matrix", "show_results"],
+}
+
+# A name is taught in the notebook that defines it, unless it is listed here.
+LESSONS = {"RAMLimitError": "core.memory.monitor"}
 
 OPENING = """# Reference
 
 <!-- Written by write_reference.py from the docstrings. Edit those, then run `make export`. -->
+<!-- fmt:off -->
 
 These names, imported from `fastai_memsafe`, and those of [`fastai_memsafe.v1`](fastai1.md) are the public interface.
 They keep working in every later release. The modules behind them, and names that start with `_`, may change.
 
 Sizes are bytes or strings such as `"12GB"`, in binary units. Importing the package changes nothing in fastai, torch or
-pandas."""
+pandas, beyond what importing fastai's own modules does."""
 
 CLOSING = """## The demo
 
@@ -47,29 +64,70 @@ CLOSING = """## The demo
 | `--out FOLDER` | For the checkpoints, the RAM log and the plot. The default is `demo_output`. |"""
 
 
-def entry(thing: object, name: str, level: int) -> str:
-    return show_doc(thing, BasicMarkdownRenderer, name, level)._repr_markdown_().removeprefix("---").strip()
+def is_ours(thing: object) -> bool:
+    return getattr(thing, "__module__", "").startswith("fastai_memsafe")
+
+
+def code(text: object) -> str:
+    return f"`{text}`"
+
+
+class Entry:
+    """A renderer for `show_doc`: the call, the docstring, and a table of the parameters' comments."""
+
+    def __init__(self, thing: Any, name: str, title_level: int) -> None:
+        self.thing, self.name, self.level = thing, name, title_level
+        self.function = thing.__init__ if inspect.isclass(thing) else thing
+
+    def parameters(self) -> list[inspect.Parameter]:
+        return [one for one in inspect.signature(self.function).parameters.values() if one.name != "self"]
+
+    def call(self) -> str:
+        bare = inspect.Signature([one.replace(annotation=one.empty) for one in self.parameters()])
+        shown = self.name + str(bare).replace(repr(fastai_memsafe.SafeDL), "SafeDL")
+        return f"```python\n{textwrap.fill(shown, 88, subsequent_indent='    ', break_long_words=False)}\n```"
+
+    def table(self) -> str:
+        comments = docments(self.function, returns=False, args_kwargs=True)
+        rows = [f"| {code(one.name)} | {comments[one.name]} |" for one in self.parameters() if comments.get(one.name)]
+        return "\n".join(["| Parameter | Meaning |", "|---|---|", *rows]) if rows else ""
+
+    def __str__(self) -> str:
+        title, text = f"{'#' * self.level} {self.name}", inspect.getdoc(self.thing) or ""
+        # A property is not called, and a class with a constructor of fastai's is built by its class methods.
+        pieces = [title, self.call(), text, self.table()] if is_ours(self.function) else [title, text]
+        return "\n\n".join(piece for piece in pieces if piece)
 
 
 def methods_of(cls: type) -> Iterator[str]:
     """Those that this package defines and describes. A callback's events are fastai's to call."""
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("fastai_memsafe")]
-    for name in dict.fromkeys(name for base in ours for name in vars(base)):
-        member = inspect.getattr_static(cls, name)
-        is_method = isinstance(member, (property, classmethod)) or inspect.isfunction(member)
-        if is_method and not name.startswith("_") and not hasattr(event, name) and getattr(cls, name).__doc__:
+    for name in dict.fromkeys(name for base in cls.__mro__ if is_ours(base) for name in vars(base)):
+        if name.startswith("_") or hasattr(event, name):
+            continue
+        member = getattr(cls, name)
+        function = member.fget if isinstance(member, property) else member
+        if inspect.isroutine(function) and is_ours(function) and function.__doc__:
             yield name
+
+
+def entries(name: str) -> Iterator[str]:
+    thing = getattr(fastai_memsafe, name)
+    yield str(show_doc(thing, Entry, name, 3))
+    if name in INHERITED:
+        names = ", ".join(code(method) for method in INHERITED[name] if getattr(thing, method))
+        yield f"As in fastai, it also has {names}."
+    module = LESSONS.get(name, thing.__module__.removeprefix("fastai_memsafe."))
+    yield f"Lesson: [{module}](../nbs/{module.replace('.', '/')}.ipynb)"
+    for method in methods_of(thing) if inspect.isclass(thing) else ():
+        yield str(show_doc(getattr(thing, method), Entry, f"{name}.{method}", 4))
 
 
 def parts() -> Iterator[str]:
     yield OPENING
-    for title, names in SECTIONS.items():
-        yield f"## {title}"
+    for (title, page), names in SECTIONS.items():
+        yield f"## {title}\n\nExplained in [the manual]({page})."
         for name in names:
-            thing = getattr(fastai_memsafe, name)
-            yield entry(thing, name, 3)
-            for method in methods_of(thing) if inspect.isclass(thing) else ():
-                yield entry(getattr(thing, method), f"{name}.{method}", 4)
+            yield from entries(name)
     yield CLOSING
 
 
