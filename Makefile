@@ -56,7 +56,7 @@ benchmarks: $(VENV)/installed-benchmark
 
 # Other counts spawn their workers, and then the stock loaders in the lessons cannot fork theirs.
 docs: $(VENV)/installed-dev
-	$(BIN)/nbdev-docs --n-workers 0
+	PYTHONPATH=$(CURDIR) OMP_NUM_THREADS=1 $(BIN)/nbdev-docs --n-workers 0
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,33 @@
+"""Makes the lessons' output fit to publish. nbdev runs it on each notebook, as `doc_procs` in pyproject.toml says."""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+import tempfile
+
+from nbdev.process import Processor
+
+SCRATCH_FOLDER = re.compile(re.escape(tempfile.gettempdir()) + r"/tmp\w{8}/?")
+LIBRARIES = sysconfig.get_path("purelib") + "/"
+NOTEBOOK_CELL = re.compile(r"<ipython-input-\d+-\w+>")
+
+
+def without_paths(text: str) -> str:
+    return NOTEBOOK_CELL.sub("<cell>", SCRATCH_FOLDER.sub("./", text)).replace(LIBRARIES, "")
+
+
+def as_on_a_terminal(text: str) -> str:
+    """Of a line that a progress bar has written over, only the last state is left."""
+    lines = [line.rpartition("\r")[2].rstrip() for line in text.split("\n")]
+    return "\n".join(line for line in lines if line != "█")
+
+
+class TidyOutputs(Processor):
+    def cell(self, cell: dict) -> None:
+        for output in cell.get("outputs", []):
+            if "text" in output:
+                output["text"] = without_paths(as_on_a_terminal("".join(output["text"])))
+            data = output.get("data", {})
+            for kind in data.keys() & {"text/plain", "text/html"}:
+                data[kind] = without_paths("".join(data[kind]))
