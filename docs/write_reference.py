@@ -50,8 +50,8 @@ OPENING = """# Reference
 These names, imported from `fastai_memsafe`, and those of [`fastai_memsafe.v1`](fastai1.md) are the public interface.
 They keep working in every later release. The modules behind them, and names that start with `_`, may change.
 
-Sizes are bytes or strings such as `"12GB"`, in binary units. Importing the package changes nothing in fastai, torch or
-pandas, beyond what importing fastai's own modules does."""
+Sizes are bytes or strings such as `"12GB"`, in binary units. Importing the package sets no option of pandas, and
+patches nothing in fastai, torch or pandas. The names that need fastai import it, with its own patches."""
 
 CLOSING = """## The demo
 

@@ -8,6 +8,9 @@ __all__ = []
 # %% ../nbs/package.ipynb #801ce647
 import re
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module, metadata
 from typing import Any
 
@@ -71,20 +74,35 @@ def _check_fastai_2(name: str, instead: str | None) -> None:
         )
 
 
+@contextmanager
+def _keeping_pandas_options() -> Iterator[None]:
+    "fastai sets these when it is imported, and the first turns a warning of pandas 2 into an error."
+    import pandas as pd
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # pandas 3 says that the first is deprecated.
+        kept = {name: pd.get_option(name) for name in ("mode.chained_assignment", "display.max_colwidth")}
+    yield
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name, value in kept.items():
+            pd.set_option(name, value)
+
+
 def __getattr__(name: str) -> Any:
     if name in _CORE:
-        module = _CORE[name]
-    elif name in _FASTAI_2:
+        return getattr(import_module(f"fastai_memsafe.{_CORE[name]}"), name)
+    if name in _FASTAI_2:
         module, instead = _FASTAI_2[name]
         _check_fastai_2(name, instead)
-    elif name in ("SharedItemList", "SharedImageList"):
+        with _keeping_pandas_options():
+            return getattr(import_module(f"fastai_memsafe.{module}"), name)
+    if name in ("SharedItemList", "SharedImageList"):
         raise ImportError(
             f"{name} is made for fastai 1: use `from fastai_memsafe.v1 import {name}` there, "
             "and `from fastai_memsafe import safe_dataloaders` with fastai 2."
         )
-    else:
-        raise AttributeError(f"module 'fastai_memsafe' has no attribute {name!r}")
-    return getattr(import_module(f"fastai_memsafe.{module}"), name)
+    raise AttributeError(f"module 'fastai_memsafe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

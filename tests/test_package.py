@@ -64,16 +64,26 @@ def test_an_older_fastai_2_is_told_to_upgrade(version, monkeypatch):
 def test_importing_changes_nothing_in_fastai_torch_or_pandas():
     code = """
 import fastai.vision.all as fa, fastai.text.data, pandas, torch
-option = pandas.get_option("mode.chained_assignment")
 owners = [fa.Learner, fa.DataLoaders, fa.TfmdDL, fa.DataBlock, fa.L, fa.defaults, torch.Tensor, pandas.DataFrame]
 owners += [torch.utils.data.DataLoader, fa.ImageDataLoaders, fa.TfmdLists]
 before = [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
 from fastai_memsafe import *
 assert before == [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
-assert option == pandas.get_option("mode.chained_assignment")
 print(safe_dataloaders.__name__)
 """
     assert python("-c", code, cwd=ROOT).strip() == "safe_dataloaders"
+
+
+@pytest.mark.slow
+def test_importing_before_fastai_sets_no_option_of_pandas():
+    code = """
+import sys, pandas
+from pandas._config.config import _registered_options as names
+before = [pandas.get_option(name) for name in names]
+from fastai_memsafe import *
+print("fastai.tabular.core" in sys.modules, [n for n, value in zip(names, before) if pandas.get_option(n) != value])
+"""
+    assert python("-c", code, cwd=ROOT).strip() == "True []"
 
 
 @pytest.mark.slow
