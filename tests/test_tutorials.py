@@ -106,6 +106,26 @@ def segmentation(data, route):
 
 
 @pipeline
+def segmentation_shortcut(data, route):
+    return fa.SegmentationDataLoaders.from_label_func(
+        data,
+        fa.get_image_files(data / "images"),
+        lambda file: data / "labels" / f"{number(file)}.png",
+        codes=np.array(["sky", "road", "car"]),
+        item_tfms=fa.Resize(16),
+        dl_type=route.dl_type,
+        **SMALL,
+    )
+
+
+@pipeline
+def imagenette(data, route):
+    normalize = fa.Normalize.from_stats([0.5] * 3, [0.2] * 3, cuda=False)
+    crop = fa.RandomResizedCrop(6, min_scale=0.35)
+    return route.images.from_folder(data / "digits", valid="valid", item_tfms=crop, batch_tfms=normalize, **SMALL)
+
+
+@pipeline
 def points(data, route):
     dblock = fa.DataBlock(
         (fa.ImageBlock, fa.PointBlock),
@@ -155,6 +175,13 @@ def columns_by_position(data, route):
 @pipeline
 def columns_by_lambda(data, route):
     return multi_label(data, route, get_x=lambda o: f"{data}/images/{o.fname}", get_y=lambda o: o.labels.split())
+
+
+@pipeline
+def cells_by_position(data, route):
+    if pd.__version__ >= "3":
+        pytest.skip("The tutorial's `row[0]` is an error in pandas 3.")
+    return multi_label(data, route, get_x=lambda o: data / "images" / o[0], get_y=lambda o: o[1].split(" "))
 
 
 @pipeline
@@ -276,6 +303,21 @@ def siamese_lists(data, route):
     return fa.DataLoaders.from_dsets(*halves, dl_type=route.dl_type, **image_steps(), **SMALL)
 
 
+class FindPartner(fa.Transform):
+    def __init__(self, files):
+        self.partners = dict(zip(files, reversed(files), strict=True))
+
+    def encodes(self, file):
+        return Pair(*Pair.create([file, self.partners[file]]), number(file) % 2)
+
+
+@pipeline
+def siamese_lists_with_splits(data, route):
+    files = fa.get_image_files(data / "images")
+    lists = fa.TfmdLists(files, FindPartner(files), splits=fa.RandomSplitter()(files))
+    return route.loaders(lists, **image_steps(), **SMALL)
+
+
 @pipeline
 def siamese_block(data, route):
     dblock = fa.DataBlock(
@@ -307,7 +349,7 @@ def sorted_datasets(data, route):
 
 class OtherTokenizer(fa.Transform):
     def encodes(self, sentence):
-        return fa.tensor(list(sentence.encode()))
+        return sentence if isinstance(sentence, torch.Tensor) else fa.tensor(list(sentence.encode()))
 
     def decodes(self, ids):
         return fa.TitledStr(bytes(ids.tolist()).decode())
@@ -320,10 +362,18 @@ def transformers(data, route):
     return route.loaders(tls, seq_len=32, **SMALL)
 
 
+@pipeline
+def transformers_tokenized_beforehand(data, route):
+    ids = [OtherTokenizer()(sentence) for sentence in reviews()["text"]]
+    tls = fa.TfmdLists(ids, OtherTokenizer(), splits=[range(18), range(18, 24)], dl_type=text.LMDataLoader)
+    return route.loaders(tls, seq_len=32, **SMALL)
+
+
 def kinds(batch):
     return [kinds(part) if isinstance(part, tuple) else (type(part), part.dtype, len(part)) for part in batch]
 
 
+@pytest.mark.filterwarnings("ignore:Series.__getitem__ treating keys")
 @pytest.mark.parametrize("build", PIPELINES)
 def test_a_tutorial_gives_what_stock_gives(build, data):
     def seeded(route):
