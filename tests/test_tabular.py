@@ -405,3 +405,17 @@ def test_set_up_keeps_nothing_for_each_row():
         return size if len(dls.train) else None
 
     assert kept(300_000) - kept(100_000) < 200_000
+
+
+def test_set_seed_is_not_taken_to_vary_the_split_of_a_sparse_table(recwarn):
+    sparse = pd.DataFrame({"user": np.arange(400) // 4, "film": np.arange(400) % 5, "rating": 1.0})
+
+    def held_out(rows, torch_seed, **kwargs):
+        torch.manual_seed(torch_seed)
+        return set(SafeCollabDataLoaders.from_df(rows, **kwargs).valid.items.index)
+
+    held_out(sparse, 2**40)  # As large as the seed of a run that sets none
+    held_out(sparse.assign(user=np.maximum(sparse["user"], 40)), 1)
+    assert len(held_out(sparse, 1, seed=1) & held_out(sparse, 1, seed=2)) < 40 and not recwarn
+    with pytest.warns(UserWarning, match="set_seed does not decide this split: 400 of the 400 rows.*Pass seed="):
+        held_out(sparse, 1)

@@ -19,12 +19,14 @@ import pandas as pd
 import torch
 
 from .columns import Label, block_ranges, codes_in, count_values, read_column
+from ...core.checkpoint.describe import has_seed
 from ...core.frame import SharedFrame
 from ...core.order.randomness import seed_or_drawn
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.storage.permutation import BLOCK
 from ...core.storage.selection import Listed, Selection, Shuffled, as_array, selection_of
 from ...core.system.files import explain_full_disk, scratch_file, scratch_folder
+from ...core.system.messages import warn
 
 # %% ../../../nbs/applications/tabular/splits.ipynb #e9d688b0
 Splits = tuple[Selection, Selection]
@@ -102,6 +104,11 @@ def split_by_chance(
     rare = Listed.from_blocks(_rare_rows(frame, categories, numbers, fewest))
     if not len(rare):
         return SafeRandomSplitter(valid_pct)(frame)
+    if has_seed() and len(rare) > 0.8 * len(frame):
+        warn(
+            f"set_seed does not decide this split: {len(rare):,} of the {len(frame):,} rows hold a rare category, and "
+            "the same ones of those are held out at every start, so that a run can resume. Pass seed= to from_df."
+        )
     rare_train, rare_valid = (rare.select(part) for part in SafeRandomSplitter(valid_pct, seed=0)(rare))
     common, seed = RowSet(len(frame), rare).others(), seed_or_drawn(None)
     cut = int(valid_pct * len(frame)) - len(rare_valid)
