@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 from fastai.text.core import Tokenizer
-from fastai.text.data import Pad_Chunk, SortedDL
+from fastai.text.data import Numericalize, Pad_Chunk, SortedDL
 from fastcore.foundation import L
 
 from .text_lengths import MeasuringDL
@@ -29,6 +29,7 @@ from ..core.storage.permutation import Permutation, derive_seed
 from ..core.storage.selection import Listed, Selection, as_array
 from ..core.system.messages import warn
 from ..data.registry import stands_in_for
+from ..data.splits import learns_from_rows
 
 # %% ../../nbs/applications/text.ipynb #81c4790b
 _WINDOW_BATCHES = 50
@@ -152,3 +153,8 @@ class SafeSortedDL(MeasuringDL):
 
     def _order(self) -> Order:
         return ByLength(super()._order(), self._lengths, self._step_rows() if self.shuffle else None)
+
+# %% ../../nbs/applications/text.ipynb #c47bbf51
+@learns_from_rows.register(Numericalize)
+def _counts_training_texts(numericalize: Numericalize, tl: object) -> bool:
+    return numericalize.vocab is None and getattr(tl, "counter", None) is None

@@ -15,6 +15,7 @@ from typing import Any
 
 from fastai.learner import Learner
 
+from ..core.checkpoint.describe import has_seed
 from ..core.checkpoint.identity import Changes, Identity
 from ..core.checkpoint.saver import Saver
 from ..core.checkpoint.snapshot import Position, Snapshot
@@ -26,6 +27,7 @@ from ..data.loader import SafeDL
 from fastai_memsafe.data.state import (
     adopt_fitted_state,
     adopt_splits,
+    fitted_on_draw,
     fitted_state,
     read_splits,
     split_files,
@@ -71,6 +73,12 @@ class SavedData:
                 "The validation rows are shuffled, and no seed is set. If the next run draws others, it cannot resume "
                 "from these checkpoints. Seed the split, as in `RandomSplitter(seed=42)`, or call `set_seed` before "
                 "it, or use safe_dataloaders, which saves its split."
+            )
+        if saver.resumed is None and not has_seed() and (names := fitted_on_draw(dls)):
+            saver.first_save_warnings.append(
+                f"{names[0]} was set up on the training rows of a split without a seed. The next run sets it up on "
+                "other rows, and cannot resume exactly, or at all, if that gives another result. Seed the split, as "
+                "in `SafeRandomSplitter(seed=42)`, and start again."
             )
         if saver.resumed is not None and is_validation_unchecked(dls, identity):
             saver.warn(

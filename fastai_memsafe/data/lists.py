@@ -32,7 +32,7 @@ from ..core.workers.faults import skip_cap
 from .fast_path import column_read_by
 from .job import preview_item
 from .labels import is_missing, labels_of_column, warn_of_empty_label
-from .splits import SplitRows, origin_of
+from .splits import SplitRows, learns_from_rows, origin_of
 from .steps import resolved_steps
 
 # %% ../../nbs/data/lists.ipynb #8bd8b7c0
@@ -55,10 +55,8 @@ def _check_label_list(labels: Any) -> None:
         raise ValueError(_NO_LIST)
 
 
-_ENTRIES_OF_TABLES = (
-    dict,
-    pa.ChunkedArray,
-)  # `table[0]`, by which fastai tells the kind of a Dataset's or Table's rows
+# `table[0]`, by which fastai tells the kind of a Dataset's or Table's rows
+_ENTRIES_OF_TABLES = (dict, pa.ChunkedArray)
 
 # Exports of version 1 hold these attributes with an underscore.
 _RELEASED_NAMES = {f"_{name}": name for name in ("source", "wants_series", "split_is_unseeded", "skips_bad_items")}
@@ -87,6 +85,7 @@ class SafeLists(SplitRows, HookedLists):
     def subset(self, i: int) -> SafeLists:
         subset = self._with_items(self.items.iloc[self.splits[i]], split_idx=i, splits=self.splits)
         subset.source, subset.split_is_unseeded = self.items, self.split_is_unseeded
+        subset.fitted_on_draw = self.fitted_on_draw
         return subset
 
     def _transformed(self, item: Any) -> Any:
@@ -176,6 +175,18 @@ class SafeLists(SplitRows, HookedLists):
         warn_of_empty_label(multi_labels, several=True)
         return [multi_labels]
 
+    def _follows_draw(self, tfm: Any, source: Any) -> bool:
+        "Whether to set `tfm` up on `source` would give another result for another draw of the split."
+        if source is self:
+            return learns_from_rows(tfm, self)
+        if not tfm.sort:
+            return True
+        if not tfm.add_na and not self.skips_bad_items:
+            return False  # Only a split that trains on every label gets through validation.
+        if type(tfm) is Categorize:
+            return any(not is_missing(label) for label in set(self.valid._distinct_labels()) - set(source))
+        return not self.valid._distinct_multi_labels() <= source[0]
+
     def choose_row_class(self) -> None:
         "A getter annotated with `pd.Series` would silently pass over any other class of row."
         row = self.items.iloc[0] if len(self) else None
@@ -191,7 +202,10 @@ class SafeLists(SplitRows, HookedLists):
         tfms = list(self.tfms.fs)
         self.tfms.fs.clear()
         for tfm in tfms:
-            self.tfms.add(tfm, self._setup_source(tfm, train_setup), train_setup)
+            source = self._setup_source(tfm, train_setup)
+            if self.split_is_unseeded and self._follows_draw(tfm, source):
+                self.fitted_on_draw += (type(tfm).__name__,)
+            self.tfms.add(tfm, source, train_setup)
         self.types = self._find_types()
         self.pretty_types = "\n".join(f"  - {kind}" for kind in self.types)
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 # %% auto #0
 __all__ = ['safe_lists', 'split_owner', 'unseeded_splits', 'write_rows', 'split_files', 'split_state', 'read_splits',
-           'fitted_parts', 'fitted_state', 'adopt_fitted_state', 'adopt_splits', 'has_drawn_statistics',
-           'normalization_state', 'adopt_normalization']
+           'fitted_parts', 'fitted_state', 'fitted_on_draw', 'adopt_fitted_state', 'adopt_splits',
+           'has_drawn_statistics', 'normalization_state', 'adopt_normalization']
 
 # %% ../../nbs/data/state.ipynb #e5526cdd
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ from ..core.checkpoint.parts import Fitted, is_fitted
 from ..core.order.place import Placed
 from ..core.storage.selection import Listed, Selection, Shuffled, as_array
 from ..core.storage.store import Store, writing_store
-from .splits import SplitRows, split_parts
+from .splits import SplitRows, learns_from_rows, split_parts
 
 # %% ../../nbs/data/state.ipynb #2aba9247
 def safe_lists(dl: Any) -> list[SplitRows]:
@@ -73,6 +73,16 @@ def fitted_parts(dl: Any) -> list[Fitted]:
 def fitted_state(dls: Any) -> list[Any]:
     "What the loaders have learnt from an unseeded split."
     return [part.fitted_state() for part in fitted_parts(dls.loaders[0])] if unseeded_splits(dls) else []
+
+
+def fitted_on_draw(dls: Any) -> list[str]:
+    "The transforms that the next run would set up on another draw of the split, with another result."
+    if not unseeded_splits(dls):
+        return []
+    train = dls.loaders[0]
+    steps = [*train.after_item.fs, *train.before_batch.fs, *train.after_batch.fs]
+    names = [name for part in safe_lists(train) for name in part.fitted_on_draw]
+    return names + [type(tfm).__name__ for tfm in steps if learns_from_rows(tfm, train)]
 
 
 def adopt_fitted_state(dls: Any, states: list[Any]) -> None:
