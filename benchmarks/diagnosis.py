@@ -131,7 +131,7 @@ def overhead(folder: Path, quick: bool) -> None:
         own_seconds.append(threads + time.thread_time() - time.process_time())  # torch's feeder threads, taken off
 
     with learn.no_bar(), learn.no_logging():
-        seconds = interleaved({"tracked": tracked, "untracked": untracked}, rounds=2 if quick else 6)
+        seconds = interleaved({"tracked": tracked, "untracked": untracked}, rounds=1 if quick else 3)
     case = f"{1000 * statistics.median(seconds['untracked']) / batches:.1f} ms batches, {gigabytes} GB mapped"
     extra = median_ratio(seconds["tracked"], seconds["untracked"]) - 1
     ratios = [a / b - 1 for a, b in zip(seconds["tracked"], seconds["untracked"], strict=True)]

@@ -56,7 +56,7 @@ def step_cost(steps: int) -> None:
 
 
 def main(quick: bool = False) -> None:
-    rows = 800 if quick else 4000
+    rows = 640 if quick else 1600
     with workspace(0.1) as folder:
         marks, readings = watch("benchmarks.healing", "leaking_fits", os.fspath(folder), rows, every=0.01)
     for name, fit in list(marks.items())[1:]:

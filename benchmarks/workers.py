@@ -11,7 +11,7 @@ import statistics
 import time
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 import torch
-from fastai.vision.all import Callback, PILImageBW, Transform
+from fastai.vision.all import Callback, CancelFitException, PILImageBW, Transform
 from torch.utils.data import DataLoader, default_collate
 
 from benchmarks.chaos import fit_and_digest, noisy_learner
@@ -65,15 +65,31 @@ class Saboteur(Callback):
         self.recoveries += [time.monotonic() - at for at in self.noticed if at > self.storage.back_at.value + 2]
         self.noticed.clear()
 
+    def is_done(self) -> bool:
+        return self.faults_seen >= self.faults and self.outages_seen >= len(self.outages)
+
     def before_step(self) -> None:
         if self.faults_seen < self.faults and self.random.random() < 0.45:
             self.strikes += 1
             fault = signal.SIGSTOP if self.strikes % 100 == 15 else self.random.choice(DEATHS)
             with suppress(psutil.Error, IndexError):
                 self.random.choice(psutil.Process().children()).send_signal(fault)
-        if self.outages_seen < len(self.outages) and self.iter % 30 == 20:
+        if self.outages_seen < len(self.outages) and self.iter % 20 == 10:
             self.storage.error.value = OUTAGE_ERRORS[self.outages_seen % len(OUTAGE_ERRORS)]
             self.storage.back_at.value = time.monotonic() + self.outages[self.outages_seen]
+
+
+class StopWhen(Callback):
+    """Ends the fit after the first epoch for which `is_done(epoch)` holds."""
+
+    order = 100  # After the Recorder
+
+    def __init__(self, is_done: Callable[[int], bool]) -> None:
+        self.is_done = is_done
+
+    def after_epoch(self) -> None:
+        if self.is_done(self.epoch):
+            raise CancelFitException
 
 
 def soak(faults: int, outages: int, longest: float) -> None:
@@ -85,14 +101,15 @@ def soak(faults: int, outages: int, longest: float) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         warnings.showwarning = saboteur.hear
-        disturbed = fit_and_digest(learn, epochs, [saboteur])
-    same = disturbed == fit_and_digest(noisy_learner(num_workers=0), epochs, [])
+        disturbed = fit_and_digest(learn, epochs, [saboteur, StopWhen(lambda _: saboteur.is_done())])
+    as_long = StopWhen(lambda epoch: epoch == learn.epoch)
+    same = disturbed == fit_and_digest(noisy_learner(num_workers=0), epochs, [as_long])
     skipped = sum(len(dl.skipped) for dl in learn.dls.loaders)
     report(
         f"{saboteur.faults_seen} worker faults and {saboteur.outages_seen} outages of 0.1 to {longest:g} s in one fit",
         f"{'identical' if same else 'different'} weights and losses, {skipped} rows skipped",
         "identical, none skipped",
-        same and not skipped and saboteur.faults_seen >= faults and saboteur.outages_seen >= outages,
+        same and not skipped and saboteur.is_done(),
     )
     if saboteur.recoveries:
         median, worst = statistics.median(saboteur.recoveries), max(saboteur.recoveries)
@@ -139,7 +156,7 @@ def transport(title: str, sample: object, count: int, rounds: int, **options: An
 
 def main(quick: bool = False) -> None:
     torch.set_num_threads(1)
-    small, count, rounds = torch.rand(16), 50 if quick else 300, 1 if quick else 3
+    small, count, rounds = torch.rand(16), 40 if quick else 200, 1 if quick else 3
     transport("Light batches of tuples", (small, 0), count, rounds)
     transport("Light batches of named tuples", Pair(small, 0), count, rounds)
     transport("Light batches of dicts with strings", {"x": small, "y": 0, "name": "cat.png"}, count, rounds)

@@ -10,11 +10,15 @@ __all__ = ['Leaving', 'MemoryGauge']
 
 # %% ../../../nbs/core/workers/gauge.ipynb #791e8b3e
 import mmap
+import sys
 import time
 from enum import IntEnum
 
 from ..system.heap import allocated_bytes
-from ..system.proc import read_text, stat_fields
+from ..system.proc import read_text
+
+if sys.platform != "win32":
+    import resource
 
 # %% ../../../nbs/core/workers/gauge.ipynb #29eb27f7
 class Leaving(IntEnum):
@@ -27,8 +31,7 @@ class Leaving(IntEnum):
 
 def _touched(allocated: int) -> int:
     # A copied page leaves the allocated count as it was, but it takes a fault.
-    fields = stat_fields()
-    return allocated + (int(fields[7]) if fields else 0) * mmap.PAGESIZE
+    return allocated + resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
 
 
 class MemoryGauge:

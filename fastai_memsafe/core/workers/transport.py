@@ -40,17 +40,25 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():  # Or else fastai's tensors run Python for every question.
-            if value.layout != torch.strided or value.is_quantized or value.is_nested or value.requires_grad:
-                return NotImplemented
-            if not value.is_cpu or value.numel() == 0:
-                return NotImplemented
-        plain = torch.Tensor.as_subclass(value, torch.Tensor).resolve_conj().resolve_neg()
-        if not plain.permute(sorted(range(plain.ndim), key=plain.stride, reverse=True)).is_contiguous():
+            return self._reduce(value)
+
+    def _reduce(self, value: torch.Tensor) -> Any:
+        if value.layout != torch.strided or value.is_quantized or value.is_nested or value.requires_grad:
+            return NotImplemented
+        if not value.is_cpu or value.numel() == 0:
+            return NotImplemented
+        plain = value.resolve_conj().resolve_neg()
+        if not plain.is_contiguous() and not _is_dense(plain):
             plain = plain.contiguous()
         raw = pickle.PickleBuffer(plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy())  # type: ignore[arg-type]
         self.of_tensors.add(id(raw))
         layout = (plain.dtype, tuple(plain.shape), plain.stride())
         return _rebuild_tensor, (raw, *layout, type(value), vars(value))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    "Whether its elements fill one block of memory, in whatever order."
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _rebuild_tensor(
@@ -63,7 +71,7 @@ def _rebuild_tensor(
 ) -> torch.Tensor:
     tensor = torch.empty(0, dtype=dtype, device="cpu").set_(raw.untyped_storage(), 0, shape, strides)
     if cls is not torch.Tensor:
-        tensor = tensor.as_subclass(cls)
+        tensor = super(torch.Tensor, tensor).as_subclass(cls)  # fastai's patch of it is slow, and copies attributes.
     tensor.__dict__ = attributes
     return tensor
 
