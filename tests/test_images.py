@@ -1,5 +1,6 @@
 """The route for images against fastai's own transforms, and `fast_images` against the default."""
 
+import hashlib
 import io
 import sys
 import warnings
@@ -217,6 +218,11 @@ def test_fast_images_are_close_with_the_same_crops(tfm):
         assert differences.mean() < mean and 0 < differences.max() <= most
 
 
+def test_nearest_resampling_blends_no_pixels():
+    options = {"images": photos((130, 171)), "item_tfms": fa.Resize(16, resamples=(0, 0))}
+    assert torch.equal(pixels(loaders(**options, fast_images=True).valid), pixels(loaders(**options).valid))
+
+
 def test_a_large_jpeg_is_decoded_small_and_its_targets_stay_aligned(monkeypatch):
     canvas = np.zeros((300, 401, 3), np.uint8)
     canvas[100:200, 150:290] = 255
@@ -251,6 +257,9 @@ def test_fast_images_reach_every_loader_of_a_learner():
     for items in (rows, SharedFrame(rows), [rows.iloc[0], rows.iloc[1]]):
         assert torch.equal(pixels(dls.test_dl(items, num_workers=1)), expected)
     assert not torch.equal(pixels(dls.test_dl(rows, fast_images=False)), expected)
+    fa.Learner(dls, torch.nn.PReLU()).export("learner.pkl")
+    loaded = torch.load("learner.pkl", weights_only=False)
+    assert torch.equal(pixels(loaded.dls.test_dl(rows)), expected)
     stock_sets = fa.Datasets(images, [[fa.PILImage.create]])
     dl = SafeDL(stock_sets, num_workers=0, after_item=[fa.Resize(16, "squish"), fa.ToTensor()], fast_images=True)
     assert torch.equal(
@@ -407,3 +416,46 @@ def test_fast_images_resume_exactly():
     with pytest.raises(RuntimeError, match="stopped"):
         fit("broken")
     assert fit("broken", workers=2) == (weights, 5) and steps == 8
+
+
+def test_a_transforms_own_generator_is_reseeded_on_the_route():
+    class Noise(fa.Transform):
+        order = 6
+
+        def __init__(self):
+            self.rng = np.random.default_rng()
+
+        def encodes(self, x: fa.TensorImage):
+            return x + int(self.rng.integers(256))
+
+    def two_epochs(num_workers):
+        dl = loaders(photos((9, 9)) * 6, [fa.Resize(8), Noise()], bs=3, num_workers=num_workers).train
+        assert takes_the_route(dl)
+        return epoch_of(dl) + epoch_of(dl)
+
+    in_workers = two_epochs(2)
+    assert in_workers == two_epochs(0) and len(set(map(str, in_workers))) == 4
+
+
+def ramp(row):
+    y, x = np.mgrid[: row["height"], : row["width"]]
+    return np.stack([5 * x, 5 * y, x * y % 251], axis=-1).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("tfm", "released"),
+    [
+        (fa.Resize(12), "1c775157da3faf91"),
+        (fa.Resize((10, 14), "pad"), "6e71064351b221ce"),
+        (fa.RandomResizedCrop(12), "b20e7ec07e5c105b"),
+        (fa.RandomCrop(12), "bfadaaa7e6cf1c84"),
+    ],
+)
+def test_a_seed_gives_the_crops_of_the_release(tfm, released):
+    """The released code made these digests of two epochs. Arrays keep the JPEG library out of them."""
+    rows = pd.DataFrame({"width": [40, 17, 29, 33] * 2, "height": [23, 41, 29, 14] * 2, "label": list("ab") * 4})
+    blocks, splitter = (fa.ImageBlock, fa.CategoryBlock), fa.IndexSplitter([7])
+    dblock = fa.DataBlock(blocks, get_x=ramp, get_y=fa.ColReader("label"), item_tfms=tfm, splitter=splitter)
+    dl = safe_dataloaders(dblock, rows, bs=3, num_workers=0, seed=5).train
+    crops = torch.cat([pixels(dl), pixels(dl)]).byte().contiguous()
+    assert takes_the_route(dl) and hashlib.sha1(crops.numpy()).hexdigest()[:16] == released

@@ -147,7 +147,7 @@ def _torchvision_decodes() -> bool:
 
 def _scale_for(window: Window, size: tuple[int, int]) -> int:
     "By how much a JPEG can be reduced, and still have more pixels in `window` than are wanted."
-    if window.resize_to is None:
+    if window.resize_to is None or window.resample == Image.Resampling.NEAREST:  # Reducing would blend its pixels.
         return 1
     width, height = window.resize_to
     spare = min((window.right - window.left) // width, (window.bottom - window.top) // height)

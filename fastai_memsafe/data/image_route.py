@@ -149,11 +149,19 @@ def _jpeg_in(source: object) -> Jpeg | None:
         return plain_jpeg(start + file.readall()) if start == JPEG_START else None
 
 
+def _instructions(function: object) -> tuple[object, ...]:
+    code = getattr(function, "__code__", None)
+    return () if code is None else (code.co_code, code.co_names, code.co_consts)
+
+
 def _class_opened_by(tfm: Any) -> type | None:
     "The class of image, if `tfm` is fastai's `create` for one."
     method = find_encodes(tfm, "a.jpg")[0]
-    cls = getattr(method, "__self__", None)
-    is_create = cls in _CLASSES and is_fastais(method) and method.__name__ == "create"  # type: ignore[union-attr]
+    cls: Any = getattr(method, "__self__", None)
+    if cls not in _CLASSES:
+        return None
+    # An exported learner holds a copy of `create`, which no longer names fastai's file.
+    is_create = is_fastais(cls.create) and _instructions(method) == _instructions(cls.create)
     return cls if is_create and mode_opened_as(cls) in _MODES and is_fastais(vision.load_image) else None
 
 
