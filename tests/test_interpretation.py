@@ -49,8 +49,9 @@ def test_every_answer_is_stocks(capsys):
             found.tolist() for found in stock.top_losses(**options)
         ]
     pd.testing.assert_frame_equal(ours.top_losses(4, items=True)[2].to_pandas(), stock.top_losses(4, items=True)[2])
-    for rows in (3, [7, -1, 0], torch.tensor([2, 1])):
+    for rows in (3, [7, -1, 0], torch.tensor([2, 1]), stock.losses > stock.losses.median()):
         assert describe(ours[rows]) == describe(stock[rows])
+    assert describe(ours[2:5]) == describe(stock[[2, 3, 4]])
     reports = []
     for interp in (ours, stock):
         with interp.learn.no_bar():
@@ -118,6 +119,7 @@ class Numbers(torch.utils.data.TensorDataset):
         return index
 
 
+@pytest.mark.slow
 def test_top_losses_across_blocks():
     values = torch.randperm(600_000, generator=torch.Generator().manual_seed(0)).float()[:, None]
     dl = SafeDL(

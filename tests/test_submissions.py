@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from processes import Child
 
-from fastai_memsafe import SafeImageDataLoaders, SafeRandomSplitter, safe_dataloaders, write_preds
+from fastai_memsafe import SafeImageDataLoaders, SafeInterpretation, SafeRandomSplitter, safe_dataloaders, write_preds
 from fastai_memsafe.applications import prediction_files
 from fastai_memsafe.applications.passes import Target
 from fastai_memsafe.applications.prediction_columns import Columns, ids_of
@@ -88,6 +88,9 @@ def test_a_loaders_own_transforms_serve_learners_that_agree():
     dl = learners[0].dls.test_dl(table(6), after_batch=fa.IntToFloatTensor(div=20))
     expected = sum(learn.get_preds(dl=dl)[0] for learn in learners) / 2
     assert np.allclose(scores_in(write_preds(learners, dl, "out.csv")), expected, atol=1e-6)
+    augmenting = learners[0].dls.test_dl(table(6), after_batch=[fa.IntToFloatTensor(), Darken()])
+    expected = sum(learn.tta(dl=augmenting, n=1)[0] for learn in learners) / 2
+    assert np.allclose(scores_in(write_preds(learners, augmenting, "out.csv", tta=1)), expected, atol=1e-6)
 
 
 def test_a_row_that_one_round_skips_has_no_score():
@@ -126,7 +129,9 @@ def test_thresholds():
     best = [[i for i in np.argsort(-row) if row[i] > middle[i]][:2] for row in scores]
     assert written(thresh=middle, top_k=2) == [" ".join(names[row]) for row in best]
     assert {len(row) for row in best} == {0, 1, 2}
-    for bad in ("0.5", float("nan"), [0.5, 0.5], True):
+    by_class = pd.Series(middle, index=list(learn.dls.vocab))
+    assert written(thresh=by_class[::-1]) == written(thresh=pd.Series(middle)) == written(thresh=middle)
+    for bad in ("0.5", float("nan"), [0.5, 0.5], True, by_class.rename({"b": "B"})):
         with pytest.raises(ValueError, match="thresh must be a number"):
             written(thresh=bad)
 
@@ -172,17 +177,61 @@ def test_formulas_stay_as_they_are_with_one_warning(ids, last_class, options, ex
     assert (pd.read_parquet(path) if "parquet" in path.name else pd.read_csv(path, dtype=str))["id"].tolist() == ids
 
 
-def test_arguments_that_cannot_be_honoured():
-    class Doubling(fa.TfmdDL):
-        def create_item(self, index):
-            return 2 * super().create_item(index)
+class Scaling(fa.TfmdDL):
+    def __init__(self, dataset, seed=3, **kwargs):
+        self.seed = seed  # A SafeDL has one too.
+        super().__init__(dataset, **kwargs)
 
+    def create_item(self, index):
+        x, y = super().create_item(index)
+        return self.seed * x, y
+
+    def before_iter(self):
+        self.shift = 100
+
+    def create_batch(self, samples):
+        x, y = super().create_batch(samples)
+        return x + getattr(self, "shift", 0), y
+
+
+class Logging(fa.TfmdDL):
+    def __iter__(self):
+        print("A pass begins")
+        return super().__iter__()
+
+
+def test_a_stock_loaders_subclass_makes_its_own_batches():
+    pairs = [(torch.tensor([float(x)]), torch.zeros(1)) for x in range(5)]
+    learn = fa.Learner(fa.DataLoaders.from_dsets(pairs, pairs, bs=2), torch.nn.PReLU(), loss_func=fa.L1LossFlat())
+    expected = [100, 103, 106, 109, 112]
+    for workers in (0, 1):
+        dl = Scaling(pairs, bs=2, num_workers=workers, shuffle=True)
+        assert scores_in(write_preds(learn, dl, "out.csv", resume=True)).ravel().tolist() == expected
+    interp = SafeInterpretation.from_learner(learn, dl=dl)
+    assert interp.losses.tolist() == expected and interp[3][1].tolist() == [[109]]
+    with pytest.warns(UserWarning, match="Logging has its own __iter__") as caught:
+        assert scores_in(write_preds(learn, Logging(pairs, num_workers=0), "out.csv")).ravel().tolist() == [*range(5)]
+    assert len(caught) == 1
+    with pytest.raises(TypeError, match="3 items of this Scaling are not the 5 rows"):
+        write_preds(learn, Scaling(pairs, n=3), "out.csv")
+
+
+def test_targets_in_another_order_are_not_averaged():
+    rows = pd.DataFrame({"x": np.arange(8.0), "width": 1.0, "height": 2.0})
+    learners = []
+    for targets in (["width", "height"], ["height", "width"]):
+        dblock = fa.DataBlock([fa.RegressionBlock] * 2, get_x=lambda row: [row.x], get_y=fa.ColReader(targets))
+        learners.append(fa.Learner(safe_dataloaders(dblock, rows, bs=4, num_workers=0), torch.nn.Linear(1, 2)))
+    with pytest.raises(ValueError, match="targets in one order"):
+        write_preds(learners, learners[0].dls.test_dl(rows), "out.csv")
+
+
+def test_arguments_that_cannot_be_honoured():
     learn, pairs = learner(), [(torch.ones(1), torch.ones(1))] * 4
     plain = fa.Learner(fa.DataLoaders.from_dsets(pairs, pairs, bs=2), torch.nn.Linear(1, 1), loss_func=fa.MSELossFlat())
     for each, dl, options, message in (
         (plain, plain.dls.valid, {"tta": 2}, "only the loaders of a DataBlock"),
         (plain, plain.dls.valid, {"thresh": 0.5}, "target has none"),
-        (plain, Doubling(pairs), {}, "its own create_item"),
         (learn, learn.dls.valid, {"tta": True}, "tta must be a whole number"),
         ([], learn.dls.valid, {}, "takes a Learner first"),
         ([learn] * 3, [learn.dls.valid] * 2, {}, "3 learners and 2 loaders"),
@@ -285,6 +334,14 @@ def test_another_call_starts_again(change, named):
         predict("out.csv", die_at=2, bs=32)
     with pytest.warns(UserWarning, match=f"made with other {named}, so every row"):
         assert predict("out.csv", bs=32, **change) == 3
+
+
+def test_other_augmentations_start_again():
+    options = {"rows": table(8), "tta": 1, "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        predict("out.csv", die_at=3, **options)
+    with pytest.warns(UserWarning, match="made with other inputs"):
+        assert predict("out.csv", block={"batch_tfms": fa.Contrast(p=1)}, **options) == 4
 
 
 def test_a_file_that_is_no_record_is_left_alone():

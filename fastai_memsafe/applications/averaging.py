@@ -11,7 +11,7 @@ __all__ = ['UseScores', 'sample_rows', 'describe_inputs', 'loaders_for', 'Round'
 # %% ../../nbs/applications/averaging.ipynb #f16febdd
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO
 
@@ -39,12 +39,15 @@ def sample_rows(dl: TfmdDL) -> np.ndarray:
     return np.array(evenly_spaced(len(dl.dataset), 16))
 
 
-def describe_inputs(learn: Learner, dl: TfmdDL) -> str:
-    "A digest of what the model is given for a few rows from all over `dl`."
+def describe_inputs(learn: Learner, dl: SafeDL, tta: int) -> str:
+    "A digest of what the model is given for a few rows from all over `dl`, and with `tta` for their augmented forms."
     rows = sample_rows(dl)
     inputs: list[object] = []
-    for batch in unshuffled(dl, get_idxs=lambda: rows, bs=len(rows), seed=0, num_workers=0):
-        apply(inputs.append, batch[: getattr(learn.dls, "n_inp", 1)])
+    for split_idx in (0, 1) if tta else (None,):
+        sample = unshuffled(dl, get_idxs=lambda: rows, bs=len(rows), seed=0, num_workers=0)
+        with transformed_as(sample, split_idx):
+            for batch in sample:
+                apply(inputs.append, batch[: getattr(learn.dls, "n_inp", 1)])
     return digest(part for part in inputs if isinstance(part, torch.Tensor))
 
 
@@ -60,13 +63,13 @@ def _own_loader(learn: Learner, dl: SafeDL) -> SafeDL:
     return unshuffled(own, num_workers=dl.fake_l.num_workers, **{name: getattr(dl, name) for name in settings})
 
 
-def loaders_for(learners: Sequence[Learner], dl: SafeDL) -> list[SafeDL]:
+def loaders_for(learners: Sequence[Learner], dl: SafeDL, tta: int) -> list[SafeDL]:
     "A loader of the rows of `dl` for each of `learners`."
     if all(learn.dls is learners[0].dls for learn in learners):
         return [dl] * len(learners)
     own = [_own_loader(learn, dl) for learn in learners]
-    samples = [describe_inputs(learn, each) for learn, each in zip(learners, own, strict=True)]
-    given = describe_inputs(learners[0], dl)
+    samples = [describe_inputs(learn, each, tta) for learn, each in zip(learners, own, strict=True)]
+    given = describe_inputs(learners[0], dl, tta)
     if given in samples:
         return own
     if len(set(samples)) == 1:  # The user chose other transforms, for all of them.
@@ -108,7 +111,7 @@ class Round:
             if is_wanted.any():
                 use(served[is_wanted], scores[is_wanted])
 
-        with nullcontext() if self.split_idx is None else transformed_as(dl, self.split_idx):
+        with transformed_as(dl, self.split_idx):
             run_pass(self.learn, dl, use_batch)
 
 

@@ -90,8 +90,20 @@ class _Tally:
             yield torch.from_numpy(self.losses[rows]), torch.from_numpy(rows)
 
 # %% ../../nbs/applications/interpretation.ipynb #bdde1395
-def _row_numbers(idxs: Any) -> list[int]:
-    return np.asarray(idxs.tolist() if isinstance(idxs, torch.Tensor) else idxs).reshape(-1).tolist()
+Picks = int | slice | Sequence[int] | np.ndarray | torch.Tensor
+
+
+def _row_numbers(picks: Picks, n_rows: int) -> list[int]:
+    "The rows that numbers, a slice or a mask pick."
+    rows = range(n_rows)
+    if isinstance(picks, slice):
+        return list(rows[picks])
+    numbers = np.asarray(picks.cpu() if isinstance(picks, torch.Tensor) else picks).reshape(-1)
+    if numbers.dtype != bool:
+        return [rows[number] for number in numbers.tolist()]
+    if len(numbers) != n_rows:
+        raise IndexError(f"A mask needs an entry for each of the {n_rows:,} rows, and this has {len(numbers):,}.")
+    return np.flatnonzero(numbers).tolist()
 
 # %% ../../nbs/applications/interpretation.ipynb #59925954
 class SafeInterpretation(ClassificationInterpretation):
@@ -99,7 +111,7 @@ class SafeInterpretation(ClassificationInterpretation):
 
     Make one with `from_learner`. The confusion matrix, `most_confused`, the classification report, the top losses and
     their plots are fastai's. Indices count the rows of the loader's dataset. A row that the loader skipped is in no
-    result, and is NaN in `losses`. A regression has top losses only.
+    result, and is NaN in `losses`. Regression and segmentation have top losses only.
     """
 
     def __init__(self, learn: Learner, dl: SafeDL, act: Callable[[Any], Any] | None = None) -> None:
@@ -163,13 +175,17 @@ class SafeInterpretation(ClassificationInterpretation):
         items = getattr(self.dl.dataset, "items", self.dl.dataset)
         return items.iloc[rows] if hasattr(items, "columns") else L(items[row] for row in rows)
 
-    def __getitem__(self, idxs: int | Sequence[int] | torch.Tensor) -> tuple[Any, ...]:
+    def __getitem__(self, idxs: Picks) -> tuple[Any, ...]:
         "The inputs, scores, targets, decoded predictions and losses of the rows `idxs`."
-        rows = [range(len(self.losses))[row] for row in _row_numbers(idxs)]
+        rows = _row_numbers(idxs, len(self.losses))
         dl = unshuffled(self.dl, get_idxs=lambda: rows, num_workers=0, on_bad_item="raise")
         with transformed_as(dl, 1):
             found = self.learn.get_preds(dl=dl, with_input=True, with_decoded=True, act=self.act, reorder=False)
         return (*found, self.losses[rows])
+
+    def show_results(self, idxs: Picks, **kwargs: Any) -> None:
+        "Show the rows `idxs`, with their targets and predictions."
+        super().show_results(_row_numbers(idxs, len(self.losses)), **kwargs)
 
     def plot_top_losses(
         self,
@@ -179,7 +195,7 @@ class SafeInterpretation(ClassificationInterpretation):
     ) -> None:
         "Show the rows with the largest losses, with what was predicted for them."
         if isinstance(k, Sequence):
-            ranks = _row_numbers(k)
+            ranks = list(k)
             losses, rows = self.top_losses(max(ranks) + 1 if min(ranks) >= 0 else None, largest)
             losses, rows = losses[ranks], rows[ranks]
         else:

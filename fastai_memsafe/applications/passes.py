@@ -9,7 +9,7 @@ from __future__ import annotations
 __all__ = ['unshuffled', 'transformed_as', 'run_pass', 'Target', 'target_of']
 
 # %% ../../nbs/applications/passes.ipynb #31e9c780
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -20,10 +20,62 @@ from fastai.data.transforms import ColReader
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 
-from ..compat import loader_hooks
+from ..core.system.messages import warn
 from ..data.loader import SafeDL, served_indices
+from ..data.makers import BatchMaker, PlainMaker
 
-# %% ../../nbs/applications/passes.ipynb #3174af31
+# %% ../../nbs/applications/passes.ipynb #8fabdbbe
+_MAKING_METHODS = ("do_item", "create_item", "do_batch", "create_batch", "retain", "wif", "before_iter", "after_iter")
+_STREAMING_METHODS = ("__iter__", "create_batches", "chunkify")
+
+
+class _DelegatingDL(SafeDL):
+    "Chooses the rows, and leaves it to `stock` to make batches of them."
+
+    stock: TfmdDL
+
+    def _batch_maker(self) -> BatchMaker:
+        return PlainMaker(self.stock)
+
+    def before_iter(self) -> None:
+        super().before_iter()
+        self.stock.before_iter()
+
+    def after_iter(self) -> None:
+        self.stock.after_iter()
+
+    def wif(self) -> None:
+        self.stock.wif()
+
+    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
+        copy = super().new(dataset, cls, **kwargs)
+        copy.stock = self.stock if dataset is None else self.stock.new(dataset)
+        return copy
+
+
+def _overridden(dl: TfmdDL, methods: Sequence[str]) -> list[str]:
+    return [name for name in methods if getattr(type(dl), name) is not getattr(TfmdDL, name)]
+
+
+def _as_safe(dl: TfmdDL, changes: Mapping[str, Any]) -> SafeDL:
+    kind, left_out = type(dl).__name__, _overridden(dl, _STREAMING_METHODS)
+    is_own_maker = bool(_overridden(dl, _MAKING_METHODS))
+    if _overridden(dl, ["create_item"]) and dl.n != len(dl.dataset):
+        raise TypeError(
+            f"The {dl.n:,} items of this {kind} are not the {len(dl.dataset):,} rows of its dataset, so a result "
+            "could not be matched with its row. Use `get_preds`."
+        )
+    safe = TfmdDL.new(dl, cls=_DelegatingDL if is_own_maker else SafeDL, **changes)
+    if is_own_maker:
+        safe.stock = dl
+    if left_out:
+        warn(
+            f"{kind} has its own {left_out[0]}, which is not called here. If it changes what the model is given, "
+            "these results are not those of `get_preds`: move that work to a transform, or to `create_batch`."
+        )
+    return safe
+
+
 def unshuffled(dl: TfmdDL, **changes: Any) -> SafeDL:
     "A `SafeDL` that serves each row of `dl` once, with `changes` to its arguments."
     changes = {"shuffle": False, "drop_last": False, **changes}
@@ -31,19 +83,13 @@ def unshuffled(dl: TfmdDL, **changes: Any) -> SafeDL:
         return dl.new(**changes)
     if not isinstance(dl, TfmdDL):
         raise TypeError(f"This takes a fastai loader, not a {type(dl).__name__}. Use `learn.dls.test_dl(rows)`.")
-    for name in {*loader_hooks(), "do_item"} - {"get_idxs", "shuffle_fn"}:
-        if getattr(type(dl), name) is not getattr(TfmdDL, name):
-            raise TypeError(
-                f"A {type(dl).__name__} has its own {name}, which a SafeDL over its rows would lose. Build the loaders "
-                "with safe_dataloaders or the Safe class for your kind of data, or derive yours from SafeDL."
-            )
-    return TfmdDL.new(dl, cls=SafeDL, **changes)
+    return _as_safe(dl, changes)
 
 
 @contextmanager
-def transformed_as(dl: SafeDL, split_idx: int) -> Iterator[None]:
-    "Give `dl` the transforms of training (0) or of validation (1), if its dataset can switch between them."
-    if hasattr(dl.dataset, "set_split_idx"):
+def transformed_as(dl: SafeDL, split_idx: int | None) -> Iterator[None]:
+    "Give `dl` the transforms of training (0) or of validation (1), if its dataset can switch. None keeps its own."
+    if split_idx is not None and hasattr(dl.dataset, "set_split_idx"):
         with dl.dataset.set_split_idx(split_idx):
             yield
     else:

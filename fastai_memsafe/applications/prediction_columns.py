@@ -14,6 +14,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import torch
 
@@ -23,8 +24,11 @@ from ..core.storage.view import View, parts_of
 from ..core.system.arguments import whole_number
 
 # %% ../../nbs/applications/prediction_columns.ipynb #f2a8e591
-def _checked_thresholds(thresh: object, n_classes: int) -> np.ndarray:
-    values = np.asarray(thresh)
+def _checked_thresholds(thresh: object, classes: Sequence[object]) -> np.ndarray:
+    values, n_classes = np.asarray(thresh), len(classes)
+    if isinstance(thresh, pd.Series) and not isinstance(thresh.index, pd.RangeIndex):  # Its labels name the classes.
+        by_class = thresh.to_dict()
+        values = np.asarray([by_class.get(label) for label in classes])
     if values.dtype.kind not in "iuf" or values.shape not in ((), (n_classes,)) or not np.isfinite(values).all():
         raise ValueError(f"thresh must be a number, or one for each of the {n_classes} classes, not {thresh!r}.")
     return values.astype(np.float32)
@@ -42,7 +46,7 @@ class Columns:
             raise ValueError(f"top_k={top_k} needs at least that many classes, and there are {n_classes}.")
         if thresh is not None and not n_classes:
             raise ValueError("thresh picks among classes, and this learner's target has none. Leave it out.")
-        self.thresholds = None if thresh is None else _checked_thresholds(thresh, n_classes)
+        self.thresholds = None if thresh is None else _checked_thresholds(thresh, self.classes or ())
         self.is_one_label = self.top_k == 1 and thresh is None
         # Kaggle separates several labels by spaces, and so spells the spaces inside a label as underscores.
         labels = [str(label) if self.is_one_label else str(label).replace(" ", "_") for label in self.classes or ()]

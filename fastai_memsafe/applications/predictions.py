@@ -36,13 +36,19 @@ def _checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:
     learners = list(learn) if isinstance(learn, Sequence) else [learn]
     if not learners or not all(isinstance(each, Learner) for each in learners):
         raise TypeError(f"write_preds takes a Learner first, or a list of them, not {type(learn).__name__}.")
-    vocabs = [target_of(each).vocab for each in learners]
-    classes = [[] if vocab is None else list(vocab) for vocab in vocabs]
+    targets = [target_of(each) for each in learners]
+    classes = [[] if target.vocab is None else list(target.vocab) for target in targets]
     for number, own in enumerate(classes):
         if own != classes[0]:
             raise ValueError(
                 f"Learner {number} has other classes than learner 0, or has them in another order, so their scores "
                 "cannot be averaged. Train them with one vocabulary: `CategoryBlock(vocab=...)`."
+            )
+        columns, first_columns = targets[number].columns, targets[0].columns
+        if not own and columns != first_columns and sorted(columns) == sorted(first_columns):
+            raise ValueError(
+                f"Learner {number} predicts {columns} and learner 0 predicts {first_columns}, so their scores cannot "
+                "be averaged. Train them with the targets in one order."
             )
     return learners
 
@@ -61,7 +67,7 @@ def _checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta
             "tta switches on the random transforms of training, which only the loaders of a DataBlock or of Datasets "
             "can do. Leave it out."
         )
-    return loaders if is_list else loaders_for(learners, loaders[0])
+    return loaders if is_list else loaders_for(learners, loaders[0], tta)
 
 
 def _checked_ids(loaders: list[SafeDL], id_col: str | Callable[[Any], object]) -> Ids:
@@ -78,7 +84,7 @@ def _identity(learners: list[Learner], loaders: list[SafeDL], columns: Columns, 
     return {
         "weights": digest(chain.from_iterable(learn.model.state_dict().values() for learn in learners)),
         "rows": digest(describe_dataset(dl.dataset).hard for dl in loaders),
-        "inputs": digest(map(describe_inputs, learners, loaders)),
+        "inputs": digest(describe_inputs(learn, dl, tta) for learn, dl in zip(learners, loaders, strict=True)),
         "layers": digest(describe_model(learn.model).hard for learn in learners),
         "loss functions": digest(name_of(learn.loss_func) for learn in learners),
         "arguments": f"top_k={columns.top_k}, thresh={thresholds}, tta={tta}",
