@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -171,6 +172,7 @@ def torchs_loader(run, folder):
     with run.checkpointer(folder, parts={"train": dl}) as saver:
         for epoch in saver.epochs(3):
             sampler.set_epoch(epoch)
+            run.opt.param_groups[0]["lr"] /= 2
             for x, y in dl:
                 run.train(x, y)
                 saver.step()
@@ -196,7 +198,8 @@ def finished(loop, folder="run", **kwargs):
 
 
 def killed(loop, folder="run", **kwargs):
-    assert Child(finished, loop, folder, **kwargs).wait() == -kwargs.get("number", signal.SIGKILL)
+    child = Child(finished, loop, folder, **kwargs)
+    assert child.wait() == -kwargs.get("number", signal.SIGKILL), child.value
 
 
 def assert_goes_on(loop, after, folder="run", **kwargs):
@@ -210,9 +213,137 @@ LOOPS = [simple, accumulating, one_after_another, zipped, two_phases, by_steps, 
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_resumes_exactly_in_mid_epoch_and_after_a_last_batch(loop):
-    for trained in (4, 2, 3, 3):  # It saves after steps 4, 6, 9 and 12. An epoch has 6.
+    for trained in (4, 2, 4, 2):  # It saves after steps 4, 6, 10 and 12. An epoch has 6.
         killed(loop, at=trained)
     assert_goes_on(loop, after=12)
+
+
+@pytest.mark.parametrize("loop", [accumulating, one_after_another, zipped])
+def test_a_loop_that_is_stopped_at_a_last_batch_trains_no_extra_epoch(loop):
+    killed(loop, at=5, number=signal.SIGTERM)
+    assert_goes_on(loop, after=6)
+
+
+def crash_then_resume(loop, crash_at):
+    """The warnings of `loop(run, dl, saver)` when it resumes, and whether it ends as an unbroken run."""
+
+    def script(folder, at=None):
+        run = Run(at=at, number=signal.SIGINT)
+        dl = run.loader()
+        with run.checkpointer(folder, parts={"train": dl}) as saver:
+            loop(run, dl, saver)
+        return run.outcome()[0]
+
+    def both():
+        with pytest.raises(KeyboardInterrupt):
+            script("run", crash_at)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            resumed = script("run")
+        return " ".join(str(warning.message) for warning in caught), resumed == script("unbroken")
+
+    return in_child(both)
+
+
+def train_one_epoch(run, dl, saver):
+    total, n = 0.0, 0
+    batches = enumerate(islice(dl, 6))
+    for number, (x, y) in batches:
+        run.train(x * (number % 2), y)
+        total += y.sum().item()
+        n += 1
+        saver.step()
+        run.opt.param_groups[0]["lr"] *= len(dl) / 7
+    return total / n
+
+
+def test_a_resume_names_what_starts_again():
+    def careless(run, dl, saver):
+        best = 0
+        for _ in saver.epochs(2):
+            best = max(best, train_one_epoch(run, dl, saver))
+
+    said, _ = crash_then_resume(careless, crash_at=8)
+    assert all(name in said for name in ("`best`", "`total`", "`n`", "`number`", "`islice(dl, 6)`", "after `step`"))
+
+
+def test_a_resume_names_a_range_of_epochs_and_a_loader_that_is_no_part():
+    def careless(run, dl, saver):
+        in_order = run.loader(shuffle=False)
+        for _ in range(2):
+            for x, y in in_order:
+                run.train(x, y)
+                saver.step()
+
+    said, is_exact = crash_then_resume(careless, crash_at=8)
+    assert "`range(2)` starts again" in said and "`in_order` is no part" in said and not is_exact
+
+
+def test_printouts_and_a_look_at_a_batch_leave_a_resume_exact_and_quiet():
+    def chatty(run, dl, saver):
+        print(next(iter(dl)))
+        for _ in saver.epochs(2):
+            total = 0
+            for number, (x, y) in enumerate(dl):
+                run.train(x, y)
+                total += y.sum()
+                saver.step()
+                if number % 2:
+                    print(number, total, len(dl))
+
+    assert crash_then_resume(chatty, crash_at=5) == ("", True)
+
+
+def test_an_iterator_from_before_the_epochs_goes_on_from_a_last_batch():
+    def restarting(run, dl, saver):
+        batches = iter(dl)
+        for _ in saver.epochs(1):
+            while saver.steps < 14:
+                batch = next(batches, None)
+                if batch is None:
+                    batches = iter(dl)
+                    batch = next(batches)
+                run.train(*batch)
+                saver.step()
+
+    assert crash_then_resume(restarting, crash_at=5) == ("", True)
+
+
+def test_a_kill_during_validation_leaves_the_resumed_epoch_a_batch():
+    def loop(dies):
+        run = Run()
+        dl, sizes = run.loader(), []
+        with run.checkpointer("run", 3, {"train": dl}) as saver:
+            for _ in saver.epochs(2):
+                sizes.append(0)
+                for x, y in dl:
+                    run.train(x, y)
+                    sizes[-1] += 1
+                    saver.step()
+                if len(sizes) == dies:
+                    os.kill(os.getpid(), signal.SIGKILL)
+        return sizes
+
+    assert Child(loop, dies=1).wait() == -signal.SIGKILL
+    assert in_child(loop, dies=None) == [3, 6]
+
+
+def test_the_code_after_the_loop_of_a_finished_run_has_no_second_effect():
+    def loop(run, folder):
+        with run.checkpointer(folder, parts={}) as saver:
+            for _ in saver.epochs(1):
+                saver.step()
+            run.model[0].bias.data *= 2
+
+    assert in_child(finished, loop) == in_child(finished, loop)
+
+
+def test_an_iterator_that_it_cannot_follow_is_named():
+    run = Run()
+    dl = run.loader()
+    batches = iter(dl)
+    with run.checkpointer("run", parts={"train": dl}), pytest.warns(UserWarning, match="Call `iter` inside the block"):
+        next(batches)
 
 
 @pytest.mark.slow
@@ -222,7 +353,8 @@ def test_any_kills_with_any_workers(tmp_path_factory, loop, kills, workers):
     folder = tmp_path_factory.mktemp("kills") / "run"
     for trained in kills:
         killed(loop, folder, at=trained, workers=workers)
-    assert_goes_on(loop, sum(kills), folder, workers=2 - workers)
+    resumed, unbroken = in_child(finished, loop, folder, workers=2 - workers), in_child(finished, loop, f"{folder} 2")
+    assert resumed[:2] == unbroken[:2] and resumed[2] <= 18 - sum(kills) + len(kills)  # A last batch may come again.
 
 
 class Hanging(Rows):

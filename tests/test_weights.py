@@ -97,6 +97,15 @@ def test_validation_and_predictions_are_untouched():
     assert set(numbers(weighted.train.new(bs=16))) <= {number for number in range(400) if number % 4}
 
 
+@pytest.mark.parametrize("choice", [{"epoch_size": 32}, {"weights": "weight"}])
+def test_validating_the_training_set_covers_it_and_uses_up_no_epoch(choice):
+    seen, dls = [], loaders(drop_last=False, **choice)
+    place = dls.train.state_dict()
+    learn = learner(dls, metrics=lambda pred, y: seen.extend(learn.x[:, 0].tolist()) or 0)
+    learn.validate(ds_idx=0)
+    assert len(seen) == len(set(seen)) == 320 and dls.train.state_dict() == place
+
+
 def with_weight(row, value):
     weights = np.ones(400)
     weights[row] = value

@@ -132,6 +132,13 @@ class EpochLoader(TypedLoader, Placed):
     def _is_learners(self, learn: Learner | None) -> bool:
         return learn is not None and vars(learn).get("dl") is self
 
+    def _is_scored_on_training_rows(self) -> bool:
+        "As in `validate(ds_idx=0)`. That covers the training set, whatever chooses the rows of its epochs."
+        if self._is_listed() or not (self.epoch_size or (self._choice is not None and not self._choice.is_plain)):
+            return False
+        learn = calling_learner()
+        return learn is not None and self._is_learners(learn) and not learn.training and self is learn.dls.train
+
     def _cover_validation(self) -> None:
         "What chooses the rows of a training epoch must not decide a validation score, however the loader was built."
         is_weighted = self._choice is not None and self._choice.weighting.latest is not None
@@ -150,7 +157,8 @@ class EpochLoader(TypedLoader, Placed):
     def __len__(self) -> int:
         self._cover_validation()
         if not self._is_listed():
-            return count_batches(self.epoch_size or self.n, self._step_rows(), self.drop_last)
+            n_rows = self.n if self._is_scored_on_training_rows() else self.epoch_size or self.n
+            return count_batches(n_rows, self._step_rows(), self.drop_last)
         if self._running_count is not None:
             return self._running_count
         if self.batch_sampler is not None:
@@ -189,6 +197,8 @@ class EpochLoader(TypedLoader, Placed):
         ranks, sampler, ends = self._ranks(), self._user_sampler(), None
         if not is_stock(self, EpochLoader, "get_idxs"):
             rows = self._from_get_idxs(place, seed) if rows is None else rows
+        elif self._is_scored_on_training_rows():
+            rows = self.get_idxs()
         elif sampler is None:
             rows = self._order().rows(place.row, self._epoch_rows(), seed)
         elif ranks.size > 1:

@@ -82,8 +82,7 @@ class SafeDL(EpochLoader):
         max_worker_ram: int | str | None = None,  # A worker with more private memory is replaced
         on_bad_item: str = "raise",  # Or "skip", to leave out an item that fails three times
         *,
-        weights: PerRow
-        | None = None,  # Draw with replacement by this column, or by an entry for each row of the source
+        weights: PerRow | None = None,  # Draw with replacement by this column, or by an entry for each source row
         balance_by: PerRow | None = None,  # Draw each value of this column, or of this array, equally often
         val_epoch_size: int | None = None,  # Rows in a validation; by default all of them
         fast_images: bool = False,  # Decode and resize by the fastest route, whose pixels differ slightly from fastai's
@@ -202,7 +201,7 @@ class SafeDL(EpochLoader):
         self._cover_validation()
         self._check_epoch_size(self._step_rows(), self.drop_last)
         learn, n_workers = calling_learner(), self.fake_l.num_workers
-        if is_finding_lr(learn):
+        if is_finding_lr(learn) or self._is_scored_on_training_rows():
             yield from self._spare_batches(n_workers)
             return
         start, counted = self._next, self._listed_ahead if self._is_learners(learn) else None
@@ -214,6 +213,8 @@ class SafeDL(EpochLoader):
         try:
             for number, batch in self._batches(plan, derive_seed(self.seed, start.epoch, 1), n_workers):
                 self._unfinished = Place(start.epoch, number + 1, start.row) if number + 1 < len(plan) else None
+                if self._watcher is not None:
+                    self._watcher.note_batch()
                 yield batch
                 upkeep.after_batch(number)
         finally:

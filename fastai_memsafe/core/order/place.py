@@ -45,6 +45,10 @@ class Watcher(Protocol):
         "Whether the pass has any rows to give. It lasts as long as `iterator` does."
         raise NotImplementedError
 
+    def note_batch(self) -> None:
+        "A loader is about to serve a batch."
+        raise NotImplementedError
+
 
 class Placed:
     "The base of what walks through the rows. A subclass may add keys to `state_dict`, and they are kept."

@@ -112,8 +112,8 @@ def _array_blocks(source: object, n_rows: int, given: PerRow, name: str) -> Iter
     assert isinstance(entries, Sized)
     if len(entries) != n_rows:
         raise ValueError(
-            f"{name} has {len(entries):,} entries, and there are {n_rows:,} rows. "
-            "Give one for each row of the source, in its order, with any validation rows."
+            f"{name} has {len(entries):,} entries, and there are {n_rows:,} rows. Give one for each row of the "
+            f"{type(source).__name__}, in its order. With safe_dataloaders, that includes the validation rows."
         )
     is_frame = isinstance(source, (pd.DataFrame, SharedFrame))
     if isinstance(entries, pd.Series) and is_frame and not entries.index.equals(source.index):  # type: ignore[attr-defined]

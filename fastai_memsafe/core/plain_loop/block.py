@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Block']
+__all__ = ['source_tree', 'is_call_of', 'Block']
 
 # %% ../../../nbs/core/plain_loop/block.ipynb #b121fb52
 import ast
@@ -27,13 +27,22 @@ from ..order.place import Placed, order_identity, settings_of
 from ..order.sampler import sampler_of
 
 # %% ../../../nbs/core/plain_loop/block.ipynb #8ea3712d
-def _with_block(frame: FrameType) -> list[ast.stmt]:
-    "The body of the `with` statement that `frame` is entering. Empty if its source cannot be read."
+def source_tree(frame: FrameType) -> ast.Module:
+    "The file or notebook cell that `frame` runs. Empty if its source cannot be read."
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+        return ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
     except SyntaxError:
-        return []
-    for node in ast.walk(tree):
+        return ast.Module([], [])
+
+
+def is_call_of(node: ast.AST, *names: str) -> bool:
+    "Whether `node` calls a function or a method with one of these `names`."
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", None)) in names
+
+
+def _with_block(frame: FrameType) -> list[ast.stmt]:
+    "The body of the `with` statement that `frame` is entering."
+    for node in ast.walk(source_tree(frame)):
         if isinstance(node, ast.With) and node.lineno <= frame.f_lineno < node.body[0].lineno:
             return node.body
     return []
@@ -43,9 +52,7 @@ class _WithoutRemarks(ast.NodeTransformer):
     "Leaves out what a run may change and go on: how many epochs it has, and what it prints."
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        is_epochs = isinstance(node.func, ast.Attribute) and node.func.attr == "epochs"
-        is_print = isinstance(node.func, ast.Name) and node.func.id == "print"
-        return ast.Constant(None) if is_epochs or is_print else self.generic_visit(node)
+        return ast.Constant(None) if is_call_of(node, "epochs", "print") else self.generic_visit(node)
 
 
 def _is_typed_number(value: object) -> bool:

@@ -30,6 +30,7 @@ from ..order.sampler import RandomSamplerWithEpochSize
 from .block import Block
 from .parts import LoopParts
 from .passes import Passes
+from .restarts import ResumedBlock
 from ..system.arguments import whole_number
 from ..system.ranks import Ranks
 from ..workers.waiting import while_waiting
@@ -90,6 +91,8 @@ class Checkpointer:
         self._calls = 0  # Of `epochs`, in this run of the block
         self._is_as_resumed = False  # Nothing has been trained since the checkpoint was loaded.
         self._is_finished = False
+        self._owes_save = False  # One was put off at an epoch's last batch.
+        self._resumed_block: ResumedBlock | None = None  # Until its first step
 
     @property
     def steps(self) -> int:
@@ -111,8 +114,9 @@ class Checkpointer:
             raise RuntimeError("This Checkpointer is already running. Use one for the whole loop.")
         frame = inspect.currentframe()
         assert frame is not None and frame.f_back is not None
-        block = Block(frame.f_back)
+        caller = frame.f_back
         del frame
+        block = Block(caller)
         self._parts.check_states()
         self._reset()
         self._saver = saver = Saver(self._options, self._home.parent, Lineage(), Ranks(together=True), _ADVICE)
@@ -124,9 +128,11 @@ class Checkpointer:
                 passes.end_epoch()
                 set_watcher(passes.placed, passes)
                 exits.callback(set_watcher, passes.placed, None)
+            parts = list(self._parts.given.values())
             if saver.resumed is not None:
                 self._take_over(saver.resumed.is_finished)
-            missing = ", ".join(block.left_out(list(self._parts.given.values())))
+                self._resumed_block = ResumedBlock(caller, self._steps_in_epoch > 0, parts)
+            missing = ", ".join(block.left_out(parts))
             if missing:
                 saver.warn(f"The loop uses {missing}, which parts lacks, so a resume would not be exact. Add it.")
             self._tracker = None if self._ram is None else exits.enter_context(guarded_by(self._ram, saver.ranks))
@@ -145,9 +151,18 @@ class Checkpointer:
     def _end(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> bool:
         saver = self._saver
         assert saver is not None
-        if error is None and saver.stopped is None and not self._is_finished:
-            self._leave_last_loop()
-            saver.finish(partial(self._save, finished=True))
+        self._resumed_block = None
+        if error is None and saver.stopped is None:
+            if self._is_finished:  # The code after the loop has run a second time.
+                self._parts.restore(self._loaded())
+            else:
+                self._leave_last_loop()
+                saver.finish(partial(self._save, finished=True))
+        elif isinstance(error, (ZeroDivisionError, NameError)) and self._is_as_resumed and self._steps_in_epoch:
+            saver.warn(
+                "The run may have stopped at an epoch's last batch, so that the resumed `for` had no batch left. Let "
+                "the code after it do without one, as in `total / max(n, 1)`, and run again: nothing is lost."
+            )
         return isinstance(error, _Stop)
 
     def _running(self) -> Saver:
@@ -168,6 +183,12 @@ class Checkpointer:
         self._steps, self._steps_in_epoch = snapshot.shared["steps"], snapshot.shared["steps in epoch"]
         self._loops = [_Epochs(**loop) for loop in snapshot.shared["loops"]]
         self._is_as_resumed, self._is_finished = True, is_finished
+        if self._loops:  # A look at a batch before `epochs` is not the pass that was cut short.
+            self._end_passes()
+
+    def _end_passes(self) -> None:
+        for passes in self._parts.loaders.values():
+            passes.end_epoch()
 
     def _restore_for_pass(self, passes: Passes) -> None:
         "The top of the resumed epoch has run a second time. Undo what it did, such as clearing gradients."
@@ -192,8 +213,19 @@ class Checkpointer:
         assert self._saver is not None
         return self._saver.save(self._position(), self._capture, finished, list(self._parts.models.values()))
 
+    def _save_if_apt(self) -> bool:
+        "A save after an epoch's last batch waits for the epoch's end: few loops expect a `for` without any batch."
+        saver = self._running()
+        is_at_end = bool(self._calls) and any(passes.is_at_last_batch for passes in self._parts.loaders.values())
+        is_at_end, must_stop = map(bool, saver.ranks.highest(is_at_end, saver.must_stop))
+        self._owes_save = is_at_end and not must_stop and not self._owes_save
+        return not self._owes_save and self._save()
+
     def _boundary(self, saver: Saver, steps: int = 0) -> None:
-        if saver.stopped is None and not saver.at_boundary(self._position(), self._save, steps):
+        owed_save = self._owes_save
+        if saver.stopped is None and not saver.at_boundary(self._position(), self._save_if_apt, steps):
+            if owed_save and self._owes_save:
+                self._save_if_apt()
             return
         if self._tracker is not None and saver.stopped == "stop_after_minutes":
             self._tracker.note_stop(saver.stopped)
@@ -215,8 +247,7 @@ class Checkpointer:
     def _end_epoch(self) -> None:
         self._steps_in_epoch = 0
         self._is_as_resumed = self._is_finished = False
-        for passes in self._parts.loaders.values():
-            passes.end_epoch()
+        self._end_passes()
 
     def _loop_for(self, n_epochs: int) -> _Epochs:
         "The record of this call of `epochs`: the checkpoint's, if the run had got this far."
@@ -249,6 +280,8 @@ class Checkpointer:
             self._parts.restore_loaders(snapshot)
             self._parts.restore(snapshot)
             del snapshot
+        if self._owes_save:  # The loop before this one was left by a `break`.
+            self._boundary(saver)
         while loop.done < n_epochs:
             if self._tracker is not None:
                 self._tracker.begin_epoch(loop.done)
@@ -257,11 +290,22 @@ class Checkpointer:
             self._end_epoch()
             self._boundary(saver)
 
+    def _warn_of_restarts(self, saver: Saver, block: ResumedBlock) -> None:
+        found = dict.fromkeys(block.not_brought_back())
+        if found:
+            saver.warn(
+                f"This run may differ from an unbroken one: {'; '.join(found)}. Take the epochs from `epochs`, count "
+                "with `steps`, call `step` last, and keep other values in a part with state_dict and load_state_dict."
+            )
+
     def step(self) -> None:
         "Count a batch, and save if that is due. Call it as the last thing that the loop does with the batch."
         saver = self._running()
         if self._is_finished and not self._calls:
             saver.warn(f"The loop trains on from the weights of a finished run. To train anew, {_ADVICE.afresh}.")
+        if self._resumed_block is not None:
+            self._warn_of_restarts(saver, self._resumed_block)
+            self._resumed_block = None
         self._steps += 1
         self._steps_in_epoch += 1
         self._is_as_resumed = self._is_finished = False

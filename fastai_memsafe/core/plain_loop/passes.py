@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Passes']
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #56d96fef
+import dis
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
@@ -16,17 +17,21 @@ from types import GeneratorType
 from typing import Any
 
 from ..order.place import Placed, Watcher, end_pass, has_rows_left, upcoming_state
+from ..system.messages import warn
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #9d2b17f0
-_WRAPPERS = ("fastai_memsafe", "tqdm", "fastprogress", "rich")
+_WRAPPERS = ("fastai_memsafe", "tqdm", "fastprogress", "rich", "torch")
 
 
 def _is_asked_by_the_loop() -> bool:
     "Whether the loop itself asks for an iterator. A generator or an iterator of the user's asks late, in mid-step."
-    frame = inspect.currentframe()
+    frame, is_for_a_batch = inspect.currentframe(), False
     while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _WRAPPERS:
+        is_for_a_batch |= frame.f_code.co_name == "__next__"  # Without workers, torch's loader asks at its first batch.
         frame = frame.f_back
-    return frame is not None and not frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_code.co_name != "__next__"
+    if frame is None or frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__":
+        return False
+    return not is_for_a_batch or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #96c5567f
 class Passes(Watcher):
@@ -40,6 +45,7 @@ class Passes(Watcher):
         self._is_spent = False  # The next pass is one that had served its last batch.
         self._is_resumed = False  # The next pass is the one that was cut short.
         self._ends_with_epoch = False
+        self._has_warned = False
 
     def _generator_is(self, *states: str) -> bool:
         iterator = self._iterator()
@@ -52,6 +58,11 @@ class Passes(Watcher):
     @property
     def is_waited_for(self) -> bool:
         return self._generator_is(inspect.GEN_RUNNING)
+
+    @property
+    def is_at_last_batch(self) -> bool:
+        "Whether the epoch's `for` has nothing more to get."
+        return self.is_epochs_loop and self.is_under_way and not has_rows_left(self.placed)
 
     def begins_pass(self, iterator: object) -> bool:
         is_direct = _is_asked_by_the_loop()
@@ -66,6 +77,15 @@ class Passes(Watcher):
             return False
         self._iterator = weakref.ref(iterator)
         return True
+
+    def note_batch(self) -> None:
+        if not self.is_waited_for and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "A resume would lose the rest of this pass, since the Checkpointer follows only a loader's latest "
+                "iterator, and only one that was made inside its block. Call `iter` inside the block, and give a "
+                "second pass at the same time, such as an evaluation, a loader of its own."
+            )
 
     def note_step(self) -> None:
         self._has_trained = self._has_trained or self.is_under_way
@@ -90,3 +110,5 @@ class Passes(Watcher):
         self.placed.load_state_dict(state["place"])
         self._has_trained = self._is_resumed = state["trained"]
         self._is_spent, self.is_epochs_loop = state["spent"], state["epoch's loop"]
+        if self._generator_is(inspect.GEN_CREATED):  # An iterator from before the loop takes up the pass.
+            self._is_resumed = self._is_spent = self.is_epochs_loop = False
