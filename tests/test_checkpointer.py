@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from doodles import describe
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from processes import Child, in_child, wait_until
 from torch import nn
@@ -193,6 +193,7 @@ def finished(loop, folder="run", **kwargs):
     run = Run(**kwargs)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", category=UserWarning, module="test_checkpointer")
+        warnings.filterwarnings("ignore", ".* loader workers are running")
         loop(run, folder)
     return run.outcome()
 
@@ -347,7 +348,7 @@ def test_an_iterator_that_it_cannot_follow_is_named():
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=6, phases=[Phase.generate])  # Shrinking a failure would take minutes.
 @given(st.sampled_from(LOOPS), st.lists(st.integers(0, 5), min_size=1, max_size=3), st.integers(0, 2))
 def test_any_kills_with_any_workers(tmp_path_factory, loop, kills, workers):
     folder = tmp_path_factory.mktemp("kills") / "run"

@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sample_runs
+import torch
 from fastai.vision import all as fa
 from released_runs import fine_tune, table_learner
 from signatures import breaks
 
 import fastai_memsafe
 from fastai_memsafe import (
+    HardMiningCallback,
     PeriodicSaveCallback,
     RandomSamplerWithEpochSize,
     SafeDL,
@@ -139,6 +142,43 @@ def test_states_of_version_1():
     loader.load_state_dict(things["loader state"])
     assert list(sampler) == [19, 39, 25, 35, 31, 11]
     assert [batch.tolist() for batch in loader] == [[14, 7, 9, 3], [18, 16, 17, 6]]
+
+
+def test_an_unfinished_plain_loop_of_version_1():
+    shutil.copytree(FORMATS / "plain-loop-v1", "run")
+    taken, weights = sample_runs.plain_loop(crashes=[])
+    assert taken == [5, 6, 7, 8] and weights == pytest.approx([-0.454205, -0.158209, -0.13307, 0.017144], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name, build, passes",
+    [
+        ("changed weights", sample_runs.weighted_loader, [[[1, 3, 4]], [[8, 6, 7], [9, 8, 11]]]),
+        ("sampler", sample_runs.sampled_loader, [[[3, 4, 0]], [[2, 5, 1], [0, 4, 3]]]),
+    ],
+)
+def test_loader_states_of_version_2(name, build, passes):
+    dl = build(seed=1)  # The states are those of seed 0.
+    dl.load_state_dict(torch.load(FORMATS / "states-v2.pt", weights_only=True)[name])
+    assert sample_runs.two_passes(dl) == passes
+
+
+def test_a_hard_mining_state_of_version_1():
+    states = torch.load(FORMATS / "states-v2.pt", weights_only=True)
+    learn = sample_runs.mining_learner(miner := HardMiningCallback())
+    miner.load_state_dict(states["mining"])
+    learn.dls.train.load_state_dict(states["mined loader"])
+    learn.fit(2, cbs=(rows := sample_runs.Rows()))
+    assert rows.seen == [[7, 4, 1, 4], [1, 4, 3, 6], [4, 4, 10, 6], [0, 0, 6, 11], [9, 8, 6, 8]]
+
+
+@pytest.mark.filterwarnings("ignore:.*pickle")
+def test_an_export_with_all_callbacks_of_version_2():
+    learn = fa.load_learner(FORMATS / "export-v2.pkl")
+    assert learn.predict(pd.Series({"x": 0.9}))[2][0].item() == pytest.approx(0.31123, abs=1e-4)
+    learn.dls = table_learner().dls
+    learn.fit(1)
+    assert learn.hard_mining.uniform_share == 0.5 and not learn.hard_mining.state_dict()["losses"].isnan().any()
 
 
 def test_released_calls_still_fit():

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ..checkpoint.plain import from_plain, to_plain
 from .owned import is_generator, source_of
 from .randomness import own_randomness
 from .row_tables import mapped_table
@@ -194,8 +195,9 @@ class UserSampler:
                 "another order. Give it state_dict and load_state_dict, or let it shuffle a copy."
             )
             self._unsaved = []
-        return {"now": self._snapshot(), "last draw": self._last_draw}
+        # `torch.load` refuses the arrays of a generator's state.
+        return to_plain({"now": self._snapshot(), "last draw": self._last_draw})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._restore(state["now"])
-        self._last_draw = copy.deepcopy(state["last draw"])
+        self._restore(from_plain(state["now"]))
+        self._last_draw = copy.deepcopy(from_plain(state["last draw"]))
