@@ -194,7 +194,7 @@ RUNS: dict[str, tuple[str | None, str, Callable[[], Run]]] = {
     "list of 600k short strings": ("copy-on-write", "both", lambda: copied_list(600_000, 12, loader="torch")),
     "list of 150k paths": ("copy-on-write", "both", lambda: copied_paths(150_000)),
     "object column, 1 worker": ("copy-on-write", "both", lambda: copied_column(workers=1)),
-    "object column, 3 epochs": ("copy-on-write", "both", lambda: copied_column(200_000, loader="torch", epochs=3)),
+    "object column, 3 epochs": ("copy-on-write", "both", lambda: copied_column(loader="torch", epochs=3)),
     "Subset of 2M indices": ("index-list", "both", lambda: listed_subset(2_000_000)),
     "fastai shuffle of 500k": ("index-list", "both", lambda: listed_shuffle(500_000)),
     "torch shuffle of 2M": ("index-list", "both", lambda: listed_shuffle(2_000_000, loader="torch")),

@@ -19,6 +19,7 @@ from fastai_memsafe.core.storage.store import StoreError
 from fastai_memsafe.core.workers import faults, outages, pool
 from fastai_memsafe.core.workers.waiting import while_waiting
 
+pytestmark = pytest.mark.slow  # Nothing here depends on the versions of fastai, pandas, numpy or pyarrow.
 AWAY = Path("away")
 
 
@@ -109,7 +110,6 @@ def test_an_outage_that_lasts_raises_and_skips_nothing(name, at):
     assert time.monotonic() - started >= 0.3 and error.value.index is None and dl.skipped == []
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_storage_that_hangs_skips_nothing():
     dl = loader(

@@ -27,6 +27,7 @@ from fastai_memsafe import SafeDL
 from fastai_memsafe.core.workers.relief import WorkerRelief
 from fastai_memsafe.core.workers.waiting import while_waiting
 
+pytestmark = pytest.mark.slow  # Nothing here depends on the versions of fastai, pandas, numpy or pyarrow.
 SIZE = 9000  # More than Python's buffer
 
 
@@ -226,7 +227,7 @@ def test_relief_during_a_wait(recwarn):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_several_loaders_with_more_workers_than_cores_through_kills_and_a_hang(seed):
     def run(workers):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])

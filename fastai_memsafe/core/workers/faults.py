@@ -61,7 +61,7 @@ class _Case:
     raisers: list[int] = field(default_factory=list)  # The items that raised, in turn
     first_error: Failure | None = None
     outage: Outage | None = None
-    alone: Counter[int] = field(default_factory=Counter)  # How often in a row an item failed while all witnesses loaded
+    alone: list[int] = field(default_factory=list)  # The items that failed while the witnesses loaded, in turn
     began: float = field(default_factory=time.monotonic)
 
     def is_erratic(self, failure: Failure) -> bool:
@@ -136,11 +136,11 @@ class Judge:
     def _let_it_pass(self, case: _Case, failure: Failure, stall_seconds: float) -> None:
         "Wait for an error that looks passing, unless it proves to be one item's own."
         index = failure.index
-        if index is not None and self.witnesses and case.alone[index] == ITEM_TRIES - 1:
+        if index is not None and self.witnesses and case.alone[1 - ITEM_TRIES :].count(index) == ITEM_TRIES - 1:
             self.witnesses.experience.has_dead_items = True
             self._condemn(case, failure, index, f"{time.monotonic() - case.began:.1f} seconds, while others loaded")
         elif index is not None and self._fails_alone(case, index, stall_seconds):
-            case.alone[index] += 1  # It is tried again at once, since an outage may have ended just now.
+            case.alone.append(index)  # It is tried again at once, since an outage may have ended just now.
         else:
             case.alone.clear()
             if not self._has_waited(case, failure, stall_seconds):
