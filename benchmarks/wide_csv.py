@@ -15,7 +15,7 @@ import pyarrow.csv
 from benchmarks.measure import mark, median_ratio, report, watch, workspace
 from fastai_memsafe.core.frame import SharedFrame
 
-WIDTHS = (100, 5000, 32_332)
+WIDTHS = (100, 5000)
 
 
 def cpu_seconds(read: Callable[[str], object], path: str) -> float:
@@ -31,8 +31,7 @@ def take_turns(paths: list[str], rounds: int) -> None:
 
 def convert(path: str) -> None:
     mark("start")
-    frame = SharedFrame.from_files(path)
-    mark("end", rows=len(frame))
+    mark("end", seconds=cpu_seconds(SharedFrame.from_files, path))
 
 
 def write_table(path: Path, cells: int, width: int) -> str:
@@ -48,19 +47,23 @@ def refused(path: str) -> None:
 
 
 def main(quick: bool = False) -> None:
-    cells, widths, rounds = (1_000_000, WIDTHS[:2], 1) if quick else (4_000_000, WIDTHS, 2)
+    cells, widest, rounds = (500_000, 8000, 1) if quick else (3_000_000, 32_332, 2)
     with workspace(0.2) as folder:
-        paths = [write_table(folder / f"{width}.csv", cells, width) for width in widths]
+        paths = [write_table(folder / f"{width}.csv", cells, width) for width in WIDTHS]
         seconds = watch("benchmarks.wide_csv", "take_turns", paths, rounds, every=1)[0]["end"]
-        for width, ours, theirs in zip(widths, seconds["ours"], seconds["pandas"], strict=True):
+        for width, ours, theirs in zip(WIDTHS, seconds["ours"], seconds["pandas"], strict=True):
             ratio = median_ratio(ours, seconds["ours"][0])
             result = (
                 f"{min(ours) / cells * 1e9:.0f} ns, {ratio:.1f}x that at 100 (pandas: {theirs / cells * 1e9:.0f} ns)"
             )
             verdict = ("3x", ratio <= 3) if width == 5000 else ()
             report(f"A cell at {width:,} columns, of {cells:,} cells", result, *verdict)
-        _, readings = watch("benchmarks.wide_csv", "convert", paths[-1], every=0.02)
-        report(f"Peak extra RAM at {widths[-1]:,} columns", f"{max((r['extra'] for r in readings), default=0):.0f} MB")
+        # This width has no target, and is the slowest by far, so one run gives both its figures.
+        path = write_table(folder / "widest.csv", cells, widest)
+        marks, readings = watch("benchmarks.wide_csv", "convert", path, every=0.02)
+        peak = max(reading["extra"] for reading in [*readings, marks["end"]])
+        result = f"{marks['end']['seconds'] / cells * 1e9:.0f} ns, with a peak of {peak:.0f} MB of extra RAM"
+        report(f"A cell at {widest:,} columns, of {cells:,} cells", result)
         (folder / "wide.csv").write_text(",".join(map(str, range(1_000_000))))
         (folder / "keys.jsonl").write_text("".join(f'{{"k{i}": 1}}\n' for i in range(10_001)))
         for name, what in (("wide.csv", "a million columns"), ("keys.jsonl", "10,001 JSON keys")):
