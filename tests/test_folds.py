@@ -132,6 +132,7 @@ ROWS = pd.DataFrame({"y": [*"aabbcc"], "gaps": [1, 1, 2, None, 3, 3], "tags": [[
         ({"stratify": "tags"}, SharedFrame(ROWS), "one plain value in each row"),
         ({"stratify": "y"}, list("abcdef"), "needs a DataFrame"),
         ({"group": "y"}, ROWS, "Lower `n_folds` to 3"),
+        ({"group": "y"}, ROWS.assign(y=1), "a column with more than one"),
         ({"group": "gaps"}, ROWS, "Row 3 has no value"),
     ],
 )

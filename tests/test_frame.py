@@ -267,7 +267,7 @@ class Words(Dataset):
         return self.frame.iloc[i].word
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_torch_workers_share_the_rows(method):
     frame = SharedFrame(pd.DataFrame({"word": [f"word {i}" for i in range(200_000)]}))
     odd = frame[np.arange(200_000) % 2 == 1]

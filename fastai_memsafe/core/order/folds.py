@@ -56,7 +56,7 @@ class Keys:
                 if self.argument == "group":
                     raise ValueError(
                         f"Row {start + codes.argmin()} has no value in group={self.label!r}, so no fold is safe for "
-                        "it. Fill the gaps, or leave those rows out."
+                        "it. Fill in the missing values, or leave those rows out."
                     )
                 keys = np.append(keys, np.uint64(0))  # Missing labels are one more class.
             yield keys, codes % len(keys)
@@ -133,9 +133,8 @@ def _place(counts: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
 def grouped_folds(groups: Keys, classes: Keys | None, n_folds: int, seed: int) -> Iterator[np.ndarray]:
     n_groups, group_blocks = _buckets(groups)
     if n_groups < n_folds:
-        raise ValueError(
-            f"group={groups.label!r} has too few values for {n_folds} folds. Lower `n_folds` to {n_groups}."
-        )
+        fix = f"Lower `n_folds` to {n_groups}." if n_groups > 1 else "Group by a column with more than one."
+        raise ValueError(f"group={groups.label!r} has too few values for {n_folds} folds. {fix}")
     n_classes, class_blocks = _buckets(classes) if classes else (1, lambda: _one_class(len(groups.rows)))
     counts = np.zeros((n_groups, n_classes), np.int64)
     for in_group, in_class in zip(group_blocks(), class_blocks(), strict=True):
