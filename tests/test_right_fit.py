@@ -24,6 +24,7 @@ from benchmarks import experiments
 from fastai_memsafe import PeriodicSaveCallback, SafeDL, SafeRandomSplitter, SharedFrame, SharedList, safe_dataloaders
 from fastai_memsafe.core.checkpoint.describe import describe_loss, describe_object
 from fastai_memsafe.core.checkpoint.describe_data import describe_dataset
+from fastai_memsafe.core.order import randomness
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -208,16 +209,82 @@ def test_describing_large_cells_holds_few_of_them():
     assert peak < 4 * 2**20
 
 
-@pytest.mark.parametrize("seed", [None, 42])
-def test_a_stock_split_without_a_seed_is_warned_of_at_the_first_save(seed):
-    def stock():
-        block = fa.DataBlock(getters=[lambda n: torch.tensor([n / 100])] * 2, splitter=fa.RandomSplitter(seed=seed))
-        return block.dataloaders(list(range(40)), bs=4, num_workers=0)
+def split_by(splitter, rows=lambda rows: rows, safe=False):
+    block = fa.DataBlock(getters=[lambda row: torch.tensor([row["x"] / 100]).float()] * 2, splitter=splitter)
+    make = safe_dataloaders if safe else fa.DataBlock.dataloaders
+    return make(block, rows(pd.DataFrame({"x": range(60)})), bs=4, num_workers=0)
+
+
+def subsets(**kwargs):
+    parts = torch.utils.data.random_split(TensorDataset(*[torch.ones(60, 1)] * 2), [48, 12], **kwargs)
+    return fa.DataLoaders(*(torch.utils.data.DataLoader(part, 4) for part in parts))
+
+
+def shuffled(seed):
+    return lambda rows: rows.sample(frac=1, random_state=seed)
+
+
+@pytest.mark.parametrize(
+    ("dls", "advice"),
+    [
+        (lambda: split_by(fa.RandomSplitter()), "RandomSplitter(seed=42)"),
+        (subsets, "RandomSplitter(seed=42)"),
+        (lambda: split_by(fa.TrainTestSplitter()), "random_state=42"),
+        (lambda: split_by(fa.RandomSplitter(seed=42), shuffled(None)), "random_state=42"),
+        (lambda: split_by(fa.RandomSplitter(), shuffled(None), safe=True), "random_state=42"),
+        (lambda: split_by(fa.RandomSplitter(), shuffled(42), safe=True), None),
+        (lambda: split_by(fa.RandomSplitter(seed=42), lambda rows: [rows.sample(5), rows][1]), None),
+        (lambda: split_by(fa.TrainTestSplitter(random_state=42)), None),
+        (lambda: subsets(generator=torch.Generator().manual_seed(42)), None),
+    ],
+)
+def test_only_rows_that_were_drawn_without_a_seed_are_warned_of_at_the_first_save(dls, advice, monkeypatch):
+    def in_a_new_process():
+        monkeypatch.setattr(randomness, "NUMPYS_OWN_SEED", np.random.SeedSequence())
+        np.random.set_state(np.random.MT19937(randomness.NUMPYS_OWN_SEED).state)
+        return dls()
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        crash(fit, 5, seed=None, dls=stock)
-    assert sum("RandomSplitter(seed=42)" in str(one.message) for one in caught) == (seed is None)
+        crash(fit, 3, seed=None, dls=in_a_new_process)
+    messages = [str(one.message) for one in caught if one.category is UserWarning]
+    assert [advice in message for message in messages] == [True] if advice else not messages
+
+
+def test_other_pretrained_weights_are_noticed_without_a_seed(capsys):
+    def script(watch, pretrained, after_another_fit=False):
+        learn = small(seed=None)
+        learn.model[0] = nn.Sequential(learn.model[0], nn.BatchNorm1d(4))
+        nn.init.constant_(learn.model[0][1].bias, pretrained)
+        if after_another_fit:
+            learn.fit(1)
+        learn.fit(1 + after_another_fit, cbs=[saver(), watch])
+
+    assert in_child(trained_by, script, pretrained=0.1) == ((0, 0), 8)
+    assert trained_by(script, pretrained=0.2) == ((0, 0), 8)
+    assert trained_by(script, pretrained=0.1) == (None, 0) and "No seed is set" in capsys.readouterr().out
+    in_child(crash, script, 3, pretrained=0.1, after_another_fit=True)
+    assert trained_by(script, pretrained=0.1, after_another_fit=True) == ((0, 2), 14)
+
+
+def test_what_a_batch_leaves_in_a_transform_is_no_difference():
+    (flip,) = fa.setup_aug_tfms([fa.Flip(), fa.Rotate()])
+    before = describe_object(flip, "it")
+    flip(fa.TensorImage(torch.rand(2, 3, 8, 8)), split_idx=1)
+    assert not describe_object(flip, "it").differences_from(before)
+
+
+@pytest.mark.parametrize("hold", [pd.DataFrame, SharedFrame])
+def test_the_dtypes_that_a_version_of_pandas_chooses_are_no_difference(hold):
+    def described(unit, gap, hour=0):
+        times = pd.date_range("2020", periods=600).as_unit(unit).to_series(index=range(600))
+        times[[0, 301]] = [pd.NaT, pd.Timestamp(2021, 1, 1, hour)]
+        texts = pd.Series([gap, "cat", "map"] * 200, dtype=object if gap is None else "string")
+        columns = {"time": times, "zoned": times.dt.tz_localize("UTC"), "span": times - times[1], "text": texts}
+        return describe_dataset(hold(pd.DataFrame(columns)))
+
+    assert not described("us", pd.NA).differences_from(described("ns", None))
+    assert described("us", None, hour=1).differences_from(described("us", None))
 
 
 class RowLog(Crash):

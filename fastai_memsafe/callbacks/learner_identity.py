@@ -101,7 +101,7 @@ def describe_learner(learn: Learner, processes: int, is_scheduled: bool = True) 
         | describe_pipeline(learn.dls)
         | describe_callbacks(callbacks)
         | describe_code(type(learn), "learner")
-        | describe_start(model)
+        | describe_start(model, is_first_fit="final_record" not in vars(learn))  # Set by the end of any epoch
     )
 
 

@@ -21,8 +21,9 @@ from ..core.checkpoint.saver import Saver
 from ..core.checkpoint.snapshot import Position, Snapshot
 from ..core.order.place import Placed, go_on_from, upcoming_state
 from ..core.order.sampler import batch_size_of, sampler_of
+from ..data.chance import chance_warning
 from ..data.held_out import count_trained_on, held_out_file, held_out_state, leak_warning
-from ..data.identity import has_split_by_chance, is_validation_unchecked, rows_in_a_step
+from ..data.identity import is_validation_unchecked, rows_in_a_step
 from ..data.loader import SafeDL
 from fastai_memsafe.data.state import (
     adopt_fitted_state,
@@ -68,12 +69,8 @@ class SavedData:
         dls, saver = self.learn.dls, self.saver
         saver.attachments = {**held_out_file(dls), **split_files(dls)}
         self._about_split = {"splits": split_state(dls), "fitted": fitted_state(dls), "held_out": held_out_state(dls)}
-        if saver.resumed is None and has_split_by_chance(dls):
-            saver.first_save_warnings.append(
-                "The validation rows are shuffled, and no seed is set. If the next run draws others, it cannot resume "
-                "from these checkpoints. Seed the split, as in `RandomSplitter(seed=42)`, or call `set_seed` before "
-                "it, or use safe_dataloaders, which saves its split."
-            )
+        if saver.resumed is None and not saver.lineage.finished and (message := chance_warning(dls)):
+            saver.first_save_warnings.append(message)
         if saver.resumed is None and not has_seed() and (names := fitted_on_draw(dls)):
             saver.first_save_warnings.append(
                 f"{names[0]} was set up on the training rows of a split without a seed. The next run sets it up on "

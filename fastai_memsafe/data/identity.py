@@ -7,7 +7,7 @@ from __future__ import annotations
 
 # %% auto #0
 __all__ = ['describe_rows', 'describe_as_released', 'rows_in_a_step', 'describe_loaders', 'describe_pipeline',
-           'is_validation_unchecked', 'has_split_by_chance']
+           'is_validation_unchecked']
 
 # %% ../../nbs/data/identity.ipynb #67efa7eb
 from collections.abc import Iterable, Iterator
@@ -15,11 +15,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 from fastai.data.core import TfmdDL
 from fastai.data.transforms import ColReader
 from fastcore.foundation import L
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from ..core.checkpoint import released
 from ..core.checkpoint.callback_state import named_callbacks
@@ -27,7 +26,6 @@ from ..core.checkpoint.code import attributes_of
 from fastai_memsafe.core.checkpoint.describe import (
     describe_code,
     describe_object,
-    has_seed,
     in_words,
     name_of,
     seed_in_words,
@@ -256,14 +254,3 @@ def is_validation_unchecked(dls: Any, identity: Identity) -> bool:
     _, valid = _train_and_valid(dls)
     has_items = any(name.startswith("validation items") for name in identity.soft)
     return valid is not None and split_owner(dls) is None and not shows_rows(_dataset(valid)) and not has_items
-
-
-def has_split_by_chance(dls: Any) -> bool:
-    "Whether the split is shuffled, with no seed in sight, and not one that a resumed run can take over."
-    if has_seed() or split_owner(dls) is not None:
-        return False
-    dataset = _dataset(_train_and_valid(dls)[1])
-    attributes = getattr(dataset, "__dict__", {})
-    splits = vars(attributes["tls"][0]).get("splits", ()) if "tls" in attributes else attributes.get("splits", ())
-    rows = dataset.indices if isinstance(dataset, Subset) else next(iter(splits[1:]), ())
-    return not isinstance(rows, slice) and bool((np.diff(list(rows[:100])) < 0).any())

@@ -62,6 +62,8 @@ def _is_setting(thing: object, name: str, value: Any) -> bool:
     known = attributes_of(type(thing))
     if name in _MODULE_INSIDES or name.startswith("__") or name in ("learn", "device"):
         return False
+    if name == "split_idx" and name in known.changing:  # fastai's affine transforms note that of each batch.
+        return False
     if name.lstrip("_") in known.parameters:
         return True
     if name in known.changing or name in known.made or (name[0] == "_" and package_of(type(thing)) == "torch"):
@@ -291,10 +293,20 @@ def has_seed() -> bool:
     return torch.initial_seed() < 2**32
 
 
-def describe_start(model: torch.nn.Module) -> Identity:
-    "The seed, and the weights that a seeded run starts from."
+_NORMS = (torch.nn.modules.batchnorm._NormBase, torch.nn.LayerNorm, torch.nn.GroupNorm)
+
+
+def _norm_biases(model: torch.nn.Module) -> list[torch.Tensor]:
+    biases = (layer.bias for layer in model.modules() if isinstance(layer, _NORMS))
+    return [bias for bias in biases if bias is not None and not is_lazy(bias)]
+
+
+def describe_start(model: torch.nn.Module, is_first_fit: bool = False) -> Identity:
+    "The seed, and the starting weights that are not left to chance. After an unseeded fit, all of them are."
     soft = {"seed": seed_in_words(torch.initial_seed())}
     if has_seed():
         weights = (parameter for parameter in model.parameters() if not is_lazy(parameter))
         soft[f"starting weights: with seed {soft['seed']}"] = f"#{digest(weights)}"
+    elif is_first_fit and (biases := _norm_biases(model)):
+        soft["starting weights: normalization layers"] = f"#{digest(biases)}"
     return Identity(soft=soft)

@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from .code import attributes_of
-from .digests import Digest, digest, is_path, parts_in
+from .digests import Digest, digest, is_missing, is_path, parts_in
 from .identity import Identity
 from ..storage.digests import column_digests
 from ..storage.selection import BLOCK, Selection, Shuffled, Span, as_array
@@ -73,10 +73,19 @@ def _pickles_alike(value: Any, depth: int = 0) -> bool:
     return all(_pickles_alike(part, depth + 1) for part in parts_in(value))
 
 
+def _column_name(label: object, dtype: Any) -> str:
+    "A store's digest goes by the bytes, so times are compared in full only if they have the same unit."
+    is_time = getattr(dtype, "kind", None) in ("m", "M")
+    return f"column {label!r} as {dtype}" if is_time else f"column {label!r}"
+
+
 def _view_digests(view: View) -> dict[str, str]:
     parts = parts_of(view)
     found = {"values": sample_digest(view, 256, 4 * MB), "choice of rows": selection_digest(parts.rows)}
-    columns = {f"column {label!r}": one for label, one in column_digests(view).items() if one is not None}
+    dtypes = getattr(view, "dtypes", {})
+    columns = {
+        _column_name(label, dtypes.get(label)): one for label, one in column_digests(view).items() if one is not None
+    }
     pickled = {name: one.values for name, one in columns.items() if one.is_pickled}
     found |= {name: one.below_root or one.values for name, one in columns.items() if not one.is_pickled}
     if pickled and all(_pickles_alike(view.iloc[row]) for row in evenly_spaced(len(view), 8)):  # type: ignore[attr-defined]
@@ -87,16 +96,24 @@ def _view_digests(view: View) -> dict[str, str]:
     return found
 
 
-def _scalars_digest(values: Any) -> str:
+def _texts_in(values: Any, step: int) -> Iterator[list[str | None]]:
+    for start in range(0, len(values), step):
+        block = values[start : start + step]
+        block = block.tolist() if hasattr(block, "tolist") else block
+        yield [value if type(value) is str else None if is_missing(value) else str(value) for value in block]
+
+
+def _scalars_digest(values: Any, first: object) -> str:
     "Of every number, text or path, the last without the folder that they all share."
     running, root = Digest(), ""
-    if is_path(values[0]):
-        extremes = [min(map(str, values)), max(map(str, values))]
-        root = os.path.dirname(os.path.commonprefix(extremes))  # noqa: RUF071
-    step = max(1, min(BLOCK, MB // (len(str(values[0])) + 1)))
-    for start in range(0, len(values), step):
-        texts = map(str, values[start : start + step])
-        running.add_text("\0".join((text[len(root) :] for text in texts) if root else texts))
+    step = max(1, min(BLOCK, MB // (len(str(first)) + 1)))
+    if is_path(first):
+        shared = str(first)
+        for texts in _texts_in(values, step):
+            shared = os.path.commonprefix([shared, *filter(None, texts)])  # noqa: RUF071
+        root = os.path.dirname(shared)
+    for texts in _texts_in(values, step):
+        running.add_text("\0".join(["None" if text is None else text[len(root) :] for text in texts]))
     return str(running)
 
 
@@ -105,6 +122,8 @@ def _values_digest(values: Any) -> str:
         is_category = isinstance(values.dtype, pd.CategoricalDtype)
         if is_category:
             return digest([values.array.codes, _values_digest(values.cat.categories.to_series())])
+        if isinstance(values.dtype, pd.DatetimeTZDtype):
+            values = values.dt.tz_convert(None)
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and not values.dtype.hasobject):
         return (
@@ -112,8 +131,9 @@ def _values_digest(values: Any) -> str:
             if np.prod(values.shape) * values.itemsize <= _LARGEST_ARRAY
             else sample_digest(values, 4096, 64 * MB)
         )
-    if len(values) and isinstance(values[0], (str, PurePath, Number, np.generic)):
-        return _scalars_digest(values)
+    first = next((value for value in values if not is_missing(value)), None)
+    if isinstance(first, (str, PurePath, Number, np.generic)):
+        return _scalars_digest(values, first)
     return sample_digest(values, _MOST_OBJECTS, 32 * MB)
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #abbc11f8

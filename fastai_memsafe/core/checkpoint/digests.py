@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_path', 'Digest', 'parts_in', 'digest']
+__all__ = ['is_path', 'is_missing', 'Digest', 'parts_in', 'digest']
 
 # %% ../../../nbs/core/checkpoint/digests.ipynb #dffcdd27
 import re
@@ -35,6 +35,10 @@ def is_path(value: object) -> bool:
     if isinstance(value, str):
         return len(value) < 1024 and _PATH.fullmatch(value) is not None
     return isinstance(value, PurePath)
+
+
+def is_missing(value: object) -> bool:
+    return value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and value != value)
 
 
 class Digest:
@@ -73,7 +77,9 @@ class Digest:
     def add(self, value: Any, depth: int = 0) -> None:
         if is_path(value):
             self.add_text(PurePath(value).name)
-        elif isinstance(value, (str, Number, np.generic, Enum)) or value is None:
+        elif is_missing(value):
+            self.add_text("None")
+        elif isinstance(value, (str, Number, np.generic, Enum)):
             self.add_text(str(value))
         elif isinstance(value, (bytes, bytearray)):
             self.add_bytes(value)
@@ -93,6 +99,10 @@ class Digest:
 def _raw(block: np.ndarray | torch.Tensor) -> np.ndarray:
     if isinstance(block, torch.Tensor):
         return block.cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
+    if block.dtype.kind in "mM":
+        seconds = block.astype(f"{block.dtype.kind}8[s]")
+        nanoseconds = (block - seconds).astype("m8[ns]")
+        block = np.stack([seconds.view(np.int64), nanoseconds.view(np.int64)], axis=-1)
     return np.ascontiguousarray(block).reshape(-1).view(np.uint8)
 
 

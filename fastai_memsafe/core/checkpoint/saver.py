@@ -23,6 +23,7 @@ import psutil
 import torch
 
 from .choice import Advice, Match, OtherRunError, Search
+from .describe import has_seed
 from .folder import ABOUT, STATE, WEIGHTS, Checkpoint, list_checkpoints
 from .identity import Difference, Identity, listed
 from .lineage import Fit, Lineage, current_cell, is_left_by_training, this_script
@@ -225,9 +226,11 @@ class Saver:
 
     def _already_finished(self, checkpoint: Checkpoint) -> Position | None:
         self._mark_finished()
+        is_start_known = has_seed() or len(self.lineage.finished) > 1
+        caveat = "" if is_start_known else "No seed is set, so it may have begun from other weights than this model's. "
         self.say(
             f"This fit has already finished, so its weights are loaded from {checkpoint.folder}. "
-            f"{self.advice.further}To train anew, {self.advice.afresh}."
+            f"{caveat}{self.advice.further}To train anew, {self.advice.afresh}."
         )
         return None
 

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['seed_or_drawn', 'seed_generators', 'generator_states', 'restore_generators', 'own_randomness']
+__all__ = ['NUMPYS_OWN_SEED', 'seed_or_drawn', 'seed_generators', 'generator_states', 'restore_generators', 'own_randomness']
 
 # %% ../../../nbs/core/order/randomness.ipynb #4fb65f9a
 import ctypes
@@ -23,6 +23,10 @@ from ..storage.permutation import derive_seed
 from ..system.arguments import whole_number
 
 # %% ../../../nbs/core/order/randomness.ipynb #ec0f622c
+# What numpy seeded itself with, unless the user has seeded it already. Any later seeding makes it forget this.
+NUMPYS_OWN_SEED = getattr(np.random.get_bit_generator(), "seed_seq", None)
+
+
 def seed_or_drawn(seed: int | None) -> int:
     "`seed`, or one from torch's generator, which `set_seed` decides."
     return int(torch.randint(2**62, (), device="cpu")) if seed is None else whole_number(seed, "seed", least=0)
