@@ -11,13 +11,14 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import torch
 from fastai.vision.all import Callback, CrossEntropyLossFlat, DataLoaders, Learner, resnet18, resnet50, set_seed
 
@@ -25,7 +26,7 @@ from benchmarks import experiments
 from benchmarks.chaos import fit_and_digest, noisy_learner
 from benchmarks.measure import interleaved, median_ratio, report, workspace
 from benchmarks.pipelines import our_loaders, tiny_model
-from benchmarks.rows import write_csvs
+from benchmarks.rows import CLASSES, class_table
 from fastai_memsafe import PeriodicSaveCallback, SafeDL, SharedFrame
 
 
@@ -34,39 +35,55 @@ def _in_new_process(function: Callable[..., str], *args: Any, **kwargs: Any) -> 
         return pool.submit(function, *args, **kwargs).result()
 
 
+def _two_at_a_time(function: Callable[[Any], list[str]], cases: Iterable[Any]) -> list[str]:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        return [fault for faults in pool.map(function, cases) for fault in faults]
+
+
+def _try_change(folder: Path, change: tuple[str, str, int, int]) -> list[str]:
+    (kind, name, before, after), run, wrong = change, partial(_in_new_process, experiments.run), []
+    for is_finished in (False, True):
+        own = folder / f"{name}-{after}-{is_finished}"
+        if before:
+            run(own, {name: before}, kill=not is_finished)
+        else:
+            shutil.copytree(folder / f"usual-{is_finished}", own)
+        outcome = run(own, {name: after})
+        if outcome != experiments.expected(kind, is_finished):
+            wrong.append(f"{name} {after}: {outcome}")
+    return wrong
+
+
 def changed_reruns(folder: Path, stride: int) -> None:
-    run, wrong, changes = partial(_in_new_process, experiments.run), [], experiments.changes()[::stride]
+    changes = experiments.changes()[::stride]
     experiments.run(folder / "warm", {})  # Each process would otherwise repeat torch's late imports.
-    for number, (kind, name, before, after) in enumerate(changes):
-        for is_finished in (False, True):
-            first = folder / f"{name if before else 'usual'}-{before}-{is_finished}"
-            if not first.exists():
-                run(first, {name: before}, kill=not is_finished)
-            outcome = run(shutil.copytree(first, folder / f"{number}-{is_finished}"), {name: after})
-            if outcome != experiments.expected(kind, is_finished):
-                wrong.append(f"{name} {after}: {outcome}")
+    for is_finished in (False, True):
+        _in_new_process(experiments.run, folder / f"usual-{is_finished}", {}, kill=not is_finished)
+    wrong = _two_at_a_time(partial(_try_change, folder), changes)
     real = sum(kind != "none" for kind, *_ in changes)
     measure = f"{real} changes and {len(changes) - real} harmless ones, after a finished and an unfinished run"
     report(measure, "; ".join(wrong) or "all as in the table", "no silent wrong resume", not wrong)
 
 
-def _rerun_all(folder: str, count: int, kill: bool) -> None:
-    """Each with other random settings. Every other one has no seed, and every other pair had finished."""
-    outcomes = []
-    for number in range(count):
-        rng = random.Random(number)
-        chosen = {name: rng.randrange(len(values)) for name, values in experiments.VALUES.items()}
-        chosen["every_batches"], is_finished = 0, number % 4 > 1
-        arguments = Path(folder, str(number)), chosen, kill and not is_finished, number % 2 == 0
-        outcome = _in_new_process(experiments.run, *arguments)
-        outcomes += [] if kill or outcome == experiments.expected("none", is_finished) else [f"{number}: {outcome}"]
-    Path(folder, "false alarms").write_text("; ".join(outcomes))
+def _rerun(folder: str, is_first: bool, number: int) -> list[str]:
+    """Each number has other random settings. Every other one has no seed, and every other pair had finished."""
+    rng, is_finished = random.Random(number), number % 4 > 1
+    chosen = {name: rng.randrange(len(values)) for name, values in experiments.VALUES.items()} | {"every_batches": 0}
+    arguments = Path(folder, str(number)), chosen, is_first and not is_finished, number % 2 == 0
+    outcome = _in_new_process(experiments.run, *arguments)
+    return [] if is_first or outcome == experiments.expected("none", is_finished) else [f"{number}: {outcome}"]
+
+
+def _rerun_all(folder: str, count: int, is_first: bool) -> None:
+    experiments.run(Path(folder, f"warm-{is_first}"), {"batch_tfms": -1})
+    alarms = _two_at_a_time(partial(_rerun, folder, is_first), range(count))
+    Path(folder, "false alarms").write_text("; ".join(alarms))
 
 
 def unchanged_reruns(folder: Path, count: int) -> None:
-    _rerun_all(str(folder), count, kill=True)
+    _rerun_all(str(folder), count, is_first=True)
     # Another interpreter has other addresses and another order in its sets.
-    code = f"from benchmarks.resume import _rerun_all; _rerun_all({str(folder)!r}, {count}, kill=False)"
+    code = f"from benchmarks.resume import _rerun_all; _rerun_all({str(folder)!r}, {count}, is_first=False)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
     alarms = (folder / "false alarms").read_text()
     report(f"{count} unchanged reruns in new processes", alarms or "no refusal or warning", "none", not alarms)
@@ -104,16 +121,17 @@ def _train(folder: Path, epochs: int, workers: int, training: Any) -> None:
 
 
 def kills(folder: Path, count: int) -> None:
-    rng, fork, epochs, killed, in_saves = random.Random(0), multiprocessing.get_context("fork"), count // 6 + 1, 0, 0
+    rng, fork, epochs, killed, in_saves = random.Random(0), multiprocessing.get_context("fork"), count // 12 + 1, 0, 0
     while not (folder / "digest").exists():
         started, training = fork.Pipe(duplex=False)
         process = fork.Process(target=_train, args=(folder, epochs, rng.randrange(3), training))
         process.start()
         training.close()
         if killed < count:
-            if rng.random() < 0.9:  # The rest are killed while they start or resume.
+            is_early = rng.random() < 0.1  # Killed while it starts or resumes
+            for _ in range(0 if is_early else rng.randint(1, 4)):
                 started.recv()
-            time.sleep(rng.uniform(0, 0.2))
+            time.sleep(rng.uniform(0, 0.2 if is_early else 0.03))
             process.kill()
         with suppress(EOFError):
             while True:
@@ -192,13 +210,24 @@ def save_cost(folder: Path) -> None:
         )
 
 
+def _rows(n: int) -> pa.RecordBatchReader:
+    """With short drawings, which are quick to store. A start and a resume read the same few rows of any store."""
+
+    def batch(number: int) -> pa.RecordBatch:
+        size = n // CLASSES + (number < n % CLASSES)
+        table = class_table(number, size).drop_columns(["drawing", "timestamp"])
+        return table.append_column("drawing", pa.repeat("[[[0, 9], [0, 9]]]", size)).to_batches()[0]
+
+    return pa.RecordBatchReader.from_batches(batch(0).schema, map(batch, range(CLASSES)))
+
+
 def main(quick: bool = False) -> None:
     n = 100_000 if quick else 10_000_000
-    with workspace(1 + n * 800 / 2**30) as folder:
+    with workspace(2) as folder:
         changed_reruns(folder / "changed", 12 if quick else 1)
         unchanged_reruns(folder / "unchanged", 4 if quick else 20)
         kills(folder, 10 if quick else 100)
         save_cost(folder)
-        dls = our_loaders(SharedFrame.from_files(write_csvs(folder / "csv", n)), num_workers=1, path=folder)
+        dls = our_loaders(SharedFrame(_rows(n)), num_workers=1, path=folder)
         start_cost(dls)
         late_resume(dls, n)

@@ -116,14 +116,22 @@ def resume(script, at, steps, **kwargs):
     return value
 
 
-def assert_resumes_exactly(script, *strikes, at, steps, between=lambda: None, again=None):
-    """`script(strike)` trains with `strike` among its callbacks. `again` holds arguments for the last run."""
+_unbroken = {}
+
+
+def assert_resumes_exactly(script, *strikes, at, steps, between=lambda: None, again=None, same_as=None):
+    """`script(strike)` trains with `strike` among its callbacks. `again` holds arguments for the last run.
+
+    Tests that give the same name as `same_as` share one unbroken run.
+    """
     for strike in strikes:
         child = run(script, strike)
         assert child.code < 0 or "KeyboardInterrupt" in str(child.value), child.value
         between()
     resumed = resume(script, at, steps, **again or {})
-    assert resumed == finish(script, folder="unbroken")
+    if same_as is None or same_as not in _unbroken:
+        _unbroken[same_as] = finish(script, folder="unbroken")
+    assert resumed == _unbroken[same_as]
     return resumed
 
 

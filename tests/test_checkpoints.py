@@ -31,11 +31,13 @@ def saved(home="models/checkpoint"):
         ({}, [(3, 0)]),
     ],
 )
+@pytest.mark.slow
 def test_intervals_and_rotation(options, expected):
     learner().fit(3, cbs=PeriodicSaveCallback(**options))
     assert saved() == expected
 
 
+@pytest.mark.slow
 def test_saves_by_the_clock():
     learner().fit(1, cbs=PeriodicSaveCallback(every_minutes=1e-9, keep=99))
     assert saved()[:6] == [(0, batch) for batch in range(1, 7)]
@@ -77,6 +79,7 @@ def test_nan_weights_never_replace_a_good_checkpoint():
     assert saved() == [(0, 2)]
 
 
+@pytest.mark.slow
 def test_a_full_disk_warns_and_training_goes_on():
     class FillDisk(fa.Callback):
         def after_step(self):
@@ -101,6 +104,7 @@ def test_a_new_run_leaves_earlier_checkpoints_alone():
     assert all(path.read_bytes() == content for path, content in before.items()) and len(saved()) == 4
 
 
+@pytest.mark.slow
 def test_two_live_runs_cannot_share_a_name():
     class Linger(fa.Callback):
         def after_batch(self):
@@ -158,6 +162,7 @@ def test_a_newer_format_is_refused():
 
 
 @pytest.mark.parametrize("event", ["before_fit", "before_epoch", "after_step", "after_epoch", "after_fit", None])
+@pytest.mark.slow
 def test_signal_handlers_are_restored(event):
     def fail(callback):
         raise ValueError("broken")
@@ -174,6 +179,7 @@ def test_signal_handlers_are_restored(event):
     assert in_child(script) == (True, True)
 
 
+@pytest.mark.slow
 def test_an_earlier_handler_that_goes_on_lets_training_finish():
     def script():
         calls, learn = [], learner()
@@ -235,6 +241,7 @@ def test_another_fold_of_your_own_dataset_is_told_apart(rows, name):
     assert watch.trained == ((1, 0), 4)
 
 
+@pytest.mark.slow
 def test_a_run_with_other_fits_before_it_is_refused_until_it_is_named():
     learn = learner()
     learn.fit(1, cbs=saver(fname="warm", resume=False))

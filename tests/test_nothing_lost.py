@@ -21,6 +21,8 @@ from fastai_memsafe.core.checkpoint.folder import list_checkpoints
 
 HOME = Path("models/checkpoint")
 
+pytestmark = pytest.mark.slow
+
 
 def fit(watch, block=None, workers=0, cbs=(), **options):
     learn = learner(block=block, workers=workers)

@@ -39,12 +39,18 @@ def one_cycle(strike, workers=0, **options):
     ids=str,
 )
 def test_a_kill_at_any_moment(moment, at, steps):
-    assert_resumes_exactly(one_cycle, Strike(*moment), at=at, steps=steps)
+    assert_resumes_exactly(one_cycle, Strike(*moment), at=at, steps=steps, same_as="one cycle")
 
 
 def test_several_kills_and_another_worker_count(capfd):
     assert_resumes_exactly(
-        one_cycle, Strike("after_step", 9), Strike("after_step", 3), at=(1, 4), steps=8, again={"workers": 2}
+        one_cycle,
+        Strike("after_step", 9),
+        Strike("after_step", 3),
+        at=(1, 4),
+        steps=8,
+        again={"workers": 2},
+        same_as="one cycle",
     )
     output = capfd.readouterr().out
     assert "starting afresh" in output and "Resuming at epoch 1, batch 2," in output
@@ -54,9 +60,14 @@ def test_several_kills_and_another_worker_count(capfd):
     )
 
 
+@pytest.mark.slow
 def test_saves_by_epoch():
     assert_resumes_exactly(
-        partial(one_cycle, every_batches=None, every_epochs=1), Strike("after_step", 15), at=(2, 0), steps=6
+        partial(one_cycle, every_batches=None, every_epochs=1),
+        Strike("after_step", 15),
+        at=(2, 0),
+        steps=6,
+        same_as="one cycle",
     )
 
 
@@ -178,6 +189,7 @@ def test_no_skipped_item_is_loaded():
         *((name, ("after_pred", 8), "epoch 0, validation") for name in ("TERM", "INT")),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_to_the_group_saves_then_takes_effect(number, moment, place, capfd):
     def script(strike):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -186,16 +198,20 @@ def test_a_signal_to_the_group_saves_then_takes_effect(number, moment, place, ca
         return outcome(learn)
 
     at, steps = ((1, 0), 6) if "validation" in place else ((1, 3), 3)
-    assert_resumes_exactly(script, Strike(*moment, getattr(signal, f"SIG{number}"), group=True), at=at, steps=steps)
+    assert_resumes_exactly(
+        script, Strike(*moment, getattr(signal, f"SIG{number}"), group=True), at=at, steps=steps, same_as="signalled"
+    )
     assert f"Resuming at {place}," in capfd.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_acts_at_once():
     child = run(one_cycle, Strike("after_backward", 3, (signal.SIGINT, signal.SIGINT)), every_batches=1000)
     assert "KeyboardInterrupt" in child.value and not list(Path("run/models/checkpoint").glob("0*"))
 
 
 @pytest.mark.parametrize("name", ["fit", "fine_tune", "the same fit three times", "two lines"])
+@pytest.mark.slow
 def test_the_cell_run_again_after_ctrl_c(name):
     def two_lines(learn, cbs):
         learn.fit(1, cbs=cbs())
@@ -231,6 +247,7 @@ def test_a_finished_fit_loads_and_can_be_trained_further(capfd):
     assert resume(script, at=(0, 0), steps=6, fits=2) == finish(script, fits=2, folder="unbroken") != first
 
 
+@pytest.mark.slow
 def test_kaggle_versions_hand_over_through_read_only_folders():
     class LateInTheDay(Strike):
         __call__ = fa.Callback.__call__
@@ -256,6 +273,7 @@ def test_kaggle_versions_hand_over_through_read_only_folders():
     assert resume(partial(script, resume="../v2/models/checkpoint"), at=None, steps=0, folder="v3") == unbroken
 
 
+@pytest.mark.slow
 def test_time_counts_from_the_start_of_the_process():
     def script(strike):
         learn = learner()
@@ -271,6 +289,7 @@ class QuietSaver(PeriodicSaveCallback):
 
 
 @pytest.mark.parametrize("kind", [PeriodicSaveCallback, QuietSaver])
+@pytest.mark.slow
 def test_the_ram_guard_leaves_a_resumable_checkpoint(kind):
     def script(strike, limit=None):
         learn = learner()
@@ -299,6 +318,7 @@ def test_a_learner_that_overrides_call():
 @pytest.mark.parametrize(
     ("every", "at", "steps"), [({"every_epochs": 1}, (1, 0), 10), ({"every_batches": 4}, (1, 2), 8)]
 )
+@pytest.mark.slow
 def test_a_loader_with_one_more_key_in_its_state(every, at, steps):
     class Marked(SafeDL):
         mark = None
@@ -322,6 +342,7 @@ def test_a_loader_with_one_more_key_in_its_state(every, at, steps):
     assert_resumes_exactly(script, Strike("after_step", 14), at=at, steps=steps)
 
 
+@pytest.mark.slow
 def test_a_kill_inside_a_save():
     def script(strike, dies_at=None):
         save, calls = torch.save, []
@@ -337,11 +358,12 @@ def test_a_kill_inside_a_save():
         return one_cycle(strike, keep=1)
 
     assert run(script, dies_at=5).code == run(script, dies_at=4).code == -signal.SIGKILL
-    assert_resumes_exactly(script, at=(1, 0), steps=12)
+    assert_resumes_exactly(script, at=(1, 0), steps=12, same_as="one cycle")
     assert len([path for path in Path("run/models/checkpoint").iterdir() if path.is_dir()]) == 1
 
 
 @pytest.mark.parametrize("file", ["model.pth", "state.pt", "checkpoint.json"])
+@pytest.mark.slow
 def test_a_corrupt_checkpoint_falls_back(file, capfd):
     def script(strike):
         warnings.showwarning = lambda message, *_: print(message)
@@ -353,7 +375,9 @@ def test_a_corrupt_checkpoint_falls_back(file, capfd):
         content[len(content) // 2] ^= 1
         path.write_bytes(content)
 
-    assert_resumes_exactly(script, Strike("after_step", 11), at=(1, 2), steps=10, between=flip_bytes)
+    assert_resumes_exactly(
+        script, Strike("after_step", 11), at=(1, 2), steps=10, between=flip_bytes, same_as="one cycle"
+    )
     output = capfd.readouterr().out
     assert "is corrupt" in output and "Resuming at epoch 1, batch 2," in output
 

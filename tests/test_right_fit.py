@@ -29,7 +29,7 @@ from fastai_memsafe.core.order import randomness
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 18))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 18))])
 def test_one_change_to_a_generated_experiment_has_the_outcome_in_the_table(seed):
     rng, kind, is_finished = random.Random(seed), list(experiments.KINDS)[seed % 3], seed % 6 > 2
     chosen = {name: rng.randrange(len(values)) for name, values in experiments.VALUES.items()} | {"every_batches": 0}
@@ -103,6 +103,7 @@ def test_settings_that_are_not_plain_attributes_count_too():
 
 
 @pytest.mark.parametrize("seeds", [(0, 1, 2), (None, None, None)])
+@pytest.mark.slow
 def test_a_loop_of_learners_trains_each_and_goes_on_in_the_right_one(seeds):
     def loop(kill=None):
         results = []
@@ -120,6 +121,7 @@ def test_a_loop_of_learners_trains_each_and_goes_on_in_the_right_one(seeds):
     assert in_child(loop) == [(each, (None, 0)) for each in weights]
 
 
+@pytest.mark.slow
 def test_a_round_that_is_tried_again_does_not_get_an_earlier_rounds_weights():
     trained_by(fit, seed=None)
     crash(fit, 5, seed=None)
@@ -130,6 +132,7 @@ def fine_tune(watch, lr=0.01, allow=False, cbs=(), learn=None):
     (learn or small()).fine_tune(2, lr, cbs=[saver(allow_changes=allow), watch, *cbs])
 
 
+@pytest.mark.slow
 def test_the_first_half_of_fine_tune_is_part_of_the_unfinished_run():
     crash(fine_tune, 13)
     with pytest.raises(ValueError, match="optimizer: lr: was"):
@@ -299,6 +302,7 @@ class RowLog(Crash):
 
 
 @pytest.mark.parametrize(("bs", "at", "steps"), [(2, (0, 4), 28), (8, (0, 1), 7), (16, (0, 0), 4), (3, (0, 3), 19)])
+@pytest.mark.slow
 def test_another_batch_size_repeats_and_drops_no_row(bs, at, steps, capsys):
     with pytest.raises(InterruptedError):
         fit(before := RowLog(2), dls=lambda: numbers(drop_last=False))
