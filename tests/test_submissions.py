@@ -76,11 +76,19 @@ def test_learners_are_averaged_each_through_its_own_transforms():
     unlike_any = learners[0].dls.test_dl(test, after_batch=fa.IntToFloatTensor(div=2))
     with pytest.raises(ValueError, match="a loader for each"):
         write_preds(learners, unlike_any, "out.csv")
-    with pytest.raises(ValueError, match="differ in 'key_id'"):
-        write_preds(learners[:2], [own[0], learners[1].dls.test_dl(test[::-1])], "out.csv", id_col="key_id")
+    for id_col in ("key_id", lambda row: row["key_id"]):
+        with pytest.raises(ValueError, match=r"differ in '.*id'"):
+            write_preds(learners[:2], [own[0], learners[1].dls.test_dl(test[::-1])], "out.csv", id_col=id_col)
     other_classes = learner(rows=table().assign(word=list("wxyz") * 30))
     with pytest.raises(ValueError, match="Learner 1 has other classes"):
         write_preds([learners[0], other_classes], own[0], "out.csv")
+
+
+def test_the_validation_rows_of_folds_are_not_averaged():
+    first, again, second = (learner(splitter=fa.IndexSplitter([fold, 9])) for fold in (0, 0, 1))
+    assert len(scores_in(write_preds([first, again], [first.dls.valid, again.dls.valid], "out.csv"))) == 2
+    with pytest.raises(ValueError, match="different splits"):
+        write_preds([first, second], [first.dls.valid, second.dls.valid], "out.csv")
 
 
 def test_a_loaders_own_transforms_serve_learners_that_agree():

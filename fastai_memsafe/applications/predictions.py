@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['write_preds']
 
 # %% ../../nbs/applications/predictions.ipynb #aed06395
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from itertools import chain
@@ -30,6 +31,7 @@ from ..core.checkpoint.describe_data import describe_dataset
 from ..core.checkpoint.digests import digest
 from ..core.system.arguments import whole_number
 from ..data.loader import SafeDL
+from ..data.splits import origin_of
 
 # %% ../../nbs/applications/predictions.ipynb #3b5b2b62
 def _checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:
@@ -53,6 +55,16 @@ def _checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:
     return learners
 
 
+def _are_different_splits(loaders: list[SafeDL]) -> bool:
+    "Whether they hold different parts of their sources, as the validation loaders of folds do."
+    parts: defaultdict[int, set[tuple[int, ...]]] = defaultdict(set)  # By the length of the source
+    for dl in loaders:
+        source, rows = origin_of(dl.dataset)
+        if len(rows) < len(source):
+            parts[len(source)].add(tuple(rows[index] for index in sample_rows(dl).tolist()))
+    return any(len(of_one_source) > 1 for of_one_source in parts.values())
+
+
 def _checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta: int) -> list[SafeDL]:
     is_list = isinstance(dl, Sequence)
     loaders = [each if isinstance(each, SafeDL) else unshuffled(each) for each in (dl if is_list else [dl])]
@@ -62,6 +74,11 @@ def _checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta
         raise ValueError("The loader has no rows to predict.")
     if len({len(each.dataset) for each in loaders}) > 1:
         raise ValueError("The loaders differ in their number of rows. Each must have the same rows, in the same order.")
+    if _are_different_splits(loaders):
+        raise ValueError(
+            "The loaders are different splits of the data, so their scores cannot be averaged row by row. For "
+            "out-of-fold predictions, call write_preds once for each learner."
+        )
     if tta and not all(hasattr(each.dataset, "set_split_idx") for each in loaders):
         raise ValueError(
             "tta switches on the random transforms of training, which only the loaders of a DataBlock or of Datasets "
@@ -73,9 +90,12 @@ def _checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta
 def _checked_ids(loaders: list[SafeDL], id_col: str | Callable[[Any], object]) -> Ids:
     ids, rows = ids_of(loaders[0].dataset, id_col), sample_rows(loaders[0])
     for dl in loaders[1:]:
-        has_column = not callable(id_col) and id_col in getattr(getattr(dl.dataset, "items", None), "columns", ())
-        if has_column and str(ids_of(dl.dataset, id_col).read(rows)) != str(ids.read(rows)):
-            raise ValueError(f"The loaders differ in {id_col!r}. Each must have the same rows, in the same order.")
+        try:
+            own = ids_of(dl.dataset, id_col).read(rows)
+        except (AttributeError, LookupError, TypeError):  # Only the first loader's items need have ids.
+            continue
+        if list(map(str, own)) != list(map(str, ids.read(rows))):
+            raise ValueError(f"The loaders differ in {ids.name!r}. Each must have the same rows, in the same order.")
     return ids
 
 # %% ../../nbs/applications/predictions.ipynb #ba62175d
