@@ -59,6 +59,13 @@ def test_a_missing_list_names_its_row(get_y):
     assert list(dls.vocab) == ["a", "b", "c"] and len(list(dls.train)) == 3
 
 
+def test_a_missing_label_in_a_list_names_its_row():
+    rows = SharedFrame(pa.table({"y": [["a"], ["a", "b"], ["b", None], ["c"]]}))
+    with pytest.raises(ValueError, match=r"holds a missing one.* item 1 \(row 2 of the source\)"):
+        vocab(block(fa.MultiCategoryBlock, fa.ColReader("y")), rows)
+    assert vocab(block(fa.MultiCategoryBlock, fa.ColReader("y")), rows, on_bad_item="skip") == ["a", "b", "c"]
+
+
 def test_a_missing_label_is_no_class_and_names_its_row():
     pq.write_table(pa.table({"y": ["a", "a", None, "b"]}), "rows.parquet")
     dls = safe_dataloaders(block(fa.CategoryBlock, fa.ColReader("y")), SharedFrame.from_files("rows.parquet"), bs=1)

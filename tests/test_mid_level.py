@@ -48,6 +48,12 @@ def test_datasets_over_a_frame_are_split_and_set_up_as_stock_would():
         assert epochs(ours) == epochs(stock) and predicted(ours) == predicted(stock)
 
 
+def test_one_row_may_be_a_dict_as_a_hugging_face_dataset_gives_it():
+    datasets = fa.Datasets(SharedFrame(table()), pipelines(lambda row: row["score"] * torch.ones(1)), do_setup=False)
+    dls = safe_dataloaders(datasets, splitter=fa.EndSplitter(), **IN_ORDER)
+    assert dls.test_dl([{"score": 2.5}]).one_batch()[0].tolist() == [[2.5]]
+
+
 def test_datasets_that_fastai_set_up_on_a_frame_take_pandas_rows():
     tfms = pipelines(lambda row: score(row))
     dls = safe_dataloaders(fa.Datasets(SharedFrame(table()), tfms, splits=fa.EndSplitter()(table())), **IN_ORDER)

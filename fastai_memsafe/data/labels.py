@@ -37,7 +37,7 @@ def _distinct_labels(blocks: Iterable[pa.Array], delimiter: str | None, enough: 
         labels.update(_labels_in(cells, delimiter).to_pylist())
         if len(labels) == enough:
             break
-    return labels
+    return None if any(map(is_missing, labels)) else labels
 
 # %% ../../nbs/data/labels.ipynb #bf794b37
 def labels_of_column(view: View, label: Any, delimiter: str | None) -> set[Any] | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 __all__ = ['SafeLists']
 
 # %% ../../nbs/data/lists.ipynb #95cb08bb
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,8 @@ _NO_LIST = (
 def _check_label_list(labels: Any) -> None:
     if is_missing(labels):
         raise ValueError(_NO_LIST)
+    if isinstance(labels, Collection) and any(map(is_missing, labels)):
+        raise ValueError('A list of labels holds a missing one. Take it out of the list, or pass on_bad_item="skip".')
 
 
 # `table[0]`, by which fastai tells the kind of a Dataset's or Table's rows
@@ -94,6 +96,8 @@ class SafeLists(SplitRows, HookedLists):
     def infer_idx(self, x: Any) -> int:
         if isinstance(self.items, SharedFrame) and len(self) and isinstance(x, _ENTRIES_OF_TABLES):
             x = self.items.iloc[0]
+        elif isinstance(x, dict) and pd.Series in self.types and dict not in self.types and not self.wants_series:
+            x = pd.Series(dtype=object)  # `predict` is given one row of a Dataset.
         return super().infer_idx(x.to_series() if isinstance(x, Row) else x)
 
     def _raw_items(self) -> Iterator[Any]:
