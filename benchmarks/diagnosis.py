@@ -110,7 +110,7 @@ def _fill_batch_to_5_ms() -> EachBatch:
 
 def overhead(folder: Path, quick: bool) -> None:
     torch.set_num_threads(1)
-    gigabytes, batches = (0.25, 200) if quick else (3, 1000)
+    gigabytes, batches = (0.25, 200) if quick else (3, 800)
     store = _mapped_store(folder / "store", gigabytes)
     rows = Rows(16 * batches, lambda rows, index: store[index * 2_654_435_761 % len(store)])
     learn = Run(rows, "torch", callbacks=[_fill_batch_to_5_ms()]).learner(folder)

@@ -43,7 +43,8 @@ def leaking_fits(folder: str, rows: int) -> None:
         guard = " ".join(
             line.strip() for line in str(ram.report()).splitlines() if "guard " in line and "leak" not in line
         )
-        mark(f"batches of {bs}", started=started, is_same=weights == sound, guard=guard, limit=limit / MB)
+        facts = {"is_same": weights == sound, "guard": guard, "limit": limit / MB, "peak": ram.peak_mb}
+        mark(f"batches of {bs}", started=started, **facts)
 
 
 def step_cost(steps: int) -> None:
@@ -61,7 +62,8 @@ def main(quick: bool = False) -> None:
         marks, readings = watch("benchmarks.healing", "leaking_fits", os.fspath(folder), rows, every=0.01)
     for name, fit in list(marks.items())[1:]:
         during = [r["ram"] + r["page_tables"] for r in readings if fit["started"] <= r["time"] <= fit["time"]]
-        peak = max(during) - (fit["limit"] - ROOM_MB)
+        # A worker lives for a few batches, so readings from outside can miss a peak that the tracker saw.
+        peak = max([*during, fit["peak"]]) - (fit["limit"] - ROOM_MB)
         result = (
             f"finished, {peak:.0f} MB above the baseline at most, with {'the same' if fit['is_same'] else 'OTHER'} "
         )
