@@ -102,6 +102,37 @@ def test_settings_that_are_not_plain_attributes_count_too():
     assert differ(nn.CrossEntropyLoss(), nn.CrossEntropyLoss(torch.ones(2)))
 
 
+def as_class(p):
+    return type("CFG", (), {"p": p, "workers": time.time(), "__module__": "__main__"})
+
+
+def holding(cfg):
+    class Net(nn.Module):
+        def __init__(self, cfg):
+            super().__init__()
+            self.cfg = cfg
+
+        def forward(self, x):
+            return nn.functional.dropout(x, self.cfg.p)
+
+    return Net(cfg)
+
+
+CONFIGURED = {
+    "a class that a layer holds": lambda p: holding(as_class(p)),
+    "an object that a layer holds": lambda p: holding(as_class(p)()),
+    "a constant of an object's class": lambda p: (lambda cfg: lambda x: x * cfg.p)(as_class(p)()),
+    "a nested entry": lambda p: (lambda cfg: lambda x: x * cfg["loss"].get("p"))({"loss": {"p": p}}),
+    "weights of many classes": lambda p: (lambda weights: lambda x: x * weights)(torch.full((340,), p)),
+}
+
+
+@pytest.mark.parametrize("name", CONFIGURED)
+def test_what_the_users_code_reads_in_a_configuration_counts(name):
+    first, same, other = (describe_object(CONFIGURED[name](p), "it") for p in (0.1, 0.1, 0.6))
+    assert not same.differences_from(first) and other.differences_from(first)
+
+
 @pytest.mark.parametrize("seeds", [(0, 1, 2), (None, None, None)])
 @pytest.mark.slow
 def test_a_loop_of_learners_trains_each_and_goes_on_in_the_right_one(seeds):

@@ -6,18 +6,17 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['package_of', 'is_users', 'functions_in', 'Attributes', 'attributes_of', 'outer_variables', 'users_functions',
-           'code_digest']
+__all__ = ['package_of', 'is_users', 'functions_in', 'Attributes', 'attributes_of', 'entries_through_self', 'outer_variables',
+           'users_functions', 'code_digest']
 
 # %% ../../../nbs/core/checkpoint/code.ipynb #332a42e6
 import dis
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -71,6 +70,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _nested(constant)
+
+
+def _steps_in(function: FunctionType) -> list[dis.Instruction]:
+    return [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
 
 # %% ../../../nbs/core/checkpoint/code.ipynb #9b6c2b1b
 _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
@@ -128,25 +131,53 @@ def _read_class(kind: type) -> Attributes:
                 if name in _CONSTRUCTORS:
                     found.read_constructor(function.__code__)
                     continue
-                steps = (step for code in _nested(function.__code__) for step in dis.get_instructions(code))
+                steps = _steps_in(function)
                 found.changing.update(step.argval for step in steps if step.opname == "STORE_ATTR")
     return found
 
 # %% ../../../nbs/core/checkpoint/code.ipynb #62590788
 _FILLING = ("append", "extend", "insert", "pop", "clear")
+_LONGEST_CHAIN = 10
 
 
 def _entry_read(holder: Any, step: dis.Instruction) -> tuple[str, Any] | None:
     "The entry of a configuration that `step` goes on to read, as in `CFG.size` or `config['size']`."
+    name = step.argval
     if isinstance(holder, dict):
-        is_key = step.opname == "LOAD_CONST" and isinstance(step.argval, str) and step.argval in holder
-        return (f"[{step.argval!r}]", holder[step.argval]) if is_key else None
-    if step.opname == "LOAD_ATTR" and not isinstance(holder, ModuleType):
-        entries = getattr(holder, "__dict__", {})
-        is_state = not isinstance(holder, type) and step.argval in attributes_of(type(holder)).changing
-        if step.argval in entries and not is_state:
-            return f".{step.argval}", entries[step.argval]
-    return None
+        is_key = step.opname in ("LOAD_CONST", "LOAD_ATTR") and isinstance(name, str) and name in holder
+        return (f"[{name!r}]", holder[name]) if is_key else None
+    if step.opname != "LOAD_ATTR" or isinstance(holder, ModuleType):
+        return None
+    if not isinstance(holder, type) and name in attributes_of(type(holder)).changing:
+        return None
+    try:
+        return f".{name}", inspect.getattr_static(holder, name)  # No property is run.
+    except AttributeError:
+        return None
+
+
+def _entries_read(name: str, holder: Any, following: Iterable[dis.Instruction]) -> Iterator[tuple[str, Any]]:
+    "Each step of a chain such as `config['model'].size`."
+    for step in following:
+        if step.opname == "BINARY_SUBSCR" or (isinstance(holder, dict) and step.argval == "get"):
+            continue
+        entry = _entry_read(holder, step)
+        if entry is None:
+            return
+        name, holder = name + entry[0], entry[1]
+        yield name, holder
+
+
+def entries_through_self(thing: Any, names: Collection[str], functions: Iterable[FunctionType]) -> dict[str, Any]:
+    "What the methods of `thing` read in the configurations that it holds under `names`, as in `self.cfg.size`."
+    found: dict[str, Any] = {}
+    held = getattr(thing, "__dict__", {})
+    for function in functions:
+        steps = _steps_in(function)
+        for number, step in enumerate(steps):
+            if step.opname == "LOAD_ATTR" and step.argval in names and step.argval in held:
+                found.update(_entries_read(step.argval, held[step.argval], steps[number + 1 : number + _LONGEST_CHAIN]))
+    return found
 
 
 def outer_variables(function: FunctionType) -> dict[str, Any]:
@@ -156,7 +187,7 @@ def outer_variables(function: FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # Not yet assigned
             enclosed[name] = cell.cell_contents
     scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_DEREF": enclosed}
-    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+    steps = _steps_in(function)
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")} | {"__class__"}
     for number, step in enumerate(steps):  # Nor is a list that it fills a setting.
         fills = any(
@@ -165,11 +196,10 @@ def outer_variables(function: FunctionType) -> dict[str, Any]:
         if step.opname in scopes and fills and isinstance(scopes[step.opname].get(step.argval), list):
             assigned.add(step.argval)
     found = {}
-    for step, following in pairwise(steps):
+    for number, step in enumerate(steps):
         if step.opname in scopes and step.argval in scopes[step.opname] and step.argval not in assigned:
             value = found[step.argval] = scopes[step.opname][step.argval]
-            if entry := _entry_read(value, following):
-                found[step.argval + entry[0]] = entry[1]
+            found.update(_entries_read(step.argval, value, steps[number + 1 : number + _LONGEST_CHAIN]))
     return found
 
 

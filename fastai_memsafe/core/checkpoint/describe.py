@@ -30,6 +30,7 @@ from .callback_state import named_callbacks
 from fastai_memsafe.core.checkpoint.code import (
     attributes_of,
     code_digest,
+    entries_through_self,
     functions_in,
     is_users,
     outer_variables,
@@ -45,6 +46,7 @@ _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _MODULE_INSIDES = frozenset(vars(torch.nn.Module()))
 _ARRAYS = (torch.Tensor, np.ndarray)
 _SHOWN, _SMALL, _DEEPEST = 16, 64, 4
+_MOST_CLASSES = 2048
 
 
 def _is_simple(value: object) -> bool:
@@ -113,7 +115,9 @@ def _is_steady(value: Any) -> bool:
         return len(value) > 0 and all(isinstance(part, Number) for part in value)
     if isinstance(value, partial):
         return True
-    return _is_simple(value) or (_is_small_array(value) and not getattr(value, "requires_grad", False))
+    if isinstance(value, _ARRAYS):  # A larger one is more likely to be data, or filled while the fit runs.
+        return np.prod(value.shape) <= _MOST_CLASSES and not getattr(value, "requires_grad", False)
+    return _is_simple(value)
 
 
 def _has_weights(value: object) -> bool:
@@ -157,6 +161,10 @@ def in_words(value: Any, depth: int = 0) -> str:
         return f"a {type(value).__name__} that cannot be read"
 
 
+def _is_record(value: object) -> bool:
+    return is_dataclass(value) or isinstance(value, (Namespace, SimpleNamespace, torch.distributions.Distribution))
+
+
 def _in_words(value: Any, depth: int) -> str:
     if is_path(value):
         return "a path"
@@ -174,9 +182,8 @@ def _in_words(value: Any, depth: int) -> str:
         return name_of(value)
     if isinstance(value, (Mapping, Sequence, Set)):
         return _container_in_words(value, depth + 1)
-    is_record = is_dataclass(value) or isinstance(value, (Namespace, SimpleNamespace, torch.distributions.Distribution))
     # Anything else is a handle on something larger: a learner, another model, a logger, a file.
-    if not (is_record or callable(value)) or _has_weights(value) or hasattr(type(value), "fit"):
+    if not (_is_record(value) or callable(value)) or _has_weights(value) or hasattr(type(value), "fit"):
         return name_of(value)
     settings = [f"{name}={in_words(part, depth + 1)}" for name, part in sorted(settings_in(value).items())]
     return f"{name_of(value)}({_shortened(settings)})" if settings else name_of(value)
@@ -192,6 +199,11 @@ def _container_in_words(value: Collection[Any], depth: int) -> str:
     return f"({_shortened(sorted(parts) if isinstance(value, Set) else parts)})"
 
 # %% ../../../nbs/core/checkpoint/describe.ipynb #f21f4cf4
+def _configurations_in(thing: Any) -> list[str]:
+    "The settings that may be a configuration. Of those only what is read counts, and not a worker count beside it."
+    return [name for name, value in settings_in(thing).items() if not (_is_record(value) or isinstance(value, Mapping))]
+
+
 def describe_code(thing: Any, name: str, with_variables: bool = True) -> Identity:
     "The user's code in `thing`, or that it was given as a function. An edit may be harmless, so it is soft."
     functions = users_functions(thing)
@@ -202,7 +214,9 @@ def describe_code(thing: Any, name: str, with_variables: bool = True) -> Identit
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
     soft = {f"{name}: its code in {python}": f"#{code_digest(functions)}"}
     if with_variables and not functions_in(thing):
-        soft.update({f"{name}: {variable}": in_words(value) for variable, value in _variables_of(functions).items()})
+        entries = entries_through_self(thing, _configurations_in(thing), functions)
+        variables = _variables_of(functions) | {key: value for key, value in entries.items() if _is_steady(value)}
+        soft.update({f"{name}: {variable}": in_words(value) for variable, value in variables.items()})
     return Identity(soft=soft)
 
 
