@@ -129,7 +129,7 @@ def kills(folder: Path, count: int) -> None:
         training.close()
         if killed < count:
             is_early = rng.random() < 0.1  # Killed while it starts or resumes
-            for _ in range(0 if is_early else rng.randint(1, 4)):
+            for _ in range(0 if is_early else rng.randint(1, 8)):
                 started.recv()
             time.sleep(rng.uniform(0, 0.2 if is_early else 0.03))
             process.kill()
