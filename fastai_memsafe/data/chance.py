@@ -61,7 +61,7 @@ def has_numpy_drawn_unseeded() -> bool:
     "Whether numpy's global generator, which pandas and scikit-learn use, has moved on from a seed of its own."
     if randomness.NUMPYS_OWN_SEED is None:
         return False
-    first, second = copy.deepcopy(np.random.get_bit_generator()).random_raw(2)
+    first, second = copy.deepcopy(np.random.get_bit_generator()).random_raw(2)  # type: ignore[attr-defined]
     stream = np.random.MT19937(randomness.NUMPYS_OWN_SEED)
     for number in range(_BLOCKS):
         draws = stream.random_raw(_BLOCK)
@@ -72,7 +72,7 @@ def has_numpy_drawn_unseeded() -> bool:
 
 # %% ../../nbs/data/chance.ipynb #b434774d
 def _is_shuffled(head: Sequence[int]) -> bool:
-    return len(head) >= _SWAPS and 0.2 < np.mean(np.diff(head) < 0) < 1
+    return len(head) >= _SWAPS and 0.2 < float(np.mean(np.diff(head) < 0)) < 1
 
 
 def _head_of_split(dataset: Any, number: int) -> list[int]:

@@ -116,7 +116,7 @@ def _is_steady(value: Any) -> bool:
     if isinstance(value, partial):
         return True
     if isinstance(value, _ARRAYS):  # A larger one is more likely to be data, or filled while the fit runs.
-        return np.prod(value.shape) <= _MOST_CLASSES and not getattr(value, "requires_grad", False)
+        return int(np.prod(value.shape)) <= _MOST_CLASSES and not getattr(value, "requires_grad", False)
     return _is_simple(value)
 
 

@@ -24,7 +24,7 @@ from ..system.arguments import whole_number
 
 # %% ../../../nbs/core/order/randomness.ipynb #ec0f622c
 # What numpy seeded itself with, unless the user has seeded it already. Any later seeding makes it forget this.
-NUMPYS_OWN_SEED = getattr(np.random.get_bit_generator(), "seed_seq", None)
+NUMPYS_OWN_SEED = getattr(np.random.get_bit_generator(), "seed_seq", None)  # type: ignore[attr-defined]
 
 
 def seed_or_drawn(seed: int | None) -> int:
@@ -72,7 +72,7 @@ def _words_of(bits: np.random.BitGenerator) -> np.ndarray | None:
 
 def _set_numpy_aside() -> Callable[[], None]:
     "A function that puts numpy's global generator back as it is now."
-    words = _words_of(np.random.get_bit_generator())
+    words = _words_of(np.random.get_bit_generator())  # type: ignore[attr-defined]
     if words is None:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
     saved = words.copy()
