@@ -54,7 +54,7 @@ def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
     if isinstance(batch, torch.Tensor):
         return to_device(batch, device, non_blocking=non_blocking)
     if isinstance(batch, PackedSequence):  # Its `batch_sizes` must stay on the CPU.
-        return batch.to(device, non_blocking=non_blocking)
+        return batch.to(device, non_blocking=non_blocking)  # type: ignore[arg-type]
     return _rebuilt(batch, lambda part: _moved(part, device, non_blocking))
 
 
