@@ -8,8 +8,11 @@ import tempfile
 
 from nbdev.process import Processor
 
+import fastai_memsafe
+
 SCRATCH_FOLDER = re.compile(re.escape(tempfile.gettempdir()) + r"/tmp\w{8}/?")
 LIBRARIES = sysconfig.get_path("purelib") + "/"
+ENTRY_TITLE = re.compile(r"^#+ (\w+)", re.MULTILINE)
 NOTEBOOK_CELL = re.compile(r"<ipython-input-\d+-\w+>")
 
 
@@ -23,7 +26,19 @@ def as_on_a_terminal(text: str) -> str:
     return "\n".join(line for line in lines if line != "█")
 
 
+def is_private_entry(cell: dict) -> bool:
+    """Whether this is nbdev's entry for a name that is not public, such as a function of the lesson itself."""
+    texts = ["".join(output.get("data", {}).get("text/markdown", "")) for output in cell.get("outputs", [])]
+    title = ENTRY_TITLE.search("".join(texts))
+    return title is not None and title[1] not in fastai_memsafe.__all__
+
+
 class TidyOutputs(Processor):
+    def begin(self) -> None:
+        is_lesson = any("exec_doc" in cell.get("directives_", {}) for cell in self.nb.cells)
+        if is_lesson:
+            self.nb.cells = [cell for cell in self.nb.cells if not is_private_entry(cell)]
+
     def cell(self, cell: dict) -> None:
         for output in cell.get("outputs", []):
             if "text" in output:
