@@ -1,4 +1,4 @@
-"""Makes the lessons' output fit to publish. nbdev runs it on each notebook, as `doc_procs` in pyproject.toml says."""
+"""Makes a notebook fit to publish. nbdev runs it on each one, as `doc_procs` in pyproject.toml says."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 import sysconfig
 import tempfile
 
+from fastcore.nbio import mk_cell, read_nb
 from nbdev.process import Processor
 
 import fastai_memsafe
@@ -33,11 +34,31 @@ def is_private_entry(cell: dict) -> bool:
     return title is not None and title[1] not in fastai_memsafe.__all__
 
 
-class TidyOutputs(Processor):
+def without_empty_sections(cells: list[dict]) -> list[dict]:
+    """A section with no code left only speaks of code that the page does not show."""
+    sections: list[list[dict]] = [[]]
+    for cell in cells:
+        if cell["cell_type"] == "markdown" and cell["source"].startswith("## "):
+            sections.append([])
+        sections[-1].append(cell)
+    opening, *later = sections
+    kept = [section for section in later if any(cell["cell_type"] == "code" for cell in section)]
+    return [cell for section in [opening, *kept] for cell in section]
+
+
+def introduction(path: str) -> str:
+    """What the title cell says below its summary. nbdev drops that, though a lesson states its problem there."""
+    paragraphs = read_nb(path).cells[0].source.split("\n\n")
+    return "\n\n".join(paragraphs[2:])
+
+
+class TidyPage(Processor):
     def begin(self) -> None:
         is_lesson = any("exec_doc" in cell.get("directives_", {}) for cell in self.nb.cells)
         if is_lesson:
-            self.nb.cells = [cell for cell in self.nb.cells if not is_private_entry(cell)]
+            self.nb.cells = without_empty_sections([cell for cell in self.nb.cells if not is_private_entry(cell)])
+        if text := introduction(self.nb.path_):
+            self.nb.cells.insert(1, mk_cell(text, "markdown"))  # After the front matter
 
     def cell(self, cell: dict) -> None:
         for output in cell.get("outputs", []):
