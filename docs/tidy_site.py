@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sysconfig
 import tempfile
+import warnings
 
 from fastcore.nbio import mk_cell, read_nb
 from nbdev.process import Processor
@@ -15,6 +16,9 @@ SCRATCH_FOLDER = re.compile(re.escape(tempfile.gettempdir()) + r"/tmp\w{8}/?")
 LIBRARIES = sysconfig.get_path("purelib") + "/"
 ENTRY_TITLE = re.compile(r"^#+ (\w+)", re.MULTILINE)
 NOTEBOOK_CELL = re.compile(r"<ipython-input-\d+-\w+>")
+
+# Importing fastai gives this warning, in whichever lesson comes first.
+warnings.filterwarnings("ignore", ".*torch.jit.script")
 
 
 def without_paths(text: str) -> str:
