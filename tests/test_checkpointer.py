@@ -358,6 +358,19 @@ def test_any_kills_with_any_workers(tmp_path_factory, loop, kills, workers):
     assert resumed[:2] == unbroken[:2] and resumed[2] <= 18 - sum(kills) + len(kills)  # A last batch may come again.
 
 
+@pytest.mark.parametrize("number, after", [(signal.SIGKILL, 7), (signal.SIGTERM, 8)])
+def test_an_epoch_of_one_step_is_not_taken_twice(number, after):
+    def full_batch(run, folder):
+        x = Rows().x
+        with run.checkpointer(folder, parts={}) as saver:
+            for _ in saver.epochs(18):
+                run.train(x, x[:, :1])
+                saver.step()
+
+    killed(full_batch, at=7, number=number)
+    assert_goes_on(full_batch, after)
+
+
 class Hanging(Rows):
     def __getitem__(self, index):
         if len(self) == 20 and index == 7 and Path("hang").exists() and os.getpgid(0) == os.getpid():

@@ -76,6 +76,10 @@ def _vocabularies(dl: Any) -> list[list[Any]]:
     return [[list(one) if hasattr(one, "o2i") else one for one in each] for each in (vocab if are_several else [vocab])]
 
 
+def _count_of(vocabulary: list[Any]) -> int:
+    return sum(len(entry) if isinstance(entry, list) else 1 for entry in vocabulary)
+
+
 def describe_rows(dls: Any) -> Identity:
     "The data, its split and its vocabulary."
     train, valid = _train_and_valid(dls)
@@ -90,7 +94,7 @@ def describe_rows(dls: Any) -> Identity:
             which = "(unseeded)" if owner.split_is_unseeded else f"#{selection_digest(rows)}"
             identity.hard[name] = f"{len(rows):,} rows {which}"
     if not (unseeded_splits(dls) and fitted_parts(train)):
-        texts = [f"{len(one):,} entries #{digest([str(one).encode()])}" for one in _vocabularies(train)]
+        texts = [f"{_count_of(one):,} entries #{digest([str(one).encode()])}" for one in _vocabularies(train)]
         identity.hard["vocabulary"] = ", ".join(texts) or "none"
     identity.hard["columns read"] = _columns(train)
     return identity | Identity(own_identity(_dataset(train)) or {}) | Identity(own_identity(train) or {})

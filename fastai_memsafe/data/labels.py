@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['labels_of_column', 'is_missing', 'warn_of_empty_label']
+__all__ = ['is_missing', 'labels_of_column', 'warn_of_empty_label']
 
 # %% ../../nbs/data/labels.ipynb #71b176f4
 from collections.abc import Iterable
@@ -22,6 +22,10 @@ from ..core.storage.view import View, column_of
 from ..core.system.messages import warn
 
 # %% ../../nbs/data/labels.ipynb #4ace18db
+def is_missing(value: object) -> bool:
+    return value is None or value is pd.NA or (isinstance(value, float) and value != value)
+
+
 def _labels_in(cells: pa.Array, delimiter: str | None) -> pa.Array:
     if delimiter is not None:
         labelled = cells.filter(pc.greater(pc.binary_length(cells), 0))  # An empty cell has no label, not an empty one.
@@ -60,10 +64,6 @@ def labels_of_column(view: View, label: Any, delimiter: str | None) -> set[Any] 
     return _distinct_labels(arrow_blocks(view, label), delimiter, enough)
 
 # %% ../../nbs/data/labels.ipynb #0840ccb8
-def is_missing(value: object) -> bool:
-    return value is None or value is pd.NA or (isinstance(value, float) and value != value)
-
-
 def warn_of_empty_label(labels: Iterable[Any], several: bool) -> None:
     "`several` says whether a row has a list of labels."
     empty = next((label for label in labels if isinstance(label, str) and not label.strip()), None)

@@ -91,7 +91,7 @@ class Checkpointer:
         self._calls = 0  # Of `epochs`, in this run of the block
         self._is_as_resumed = False  # Nothing has been trained since the checkpoint was loaded.
         self._is_finished = False
-        self._owes_save = False  # One was put off at an epoch's last batch.
+        self._owes_save = False  # One was put off until the next boundary.
         self._resumed_block: ResumedBlock | None = None  # Until its first step
 
     @property
@@ -298,6 +298,12 @@ class Checkpointer:
                 "with `steps`, call `step` last, and keep other values in a part with state_dict and load_state_dict."
             )
 
+    def _may_be_whole_epoch(self) -> bool:
+        "With no `for` over a loader, a resumed epoch would take its only step again. The next boundary will tell."
+        if not self._calls or self._steps_in_epoch > 1:
+            return False
+        return not any(passes.is_epochs_loop and passes.is_under_way for passes in self._parts.loaders.values())
+
     def step(self) -> None:
         "Count a batch, and save if that is due. Call it as the last thing that the loop does with the batch."
         saver = self._running()
@@ -313,4 +319,8 @@ class Checkpointer:
             passes.note_step()
         if self._tracker is not None:
             saver.error = self._tracker.step()
-        self._boundary(saver, self._steps)
+        if self._may_be_whole_epoch():
+            every = self._options.every_batches
+            self._owes_save = self._owes_save or bool(every and self._steps % every == 0)
+        else:
+            self._boundary(saver, self._steps)

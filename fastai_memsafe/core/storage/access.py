@@ -6,8 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['arrow_blocks', 'series_blocks', 'numpy_blocks', 'gather_arrow', 'gather_numpy', 'block_rows', 'stored_blocks',
-           'as_dataframe']
+__all__ = ['arrow_blocks', 'series_blocks', 'numpy_blocks', 'gather_numpy', 'block_rows', 'stored_blocks', 'as_dataframe']
 
 # %% ../../../nbs/core/storage/access.ipynb #ec095684
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -16,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Column, Positions, next_chunk_rows, series_of
+from .columns import Positions, next_chunk_rows, series_of
 from .view import View, column_of, parts_of
 
 # %% ../../../nbs/core/storage/access.ipynb #5726781b
@@ -40,20 +39,10 @@ def numpy_blocks(view: View, label: Hashable) -> Iterator[np.ndarray]:
     return (series.to_numpy() for series in series_blocks(view, label))
 
 # %% ../../../nbs/core/storage/access.ipynb #e3a80644
-def _located(view: View, labels: Sequence[Hashable], positions: Positions) -> tuple[list[Column], Positions]:
-    return [column_of(view, label) for label in labels], parts_of(view).rows.take(positions)
-
-
-def gather_arrow(view: View, labels: Sequence[Hashable], positions: Positions) -> list[pa.Array]:
-    "Each column of `labels` at `positions`, as `arrow_blocks` gives it."
-    columns, rows = _located(view, labels, positions)
-    return [column.as_arrow(column.arrow(rows)) for column in columns]
-
-
 def gather_numpy(view: View, labels: Sequence[Hashable], positions: Positions) -> list[np.ndarray]:
     "Each column of `labels` at `positions`, as `numpy_blocks` gives it."
-    columns, rows = _located(view, labels, positions)
-    return [np.asarray(column.array(rows, mapped=False)) for column in columns]
+    rows = parts_of(view).rows.take(positions)
+    return [np.asarray(column_of(view, label).array(rows, mapped=False)) for label in labels]
 
 # %% ../../../nbs/core/storage/access.ipynb #1646656c
 def block_rows(view: View) -> int:
