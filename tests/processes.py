@@ -28,6 +28,7 @@ class Child:
         try:
             os.setpgid(0, 0)
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)  # `nohup` would have it ignored.
             pickle.dump(function(*args, **kwargs), self._result)
             code = 0
         except BaseException:

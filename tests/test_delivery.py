@@ -1,5 +1,7 @@
 """The way to the device, as far as it can be followed without one. tests/devices has the rest."""
 
+import gc
+import weakref
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
@@ -59,6 +61,10 @@ def test_a_workers_tensors_are_read_straight_into_the_pinned_blocks(pinned, monk
 def test_a_sparse_tensor_comes_from_a_worker(layout):
     ((edges,),) = as_it_is((torch.eye(3).to_sparse(layout=layout),), num_workers=1)
     assert edges.layout == layout and torch.equal(edges.to_dense(), torch.eye(3))
+    kept = weakref.ref(edges)
+    del edges
+    gc.collect()
+    assert kept() is None
 
 
 def test_every_kind_of_batch_reaches_the_device():

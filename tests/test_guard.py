@@ -3,6 +3,8 @@
 import mmap
 import os
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,19 +52,25 @@ def cgroup(monkeypatch, **files):
     monkeypatch.setattr(limits, "SYSTEM_ROOT", Path.cwd())
 
 
-def test_leaking_workers_are_replaced_and_the_weights_are_the_same(monkeypatch):
-    def fits():
-        limit = limit_with_room(200)
-        sound = train(Run(Rows(400), "safe", bs=8, epochs=2))[0]
-        cgroup(monkeypatch, max=limit)
-        run = planted.worker_leak(KB, 400, loader="safe", bs=8, epochs=2)
-        weights, ram, said = train(run)
-        assert weights == sound and ram.peak_mb < limit / MB
-        return said, ram.report()
-
-    ((message, filename),), report = in_child(fits)
+def fit_with_leaking_workers():
+    limit = limit_with_room(200)
+    sound = train(Run(Rows(400), "safe", bs=8, epochs=2))[0]
+    cgroup(pytest.MonkeyPatch(), max=limit)
+    weights, ram, said = train(planted.worker_leak(KB, 400, loader="safe", bs=8, epochs=2))
+    assert weights == sound and ram.peak_mb < limit / MB, (ram.peak_mb, limit / MB)
+    ((message, filename),), report = said, ram.report()
     assert "workers are replaced" in message and filename == __file__
     assert report.findings[0].cause == "worker-leak" and "the guard replaced" in str(report)
+
+
+@pytest.mark.slow
+def test_leaking_workers_are_replaced_and_the_weights_are_the_same():
+    # In a fork of pytest, the run's share of pytest's own pages would change with each worker that comes or goes.
+    tests = Path(__file__).resolve().parent
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tests), str(tests.parent)])}
+    subprocess.run(
+        [sys.executable, "-c", "import test_guard; test_guard.fit_with_leaking_workers()"], env=env, check=True
+    )
     assert "finished normally" in str(postmortem("ram.csv"))
 
 

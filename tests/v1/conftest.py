@@ -3,7 +3,7 @@ from importlib.metadata import version
 import pytest
 
 if not version("fastai").startswith("1."):
-    collect_ignore = ["test_v1_lists.py", "test_v1_resume.py", "test_v1_ram.py"]
+    collect_ignore = ["test_v1_formats.py", "test_v1_lists.py", "test_v1_resume.py", "test_v1_ram.py"]
 
 
 @pytest.fixture

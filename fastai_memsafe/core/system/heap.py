@@ -56,7 +56,7 @@ class HeapTrimmer:
             return
         allocated = allocated_bytes()
         # The level is taken a while after a trim, when a step has touched its working memory again.
-        self._level = self._level or allocated
+        self._level = min(self._level or allocated, allocated)
         if allocated > self._level + 16 * MB:
             trim_heap()
             self._level = 0

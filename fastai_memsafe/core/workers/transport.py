@@ -14,6 +14,7 @@ import mmap
 import os
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -43,8 +44,10 @@ class _Pickler(pickle.Pickler):
             return self._reduce(value)
 
     def _reduce(self, value: torch.Tensor) -> Any:
-        if value.layout != torch.strided or value.is_quantized or value.is_nested or value.requires_grad:
+        if value.is_quantized or value.is_nested or value.requires_grad:
             return NotImplemented
+        if value.layout != torch.strided:
+            return _reduce_sparse(value)
         if not value.is_cpu or value.numel() == 0:
             return NotImplemented
         plain = value.resolve_conj().resolve_neg()
@@ -54,6 +57,25 @@ class _Pickler(pickle.Pickler):
         self.of_tensors.add(id(raw))
         layout = (plain.dtype, tuple(plain.shape), plain.stride())
         return _rebuild_tensor, (raw, *layout, type(value), vars(value))
+
+
+def _reduce_sparse(value: torch.Tensor) -> Any:
+    "torch keeps each sparse tensor that it unpickles in a list, for a `torch.load` to check, which would never come."
+    if value.layout == torch.sparse_coo:
+        build = partial(torch.sparse_coo_tensor, check_invariants=False, is_coalesced=value.is_coalesced())
+        return build, (value._indices(), value._values(), tuple(value.shape))
+    if value.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = value.crow_indices(), value.col_indices()
+    elif value.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = value.ccol_indices(), value.row_indices()
+    else:
+        return NotImplemented
+    return _rebuild_compressed, (str(value.layout), *indices, value.values(), tuple(value.shape))
+
+
+def _rebuild_compressed(layout: str, *parts: Any) -> torch.Tensor:
+    kind = getattr(torch, layout.removeprefix("torch."))
+    return torch.sparse_compressed_tensor(*parts, layout=kind, check_invariants=False)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
