@@ -29,6 +29,8 @@ from benchmarks.pipelines import our_loaders, tiny_model
 from benchmarks.rows import CLASSES, class_table
 from fastai_memsafe import PeriodicSaveCallback, SafeDL, SharedFrame
 
+torch.set_num_threads(1)  # A fork of a process that has used OpenMP's threads hangs.
+
 
 def _in_new_process(function: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
