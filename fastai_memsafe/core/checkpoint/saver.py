@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SaveOptions', 'process_age', 'checkpoints_elsewhere', 'Saver']
+__all__ = ['SaveOptions', 'process_age', 'checkpoints_elsewhere', 'Saver', 'is_multiple']
 
 # %% ../../../nbs/core/checkpoint/saver.ipynb #fb21186e
 import math
@@ -342,7 +342,7 @@ class Saver:
         if is_late or has_error or number:
             reason = "stop_after_minutes" if is_late else None
             return self._stop(position, save, "RAM limit" if has_error else reason, number)
-        if is_due or _is_multiple(steps, options.every_batches) or _is_multiple(epochs, options.every_epochs):
+        if is_due or is_multiple(steps, options.every_batches) or is_multiple(epochs, options.every_epochs):
             save()
         return False
 
@@ -390,5 +390,5 @@ class Saver:
             self._shelf.close()
 
 
-def _is_multiple(count: int, every: int | None) -> bool:
+def is_multiple(count: int, every: int | None) -> bool:
     return bool(count and every and count % every == 0)

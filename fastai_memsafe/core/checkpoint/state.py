@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['weights_of', 'gradient_state', 'restore_gradients', 'module_attributes', 'restore_module_attributes', 'is_healthy']
+__all__ = ['plain_weights', 'weights_of', 'gradient_state', 'restore_gradients', 'module_attributes', 'restore_module_attributes',
+           'is_healthy']
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #570f6b1e
 import math
@@ -19,11 +20,16 @@ from .code import attributes_of, package_of
 from .plain import to_plain
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #21e0dda8
-def weights_of(model: torch.nn.Module, optimizer: Any) -> dict[str, Any]:
-    "What `learn.save` writes, in types that load without fastai or this package."
+def plain_weights(model: torch.nn.Module) -> dict[str, Any]:
+    "The model's `state_dict`, in types that load without fastai or this package."
     weights = model.state_dict()
     weights.update(to_plain(weights, reversible=False))  # In place, to keep the layers' version notes
-    return {"model": weights, "opt": to_plain(optimizer.state_dict(), reversible=False)}
+    return weights
+
+
+def weights_of(model: torch.nn.Module, optimizer: Any) -> dict[str, Any]:
+    "What `learn.save` writes, in plain types."
+    return {"model": plain_weights(model), "opt": to_plain(optimizer.state_dict(), reversible=False)}
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #82a2b909
 def _is_zero(gradient: torch.Tensor) -> bool:

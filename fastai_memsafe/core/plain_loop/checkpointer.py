@@ -21,7 +21,7 @@ from typing import Any
 from ..checkpoint.choice import Advice
 from ..checkpoint.identity import Identity
 from ..checkpoint.lineage import Lineage
-from ..checkpoint.saver import SaveOptions, Saver
+from ..checkpoint.saver import SaveOptions, Saver, is_multiple
 from ..checkpoint.snapshot import Position, Snapshot
 from ..memory.monitor import RAMMonitor, guarded_by
 from ..memory.tracker import Tracker
@@ -320,7 +320,6 @@ class Checkpointer:
         if self._tracker is not None:
             saver.error = self._tracker.step()
         if self._may_be_whole_epoch():
-            every = self._options.every_batches
-            self._owes_save = self._owes_save or bool(every and self._steps % every == 0)
+            self._owes_save = self._owes_save or is_multiple(self._steps, self._options.every_batches)
         else:
             self._boundary(saver, self._steps)

@@ -35,6 +35,7 @@ from ..checkpoint.snapshot import Snapshot
 from fastai_memsafe.core.checkpoint.state import (
     gradient_state,
     module_attributes,
+    plain_weights,
     restore_gradients,
     restore_module_attributes,
 )
@@ -172,9 +173,7 @@ class LoopParts:
                 raise TypeError(f"parts[{name!r}] cannot be saved. {error}") from None
 
     def capture(self, has_ranks: bool) -> Snapshot:
-        weights = {name: model.state_dict() for name, model in self.models.items()}
-        for state in weights.values():
-            state.update(to_plain(state, reversible=False))  # In place, to keep the layers' version notes
+        weights = {name: plain_weights(model) for name, model in self.models.items()}
         optimizers = {name: to_plain(one.state_dict(), reversible=False) for name, one in self.optimizers.items()}
         own = {
             "models": {name: _own_state(model, has_ranks) for name, model in self.models.items()},
