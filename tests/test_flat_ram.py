@@ -8,6 +8,7 @@ import sys
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import psutil
@@ -29,7 +30,8 @@ from benchmarks.measure import proc_mb, tree_memory
 from benchmarks.rows import dataframe
 from fastai_memsafe import SafeDL, SharedFrame, SharedList, safe_dataloaders
 from fastai_memsafe.core.system import heap
-from fastai_memsafe.core.system.heap import allocated_bytes, trim_heap
+from fastai_memsafe.core.system.heap import HeapTrimmer, allocated_bytes, trim_heap
+from fastai_memsafe.data import upkeep
 
 BLOCK = {"get_x": ColReader("drawing"), "get_y": ColReader("word")}
 
@@ -109,12 +111,33 @@ def test_gaps_in_the_heap_are_given_back_during_a_fit():
             time.sleep(0.5)
 
         learn = Learner(DataLoaders(SafeDL(rows, 1, num_workers=0), []), torch.nn.Linear(1, 1), torch.nn.MSELoss())
+        upkeep._trimmer = HeapTrimmer()  # The inherited one may be pausing after an earlier test's trim.
         trim_heap()
         before = allocated_bytes()
         learn.fit(1, cbs=Callback(after_step=fragment))
         return (allocated_bytes() - before) / 2**20
 
     assert in_child(left_mb) < 60  # 170 MB were freed between pieces that stay.
+
+
+@pytest.mark.parametrize(
+    "readings_mb, trimmed_at",
+    [
+        ([100, 110, 100, 115], []),
+        ([100, 300, 300, 300], [1]),  # Working memory, which each step touches again
+        ([100, 130, 300], [1, 2]),  # A burst straight after a trim
+        ([100, 300, 100, 200], [1, 3]),
+        ([300, 100, 200], [2]),
+    ],
+)
+def test_the_heap_is_trimmed_after_each_growth_and_only_then(monkeypatch, readings_mb, trimmed_at):
+    trimmer, trims = HeapTrimmer(), []
+    monkeypatch.setattr(heap, "time", SimpleNamespace(monotonic=lambda: float(step)))
+    monkeypatch.setattr(heap, "allocated_bytes", lambda: readings_mb[step] * 2**20)
+    monkeypatch.setattr(heap, "trim_heap", lambda: trims.append(step))
+    for step in range(len(readings_mb)):  # noqa: B007
+        trimmer.between_batches()
+    assert trims == trimmed_at
 
 
 def test_recorded_losses_are_regrouped_unchanged():

@@ -49,17 +49,17 @@ class HeapTrimmer:
     "Trims whenever the process has grown by 16 MB, within 5% of its time. A steady process is left alone."
 
     def __init__(self) -> None:
-        self._due, self._level = 0.0, 0
+        self._due, self._level = 0.0, math.inf
 
     def between_batches(self) -> None:
         if (now := time.monotonic()) < self._due:
             return
         allocated = allocated_bytes()
-        # The level is taken a while after a trim, when a step has touched its working memory again.
-        self._level = min(self._level or allocated, allocated)
+        self._level = min(self._level, allocated)
         if allocated > self._level + 16 * MB:
             trim_heap()
-            self._level = 0
+            # The next reading lowers this, once a step has touched its working memory again.
+            self._level = allocated
         self._due = now + max(0.1, 20 * (time.monotonic() - now))
 
 # %% ../../../nbs/core/system/heap.ipynb #6d1f27b9
