@@ -28,7 +28,7 @@ from ..data.datablock import block_loaders, safe_dataloaders, split_rows
 from ..data.loader import SafeDL
 from ..data.registry import safe_loader_type
 
-# %% ../../nbs/applications/text_loaders.ipynb #3199c6e6
+# %% ../../nbs/applications/text_loaders.ipynb #462d9ea0
 def _tokenized_files(
     path: Path, wanted: Sequence[Path], tok: Any, encoding: str, n_workers: int | None
 ) -> tuple[SharedFrame, Tokenizer]:
@@ -46,7 +46,7 @@ def _tokenized_files(
     tokenized, tokenizer.counter = with_tokens(files, texts, tokenize, "text", n_workers=n_workers)
     return tokenized.iloc[positions], tokenizer
 
-# %% ../../nbs/applications/text_loaders.ipynb #0f6f8667
+# %% ../../nbs/applications/text_loaders.ipynb #6661be2a
 class SafeTextDataLoaders(TextDataLoaders):
     """`TextDataLoaders` in flat RAM, for classifiers and, with `is_lm=True`, for language models.
 
