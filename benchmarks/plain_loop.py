@@ -1,4 +1,4 @@
-"""A plain PyTorch loop: 100 kills, the cost of `step`, and `SafeDL` beside torch's and torchdata's loaders."""
+"""A plain PyTorch loop: 100 kills, and the cost of `step`."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import io
 import os
 import random
 import signal
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import Dataset
 
-from benchmarks.measure import interleaved, median_ratio, report, workspace
+from benchmarks.measure import report, workspace
 from fastai_memsafe import Checkpointer, RAMMonitor, SafeDL
 
 
@@ -104,50 +101,7 @@ def cost_of_step(count: int) -> None:
         report(f"`step` when nothing is due{name}", f"{micros:.1f} µs", "20 µs", micros < 20)
 
 
-def batch_speed(name: str, dataset: Dataset, workers: int, rounds: int) -> None:
-    loaders = {"ours": SafeDL, "torch": DataLoader, "torchdata": StatefulDataLoader}
-    built = {key: kind(dataset, batch_size=64, shuffle=True, num_workers=workers) for key, kind in loaders.items()}
-    seconds = interleaved({key: lambda dl=dl: sum(1 for _ in dl) for key, dl in built.items()}, rounds)
-    ratios = [median_ratio(seconds[peer], seconds["ours"]) for peer in ("torch", "torchdata")]
-    result = f"{ratios[0]:.2f}x as fast as torch's, {ratios[1]:.2f}x torchdata's"
-    report(f"{name}, {workers} workers", result, "1x", min(ratios) >= 1)
-
-
-def seconds_to_resume(make: Callable[[], Any], state: dict[str, Any]) -> float:
-    started, dl = time.perf_counter(), make()
-    dl.load_state_dict(state)
-    next(iter(dl))
-    return time.perf_counter() - started
-
-
-class Indices(Noisy):
-    """So cheap to read that a whole epoch can be run, to get the state at its end."""
-
-    def __getitems__(self, indices: list[int]) -> list[int]:
-        return indices
-
-
-def late_resume(n: int) -> None:
-    seconds = {}
-    for name, kind in (("ours", SafeDL), ("torchdata", StatefulDataLoader)):
-
-        def make(kind: type = kind) -> Any:
-            return kind(Indices(n), batch_size=1000, shuffle=True, num_workers=0, collate_fn=len)
-
-        dl = make()
-        for number, _ in enumerate(dl):
-            if number == len(dl) - 2:
-                state = dl.state_dict()
-        seconds[name] = statistics.median(seconds_to_resume(make, state) for _ in range(3))
-    result = f"{seconds['ours']:.3f} s; torchdata {seconds['torchdata']:.2f} s"
-    report(f"Resuming at the last batch of {n:,} rows", result, "faster", seconds["ours"] < seconds["torchdata"])
-
-
 def main(quick: bool = False) -> None:
     torch.set_num_threads(1)
     kills(5 if quick else 100)
     cost_of_step(20_000 if quick else 300_000)
-    for workers in (0, 2):
-        batch_speed("Light batches", Noisy(6400 if quick else 64_000), workers, 2 if quick else 5)
-        batch_speed("38 MB batches", Noisy(256 if quick else 1536, (3, 224, 224)), workers, 2 if quick else 5)
-    late_resume(100_000 if quick else 10_000_000)

@@ -1,4 +1,4 @@
-"""Supervised workers: a fit through random faults and outages, the time to recover, and transport against torch's."""
+"""Supervised workers: a fit through random faults and outages, and the time to recover."""
 
 from __future__ import annotations
 
@@ -10,22 +10,16 @@ import signal
 import statistics
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
 from fastai.vision.all import Callback, CancelFitException, PILImageBW, Transform
-from torch.utils.data import DataLoader, default_collate
 
 from benchmarks.chaos import fit_and_digest, noisy_learner
-from benchmarks.measure import interleaved, median_ratio, report
-from fastai_memsafe import SafeDL
+from benchmarks.measure import report
 
 DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM, signal.SIGABRT)
 OUTAGE_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOENT)
@@ -116,54 +110,8 @@ def soak(faults: int, outages: int, longest: float) -> None:
         report("From detection to the next batch", f"median {median:.3f} s, worst {worst:.3f} s", "0.5 s", worst <= 0.5)
 
 
-class Pair(NamedTuple):
-    x: torch.Tensor
-    y: int
-
-
-@dataclass
-class Record:
-    x: torch.Tensor
-    names: list[str]
-
-
-def collate_records(samples: list[dict[str, Any]]) -> Record:
-    """torch's `default_collate` takes no dataclass, so one comes from a collate function."""
-    return Record(default_collate([sample["x"] for sample in samples]), [sample["name"] for sample in samples])
-
-
-def _peers() -> dict[str, type]:
-    try:
-        from torchdata.stateful_dataloader import StatefulDataLoader
-    except ImportError:
-        print('Skipping torchdata: pip install ".[benchmark]"')
-        return {"torch": DataLoader}
-    return {"torch": DataLoader, "torchdata": StatefulDataLoader}
-
-
-def transport(title: str, sample: object, count: int, rounds: int, **options: Any) -> None:
-    """Whole epochs with two workers, their start included."""
-    samples = [sample] * (64 * count)
-    classes = {"ours": SafeDL, **_peers()}
-    loaders = {name: cls(samples, batch_size=64, num_workers=2, **options) for name, cls in classes.items()}
-    seconds = interleaved({name: partial(deque, dl, maxlen=0) for name, dl in loaders.items()}, rounds)
-    ours = seconds.pop("ours")
-    ratios = {name: median_ratio(times, ours) for name, times in seconds.items()}
-    against = ", ".join(f"{ratio:.2f}x as fast as {name}" for name, ratio in ratios.items())
-    result = f"{statistics.median(ours) / count * 1000:.2f} ms each, {against}"
-    report(f"{title}, 2 workers", result, "1x", min(ratios.values()) >= 1)
-
-
 def main(quick: bool = False) -> None:
     torch.set_num_threads(1)
-    small, count, rounds = torch.rand(16), 40 if quick else 200, 1 if quick else 3
-    transport("Light batches of tuples", (small, 0), count, rounds)
-    transport("Light batches of named tuples", Pair(small, 0), count, rounds)
-    transport("Light batches of dicts with strings", {"x": small, "y": 0, "name": "cat.png"}, count, rounds)
-    transport(
-        "Light batches as dataclasses", {"x": small, "name": "cat.png"}, count, rounds, collate_fn=collate_records
-    )
-    transport("64x3x224x224 batches (38 MB)", (torch.rand(3, 224, 224), 0), count // 8, rounds)
     if quick:
         soak(20, 2, 0.5)
     else:

@@ -15,7 +15,6 @@ __all__ = ['PRIVATE_NAMES', 'Body', 'require', 'is_stock', 'find_encodes', 'can_
 # %% ../nbs/compat.ipynb #b51cb2e5
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import FrameType, MethodType
@@ -31,6 +30,7 @@ from fastai.learner import Learner
 from fasttransform import Pipeline, Transform, explode_types
 from plum import NotFoundLookupError
 
+from .core.system.messages import warn
 from .core.system.ranks import Ranks
 
 # %% ../nbs/compat.ipynb #6b1fd2f6
@@ -92,10 +92,9 @@ def can_resolve_dispatch() -> bool:
     except (AttributeError, TypeError, ValueError):
         works = False
     if not works:
-        warnings.warn(
+        warn(
             "These versions of fasttransform and plum dispatch in a way that fastai_memsafe does not know. Batches are "
-            "the same, but are made by the slower, plain route. Upgrade fastai_memsafe.",
-            stacklevel=2,
+            "the same, but are made by the slower, plain route. Upgrade fastai_memsafe."
         )
     return works
 

@@ -150,7 +150,8 @@ class _Sums:
         "For every row from the first of `rows` to the last: its count of rounds and its sums, with `scores` added."
         if self.width not in (0, scores.shape[1]):
             raise ValueError(
-                f"One model gives {self.width} scores and another {scores.shape[1]}, so they have no mean."
+                f"One model gives {self.width} scores and another {scores.shape[1]}, so they have no mean. "
+                "Call write_preds for each of them."
             )
         self.width = scores.shape[1]
         block = np.zeros((rows[-1] - rows[0] + 1, 1 + self.width), np.float32)

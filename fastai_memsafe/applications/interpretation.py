@@ -25,21 +25,11 @@ from fastcore.foundation import L
 from sklearn.metrics import classification_report
 
 from .passes import run_pass, target_of, transformed_as, unshuffled
+from ..core.order.row_tables import mapped_table, pieces
 from ..core.system.arguments import MB, whole_number
-from ..core.system.files import explain_full_disk, scratch_file, scratch_folder
 from ..data.loader import SafeDL
 
 # %% ../../nbs/applications/interpretation.ipynb #12755548
-def _mapped_zeros(count: int, dtype: type) -> np.ndarray:
-    "An array in a scratch file, whose pages the system can take back."
-    size = count * np.dtype(dtype).itemsize
-    with explain_full_disk(scratch_folder()), scratch_file() as file:
-        for start in range(0, size, MB):  # Written now, since a full disk would kill the process at a mapped write.
-            file.write(bytes(min(MB, size - start)))
-        file.flush()
-        return np.asarray(np.memmap(file, dtype, "r+", shape=count))
-
-
 class _Tally:
     "What one pass finds: each row's loss, and how often each class is taken for each other."
 
@@ -47,8 +37,9 @@ class _Tally:
         self.learn, self.n_classes = learn, n_classes
         self.activation = act or getcallable(learn.loss_func, "activation")
         self.decodes = getcallable(learn.loss_func, "decodes")
-        self.losses, self.is_seen = _mapped_zeros(n_rows, np.float32), _mapped_zeros(n_rows, np.bool_)
-        self.losses[:] = np.nan
+        sizes = [piece.stop - piece.start for piece in pieces(n_rows)]
+        self.losses = mapped_table((np.full(size, np.nan) for size in sizes), np.float32)
+        self.is_seen = mapped_table((np.full(size, False) for size in sizes), np.bool_)
         self.pairs: np.ndarray | None = None  # The last row and column count whatever is no class.
 
     def add(self, rows: np.ndarray) -> None:

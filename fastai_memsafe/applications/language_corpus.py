@@ -29,7 +29,7 @@ from ..core.storage.access import arrow_blocks
 from ..core.storage.selection import Listed, Selection, Shuffled, Span, as_array
 from ..core.storage.shared_list import SharedList
 from ..core.storage.view import column_of, parts_of
-from ..data.fast_path import column_read_by
+from ..data.fast_path import column_given_by
 from ..data.makers import Current
 
 # %% ../../nbs/applications/language_corpus.ipynb #4b69ba80
@@ -124,8 +124,8 @@ def stored_texts(dataset: Any, n_workers: int) -> StoredTexts | None:
     *getters, tokenizer, numericalize = tfms
     if not getters and tokenizer.mode == "folder" and isinstance(tl.items, SharedList):
         return StoredTexts(_tokens_of_files(tl.items, tokenizer, n_workers), "text", numericalize.o2i, backwards)
-    label = column_read_by(getters[0], tl.items) if len(getters) == 1 else None
-    if label is None or getters[0].pref or getters[0].suff or getters[0].label_delim is not None:
+    label = column_given_by(getters[0], tl.items) if len(getters) == 1 else None
+    if label is None:
         return None
     column = column_of(tl.items, label)
     if column.type != TOKENS or column.null_count:

@@ -57,7 +57,10 @@ class Columns:
     def kept(self, scores: np.ndarray) -> np.ndarray:
         "The part of a batch's scores that the file needs."
         if self.classes is not None and scores.shape[1] != len(self.classes):
-            raise ValueError(f"The model gives {scores.shape[1]} scores for {len(self.classes)} classes.")
+            raise ValueError(
+                f"The model gives {scores.shape[1]} scores for {len(self.classes)} classes, so its columns cannot "
+                "be named. Use the loaders that it was trained with, or get_preds."
+            )
         if self.are_scores:
             return scores
         if np.isnan(scores).any():

@@ -190,7 +190,9 @@ class Writer:
 
     def finish(self) -> None:
         if not self.n_predicted:
-            raise ValueError("Every row was skipped, so there is nothing to write.")
+            raise ValueError(
+                'Every row was skipped, so there is nothing to write. Pass on_bad_item="raise" to test_dl to see why.'
+            )
         self._skip_to(self.n_rows)
         self._write_group()
 

@@ -71,7 +71,7 @@ def _checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta
     if is_list and len(loaders) != len(learners):
         raise ValueError(f"There are {len(learners)} learners and {len(loaders)} loaders. Pass one, or one for each.")
     if not len(loaders[0].dataset):
-        raise ValueError("The loader has no rows to predict.")
+        raise ValueError("The loader has no rows to predict. Check the filter or the file that they come from.")
     if len({len(each.dataset) for each in loaders}) > 1:
         raise ValueError("The loaders differ in their number of rows. Each must have the same rows, in the same order.")
     if _are_different_splits(loaders):

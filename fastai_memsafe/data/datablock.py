@@ -31,7 +31,7 @@ from ..core.storage.table import Row
 from ..core.storage.view import View
 from .lists import SafeLists
 from .registry import safe_loader_type, set_up
-from .splits import origin_of
+from .row_choice import is_weighted, weights_from_wgts
 
 # %% ../../nbs/data/datablock.ipynb #73001225
 def _shared(items: Any) -> View:
@@ -77,29 +77,13 @@ def _fitted_lists(items: View, tfms: Any, split: Split, kwargs: Mapping[str, Any
     return tl
 
 # %% ../../nbs/data/datablock.ipynb #18a55f61
-def _weights_from(wgts: Any, train: Any) -> np.ndarray:
-    source, rows = origin_of(train)
-    wgts = np.ones(len(rows)) if wgts is None else np.asarray(wgts, np.float64)
-    if wgts.shape != (len(rows),):
-        raise ValueError(
-            f"wgts needs one entry for each of the {len(rows):,} training rows, and has the shape {wgts.shape}. "
-            "To give one for each row of the source, or a column's label, pass weights= instead."
-        )
-    positions = np.asarray(rows)
-    # A split may hold a row several times, and each of them is drawn by the row's weight.
-    repeats = np.bincount(positions, minlength=len(source))
-    return np.bincount(positions, wgts, len(source)) / np.maximum(repeats, 1)
-
-
 def _loaders(datasets: Datasets | SafeLists, dl_type: type, kwargs: Mapping[str, Any]) -> DataLoaders:
     kwargs = dict(kwargs)
     for_train, *for_others = map(dict, kwargs.pop("dl_kwargs", None) or [{}] * datasets.n_subsets)
     wgts = for_train.pop("wgts", kwargs.pop("wgts", None))
-    is_weighted = any({**kwargs, **for_train}.get(name) is not None for name in ("weights", "balance_by"))
-    if wgts is not None and is_weighted:
-        raise ValueError("wgts= is fastai's way to say weights=, so it cannot be combined with that or balance_by=.")
-    if wgts is not None or (dl_type is WeightedDL and not is_weighted):
-        for_train["weights"] = _weights_from(wgts, datasets.train)
+    arguments = {**kwargs, **for_train}
+    if wgts is not None or (dl_type is WeightedDL and not is_weighted(arguments)):
+        for_train["weights"] = weights_from_wgts(wgts, datasets.train, arguments)
     return datasets.dataloaders(dl_type=safe_loader_type(dl_type), dl_kwargs=[for_train, *for_others], **kwargs)
 
 # %% ../../nbs/data/datablock.ipynb #e679b433

@@ -79,7 +79,7 @@ class Delivery:
         self.dl = dl
         self._pins = bool(dl.pin_memory) and torch.cuda.is_available()
         if dl.pin_memory and not self._pins:
-            warn("pin_memory=True has no effect without a CUDA device.")
+            warn("pin_memory=True has no effect without a CUDA device. Leave it out on this machine.")
         self._tfms: list[object] = []
         self._generators: OwnedGenerators | None = None  # None if no transform draws
 

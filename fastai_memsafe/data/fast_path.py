@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['column_read_by', 'DataBlockMaker', 'default_maker']
+__all__ = ['column_read_by', 'column_given_by', 'DataBlockMaker', 'default_maker']
 
 # %% ../../nbs/data/fast_path.ipynb #473d64f2
 import sys
@@ -40,7 +40,7 @@ from .steps import Route, Step, class_numbers
 
 # %% ../../nbs/data/fast_path.ipynb #3ecc5fbd
 def column_read_by(tfm: Any, items: Any) -> Any:
-    "The label of the one column of `items` that `tfm` reads, if it is a plain `ColReader`, or else None."
+    "The label of the one column of `items` that `tfm` reads, if it is a `ColReader`, or else None."
     if type(tfm) is not ColReader or len(tfm.cols) != 1 or not isinstance(items, SharedFrame):
         return None
     (column,) = tfm.cols
@@ -50,6 +50,12 @@ def column_read_by(tfm: Any, items: Any) -> Any:
     return column if column in labels else None
 
 
+def column_given_by(tfm: Any, items: Any) -> Any:
+    "As `column_read_by`, but only where `tfm` gives the cells as they are."
+    column = column_read_by(tfm, items)
+    return None if column is None or tfm.pref or tfm.suff or tfm.label_delim is not None else column
+
+
 def _as_series(item: Any) -> Any:
     return item.to_series() if isinstance(item, Row) else item
 
@@ -57,9 +63,7 @@ def _as_series(item: Any) -> Any:
 class _Element:
     def __init__(self, tl: Any, route: Route, is_shared: bool) -> None:
         self.items, tfms = tl.items, list(tl.tfms.fs)
-        self.column = column_read_by(tfms[0], self.items) if tfms and is_shared else None
-        if self.column is not None and (tfms[0].pref or tfms[0].suff or tfms[0].label_delim is not None):
-            self.column = None
+        self.column = column_given_by(tfms[0], self.items) if tfms and is_shared else None
         if self.column is not None:
             del tfms[0]
         self.steps = route.element_steps(tfms, tl.tfms.split_idx)

@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 from ..core.checkpoint.describe_data import MB, sample_digest
-from ..core.storage.selection import Listed, Selection, Shuffled, as_array
-from ..core.storage.store import Store
-from .state import split_owner, write_rows
+from ..core.storage.selection import Shuffled, as_array
+from .state import read_rows, shuffle_of, split_owner, write_rows
 
 # %% ../../nbs/data/held_out.ipynb #6c27f509
 _FILE = "split-1.store"
@@ -29,8 +28,7 @@ def held_out_state(dls: Any) -> dict[str, Any] | None:
     owner = split_owner(dls)
     if owner is None or len(owner.splits) < 2:
         return None
-    rows = owner.splits[1]
-    shuffle = [rows.n, rows.seed, rows.start, rows.stop] if isinstance(rows, Shuffled) else None
+    shuffle = shuffle_of(owner.splits[1])
     return {"rows": len(owner.source), "sample": sample_digest(owner.source, 32, MB), "shuffle": shuffle}
 
 
@@ -48,7 +46,7 @@ def count_trained_on(dls: Any, state: dict[str, Any] | None, folder: Path) -> in
         return None
     if sample_digest(owner.source.iloc[: state["rows"]], 32, MB) != state["sample"]:  # type: ignore[attr-defined]
         return None
-    held_out: Selection = Shuffled(*state["shuffle"]) if state["shuffle"] else Listed(Store.open(folder / _FILE))
+    held_out = read_rows(state["shuffle"], folder / _FILE)
     is_safe = np.zeros(len(owner.source), bool)
     is_safe[state["rows"] :] = True
     for block in held_out.blocks():

@@ -226,7 +226,7 @@ class SafeDL(EpochLoader):
         "A batch with fresh randomness. It uses up no epoch."
         for batch in self._spare_batches(n_workers=0):
             return batch
-        raise ValueError("This DataLoader does not contain any batches")
+        raise ValueError("This DataLoader does not contain any batches. Check the split, or lower bs.")
 
     def _sample_batch(self) -> Any:
         # As fastai's, which reads item 0, but past bad items and without drawing random numbers.

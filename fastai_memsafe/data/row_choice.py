@@ -6,13 +6,14 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['RowChoice']
+__all__ = ['RowChoice', 'is_weighted', 'weights_from_wgts']
 
 # %% ../../nbs/data/row_choice.ipynb #95dde8c3
 import dataclasses
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..core.order.draws import ByWeight, Weighting
 from ..core.order.orders import Order
@@ -80,3 +81,24 @@ class RowChoice:
     def order(self, plain: Order) -> Order:
         split = self._first_rows if self.weighting.latest is None else self.split()
         return ByWeight(self.weighting, split, plain, self.steered)
+
+# %% ../../nbs/data/row_choice.ipynb #c062ddac
+def is_weighted(arguments: Mapping[str, object]) -> bool:
+    return any(arguments.get(name) is not None for name in ("weights", "balance_by"))
+
+
+def weights_from_wgts(wgts: ArrayLike | None, train: Sized, arguments: Mapping[str, object]) -> np.ndarray:
+    "The `weights` for a loader of `train` that has these other `arguments`. None weighs its rows alike."
+    if is_weighted(arguments):
+        raise ValueError("wgts= is fastai's way to say weights=, so it cannot be combined with that or balance_by=.")
+    source, rows = origin_of(train)
+    given = np.ones(len(rows)) if wgts is None else np.asarray(wgts, np.float64)
+    if given.shape != (len(rows),):
+        raise ValueError(
+            f"wgts needs one entry for each of the {len(rows):,} training rows, and has the shape {given.shape}. "
+            "To give one for each row of the source, or a column's label, pass weights= instead."
+        )
+    positions = np.asarray(rows)
+    # A split may hold a row several times, and each of them is drawn by the row's weight.
+    repeats = np.bincount(positions, minlength=len(source))
+    return np.bincount(positions, given, len(source)) / np.maximum(repeats, 1)

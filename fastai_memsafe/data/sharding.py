@@ -131,7 +131,10 @@ class _Sharding:
     def _serve(self: Any, plan: BatchPlan, number: int, batch: Any, indices: np.ndarray, dropped: list[int]) -> Any:
         if plan.world_size > 1:
             if batch is None:
-                raise WorkerError(f"Every item of batch {number} was skipped, and the other ranks cannot go on alone.")
+                raise WorkerError(
+                    f"Every item of batch {number} was skipped, and the other ranks cannot go on alone. Mend or remove "
+                    "the items in `dl.skipped`, or raise bs."
+                )
             if not calling_learner().training:  # type: ignore[union-attr]
                 own = np.asarray(plan.indices(number))[: len(plan.indices(number)) - plan.padding(number)]
                 is_kept = ~np.isin(own, dropped)

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['safe_lists', 'split_owner', 'unseeded_splits', 'write_rows', 'split_files', 'split_state', 'read_splits',
-           'fitted_parts', 'fitted_state', 'fitted_on_draw', 'adopt_fitted_state', 'adopt_splits',
+__all__ = ['safe_lists', 'split_owner', 'unseeded_splits', 'write_rows', 'split_files', 'shuffle_of', 'read_rows', 'split_state',
+           'read_splits', 'fitted_parts', 'fitted_state', 'fitted_on_draw', 'adopt_fitted_state', 'adopt_splits',
            'has_drawn_statistics', 'normalization_state', 'adopt_normalization']
 
 # %% ../../nbs/data/state.ipynb #e5526cdd
@@ -58,12 +58,21 @@ def split_files(dls: Any) -> dict[str, Callable[[Path], None]]:
     return {f"split-{i}.store": partial(write_rows, rows) for i, rows in splits if not isinstance(rows, Shuffled)}
 
 
-def split_state(dls: Any) -> list[Any]:
-    return [[s.n, s.seed, s.start, s.stop] if isinstance(s, Shuffled) else None for s in unseeded_splits(dls)]
+def shuffle_of(rows: Selection) -> list[int] | None:
+    "The numbers that give `rows` again, or None if they need a file."
+    return [rows.n, rows.seed, rows.start, rows.stop] if isinstance(rows, Shuffled) else None
 
 
-def read_splits(state: list[Any], folder: Path) -> list[Selection]:
-    return [Shuffled(*s) if s else Listed(Store.open(folder / f"split-{i}.store")) for i, s in enumerate(state)]
+def read_rows(shuffle: list[int] | None, path: Path) -> Selection:
+    return Shuffled(*shuffle) if shuffle else Listed(Store.open(path))
+
+
+def split_state(dls: Any) -> list[list[int] | None]:
+    return [shuffle_of(rows) for rows in unseeded_splits(dls)]
+
+
+def read_splits(state: list[list[int] | None], folder: Path) -> list[Selection]:
+    return [read_rows(shuffle, folder / f"split-{i}.store") for i, shuffle in enumerate(state)]
 
 
 def fitted_parts(dl: Any) -> list[Fitted]:

@@ -34,6 +34,7 @@ from ...core.storage.columns import Positions
 from ...data.collate import makes_batches_as_usual
 from ...data.loader import SafeDL
 from ...data.makers import BatchMaker, Current, Made
+from ...data.row_choice import weights_from_wgts
 
 # %% ../../../nbs/applications/tabular/loaders.ipynb #e56d09d2
 class RecordMaker(BatchMaker):
@@ -132,11 +133,9 @@ def loaders_of(cls: type[Loaders], table: SafeTabular, path: str | Path, **kwarg
         raise TypeError(
             f"dl_type={dl_type.__name__} is not supported. To weigh the rows, pass weights= or balance_by=."
         )
-    if (training_weights := kwargs.pop("wgts", None)) is not None:
-        if kwargs.get("weights") is not None or len(training_weights) != len(table.splits[0]):
-            raise ValueError("wgts has an entry for each training row, and weights for each row. Pass one of them.")
-        kwargs["weights"] = np.zeros(len(table))
-        kwargs["weights"][np.asarray(table.splits[0])] = training_weights
+    wgts = kwargs.pop("wgts", None)
+    if wgts is not None:
+        kwargs["weights"] = weights_from_wgts(wgts, table.subset(0), kwargs)
     if kwargs.get("num_workers") is None:
         kwargs["num_workers"] = 0  # As in fastai: to make a batch costs less than to send it.
     dls = table.dataloaders(dl_type=dl_type, **kwargs)
