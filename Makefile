@@ -45,11 +45,12 @@ lock: $(BIN)/uv
 refresh-lock:
 	$(MAKE) lock ARGS=--upgrade
 
-export: $(VENV)/installed-dev
+export: $(OVERLAYS)/fastai1/installed
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev-clean --clear-all
 	$(BIN)/nbdev-export
-	$(BIN)/python docs/write_reference.py
+	$(BIN)/python docs/write_reference.py reference.md
+	PYTHONPATH=$(OVERLAYS)/fastai1 $(BIN)/python docs/write_reference.py reference-fastai1.md
 
 benchmarks: $(VENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,14 +1,19 @@
-"""Writes reference.md from the docstrings and parameter comments, with nbdev's `show_doc`. `make export` runs it."""
+"""Writes a reference from the docstrings and parameter comments, with nbdev's `show_doc`.
+
+The two versions of fastai cannot be imported together, so `make export` runs this once for each page.
+"""
 
 from __future__ import annotations
 
 import inspect
+import re
+import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fastai.callback.core import event
 from fastcore.docments import docments
 from nbdev.showdoc import show_doc
 
@@ -42,16 +47,26 @@ INHERITED = {
 # A name is taught in the notebook that defines it, unless it is listed here.
 LESSONS = {"RAMLimitError": "core.memory.monitor"}
 
-OPENING = """# Reference
+NOTICE = """<!-- Written by write_reference.py from the docstrings. Edit those, then run `make export`. -->
+<!-- fmt:off -->"""
 
-<!-- Written by write_reference.py from the docstrings. Edit those, then run `make export`. -->
-<!-- fmt:off -->
+OPENING = f"""# Reference
 
-These names, imported from `fastai_memsafe`, and those of [`fastai_memsafe.v1`](fastai1.md) are the public interface.
-They keep working in every later release. The modules behind them, and names that start with `_`, may change.
+{NOTICE}
+
+These names, imported from `fastai_memsafe`, and those of [`fastai_memsafe.v1`](reference-fastai1.md) are the public
+interface. They keep working in every later release. The modules behind them, and names that start with `_`, may
+change.
 
 Sizes are bytes or strings such as `"12GB"`, in binary units. Importing the package sets no option of pandas, and
 patches nothing in fastai, torch or pandas. The names that need fastai import it, with its own patches."""
+
+FASTAI_1_OPENING = f"""# Reference for fastai 1
+
+{NOTICE}
+
+These names are imported from `fastai_memsafe.v1`, and explained in [the manual](fastai1.md). It also offers
+[`SharedFrame`](reference.md#sharedframe), which is the same class as with fastai 2."""
 
 CLOSING = """## The demo
 
@@ -84,7 +99,7 @@ class Entry:
 
     def call(self) -> str:
         bare = inspect.Signature([one.replace(annotation=one.empty) for one in self.parameters()])
-        shown = self.name + str(bare).replace(repr(fastai_memsafe.SafeDL), "SafeDL")
+        shown = self.name + re.sub(r"<class '[\w.]+\.(\w+)'>", r"\1", str(bare))
         return f"```python\n{textwrap.fill(shown, 88, subsequent_indent='    ', break_long_words=False)}\n```"
 
     def table(self) -> str:
@@ -99,15 +114,15 @@ class Entry:
         return "\n\n".join(piece for piece in pieces if piece)
 
 
-def methods_of(cls: type) -> Iterator[str]:
-    """Those that this package defines and describes. A callback's events are fastai's to call."""
+def method_entries(cls: type, events: Collection[str], level: int) -> Iterator[str]:
+    """The methods that this package defines and describes. A callback's `events` are fastai's to call."""
     for name in dict.fromkeys(name for base in cls.__mro__ if is_ours(base) for name in vars(base)):
-        if name.startswith("_") or hasattr(event, name):
+        if name.startswith("_") or name in events:
             continue
         member = getattr(cls, name)
         function = member.fget if isinstance(member, property) else member
         if inspect.isroutine(function) and is_ours(function) and function.__doc__:
-            yield name
+            yield str(show_doc(member, Entry, f"{cls.__name__}.{name}", level))
 
 
 def entries(name: str) -> Iterator[str]:
@@ -118,8 +133,8 @@ def entries(name: str) -> Iterator[str]:
         yield f"As in fastai, it also has {names}."
     module = LESSONS.get(name, thing.__module__.removeprefix("fastai_memsafe."))
     yield f"Lesson: [{module}](../nbs/{module.replace('.', '/')}.ipynb)"
-    for method in methods_of(thing) if inspect.isclass(thing) else ():
-        yield str(show_doc(getattr(thing, method), Entry, f"{name}.{method}", 4))
+    if inspect.isclass(thing):
+        yield from method_entries(thing, dir(import_module("fastai.callback.core").event), 4)
 
 
 def parts() -> Iterator[str]:
@@ -131,9 +146,23 @@ def parts() -> Iterator[str]:
     yield CLOSING
 
 
-def reference() -> str:
-    return "\n\n".join(parts()) + "\n"
+def fastai_1_parts() -> Iterator[str]:
+    package = import_module("fastai_memsafe.v1")
+    yield FASTAI_1_OPENING
+    for name in package.__all__:
+        thing = getattr(package, name)
+        if thing is not fastai_memsafe.SharedFrame:
+            yield str(show_doc(thing, Entry, name, 2))
+            yield from method_entries(thing, dir(import_module("fastai.callback").Callback), 3)
+
+
+PAGES = {"reference.md": parts, "reference-fastai1.md": fastai_1_parts}
+
+
+def reference(page: str) -> str:
+    return "\n\n".join(PAGES[page]()) + "\n"
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("reference.md").write_text(reference(), encoding="utf-8")
+    page = sys.argv[1]
+    Path(__file__).with_name(page).write_text(reference(page), encoding="utf-8")

@@ -75,6 +75,7 @@ website:
           - {text: diagnose, href: core/memory/diagnose.ipynb}
           - {text: postmortem, href: core/memory/postmortem.ipynb}
       - docs/reference.md
+      - docs/reference-fastai1.md
       - section: The project
         contents:
           - docs/how-it-works.md

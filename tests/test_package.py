@@ -43,7 +43,7 @@ def test_the_version_and_the_public_names():
 
 @pytest.mark.slow
 def test_the_reference_is_in_sync_with_the_docstrings():
-    written = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))["reference"]()
+    written = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))["reference"]("reference.md")
     assert written == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8"), "Run `make export`."
 
 
