@@ -26,7 +26,7 @@ from sklearn.metrics import classification_report
 
 from .passes import run_pass, target_of, transformed_as, unshuffled
 from ..core.order.row_tables import mapped_table, pieces
-from ..core.system.arguments import MB, whole_number
+from ..core.system.arguments import whole_number
 from ..data.loader import SafeDL
 
 # %% ../../nbs/applications/interpretation.ipynb #12755548
