@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from fastai.vision.all import RandomSplitter
 from torch.utils.data import DataLoader
@@ -97,10 +98,12 @@ def _fetch(frame: SharedFrame) -> Callable[[], None]:
 
 def row_access(df: pd.DataFrame, pickled: PickledRows, hf: Any) -> None:
     n, used = len(df), df[USED].astype(object)
+    # pandas would join a column's chunks again for every batch, which takes hundreds of times as long.
+    arrow = pa.Table.from_pandas(df[USED]).combine_chunks().to_pandas()
     peers = {
         "pickled list": lambda positions: [pickled[i] for i in positions.tolist()],
         "pandas with Python strings": lambda positions: [used[label].to_numpy()[positions].tolist() for label in USED],
-        "pandas with Arrow strings": lambda positions: [df[label].array.take(positions).tolist() for label in USED],
+        "pandas with Arrow strings": lambda positions: [arrow[label].array.take(positions).tolist() for label in USED],
         **({"datasets": lambda positions: hf[positions.tolist()]} if hf else {}),
     }
     ours = _fetch(SharedFrame(df))

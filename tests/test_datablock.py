@@ -250,7 +250,7 @@ def test_another_batch_size_carries_on_through_the_rows():
     seen, larger = ids_of(dl), dl.new(bs=20)
     assert sorted(seen + ids_of(larger) + ids_of(larger)) == list(range(130))
     larger.bs = 64
-    with pytest.raises(ValueError, match="less than one step"):
+    with pytest.raises(ValueError, match="less than one batch"):
         ids_of(larger)
 
 

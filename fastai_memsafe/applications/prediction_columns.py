@@ -20,6 +20,7 @@ import torch
 
 from .passes import Target
 from ..core.frame import SharedFrame
+from ..core.reading.options import brief
 from ..core.storage.view import View, parts_of
 from ..core.system.arguments import whole_number
 
@@ -42,10 +43,11 @@ class Columns:
         self.names, self.top_k = target.columns, None if top_k is None else whole_number(top_k, "top_k")
         self.are_scores = top_k is None and thresh is None
         n_classes = len(self.classes or ())
+        if not self.are_scores and not n_classes:
+            argument = "thresh" if top_k is None else "top_k"
+            raise ValueError(f"{argument} picks among classes, and this learner's target has none. Leave it out.")
         if self.top_k is not None and self.top_k > n_classes:
-            raise ValueError(f"top_k={top_k} needs at least that many classes, and there are {n_classes}.")
-        if thresh is not None and not n_classes:
-            raise ValueError("thresh picks among classes, and this learner's target has none. Leave it out.")
+            raise ValueError(f"top_k={top_k} needs at least that many classes, and there are {n_classes}. Lower it.")
         self.thresholds = None if thresh is None else _checked_thresholds(thresh, self.classes or ())
         self.is_one_label = self.top_k == 1 and thresh is None
         # Kaggle separates several labels by spaces, and so spells the spaces inside a label as underscores.
@@ -59,7 +61,7 @@ class Columns:
         if self.classes is not None and scores.shape[1] != len(self.classes):
             raise ValueError(
                 f"The model gives {scores.shape[1]} scores for {len(self.classes)} classes, so its columns cannot "
-                "be named. Use the loaders that it was trained with, or get_preds."
+                "be named. Build it with n_out=dls.c, or use the loaders that it was trained with."
             )
         if self.are_scores:
             return scores
@@ -110,7 +112,9 @@ def _ids_from_column(items: Any, id_col: Any) -> Ids:
             "pass a function, such as `id_col=lambda path: path.stem`."
         )
     if id_col not in items.columns:
-        raise KeyError(f"id_col={id_col!r} is not a column of the loader's items, which have {list(items.columns)}.")
+        raise KeyError(
+            f"id_col={id_col!r} is not a column of the loader's items, which have {brief(list(items.columns))}."
+        )
     table, rows, _ = parts_of(items if isinstance(items, SharedFrame) else SharedFrame(items[[id_col]]))
     column = table.column(id_col)
 

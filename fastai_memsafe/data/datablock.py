@@ -11,6 +11,7 @@ __all__ = ['Split', 'split_rows', 'block_loaders', 'safe_dataloaders']
 # %% ../../nbs/data/datablock.ipynb #9446ae5f
 import inspect
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..compat import loader_type_of, type_transforms
 from ..core.exchange import is_hugging_face
 from ..core.frame import SharedFrame, is_table
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
+from ..core.reading.options import brief
 from ..core.storage.selection import Selection, selection_of
 from ..core.storage.shared_list import SharedList
 from ..core.storage.table import Row
@@ -41,6 +43,11 @@ def _shared(items: Any) -> View:
         return SharedFrame(items)
     if isinstance(items, (Sequence, np.ndarray, pd.Series, torch.Tensor)) and not isinstance(items, (str, bytes)):
         return SharedList(items)
+    if isinstance(items, (str, Path)):
+        raise TypeError(
+            f"A {type(items).__name__} cannot be the items here: {brief(str(items))} names them. For a table, pass "
+            "`SharedFrame.from_files(path)`. For a folder, give the DataBlock a get_items, such as get_image_files."
+        )
     raise TypeError(
         f"A {type(items).__name__} cannot be the items here. Pass a DataFrame, a list, a SharedFrame, a SharedList, "
         "an Arrow table or a Hugging Face Dataset. For a map-style dataset use SafeDL, and in place of TabularPandas "
@@ -102,6 +109,11 @@ def block_loaders(dblock: DataBlock, items: View, split: Split, **kwargs: Any) -
 def _items_and_split(dblock: DataBlock, source: Any, splitter: Any) -> tuple[View, Split]:
     items = dblock.get_items(source) if dblock.get_items else source
     shared = _shared(items)
+    if isinstance(source, (str, Path)) and not len(shared):
+        raise ValueError(
+            f"No items were found in {source}. Check the path, and get_items. `from_folder` looks only in the folders "
+            "that train= and valid= name, unless it is given valid_pct=."
+        )
     if is_table(items) and not isinstance(items, pd.DataFrame):
         items = shared  # A splitter knows only pandas' ways, and a stream is used up by now.
     return shared, split_rows(splitter or dblock.splitter or SafeRandomSplitter(), items)

@@ -55,7 +55,7 @@ class EpochLoader(TypedLoader, Placed):
 
     def _check_epoch_size(self, bs: int | None, drop_last: bool) -> None:
         if self.epoch_size and drop_last and self.epoch_size < (bs or 1):
-            raise ValueError(f"epoch_size={self.epoch_size} is less than one step of {bs}. Raise it, or lower bs.")
+            raise ValueError(f"epoch_size={self.epoch_size} is less than one batch of {bs}. Raise it, or lower bs.")
 
     def _choose_rows(
         self, dataset: Sized, n: int | None, given: dict[str, Any], shuffle: bool, drop_last: bool

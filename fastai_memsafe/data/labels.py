@@ -73,6 +73,7 @@ def warn_of_empty_label(labels: Iterable[Any], several: bool) -> None:
         fix = "Look for a delimiter that is doubled, or at either end of a cell."
     else:
         fix = (
-            f'If those rows have no label, leave them out: rows[rows["label"] != {empty!r}], with your column\'s name.'
+            f'If those items have no label, leave them out. For a frame, that is rows[rows["label"] != {empty!r}], '
+            "with your column's name."
         )
     warn(f"The empty label {empty!r} has become a class. {fix} To keep it as a class, list it in the block's vocab=.")

@@ -50,6 +50,14 @@ _NO_LIST = (
 )
 
 
+def _add_place(error: Exception, place: str) -> None:
+    "Several arguments are shown as a tuple, with escapes, so a lone message takes `place` in."
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]} ({place})",)
+    else:
+        error.args = (*error.args, place)
+
+
 def _check_label_list(labels: Any) -> None:
     if is_missing(labels):
         raise ValueError(_NO_LIST)
@@ -118,7 +126,7 @@ class SafeLists(SplitRows, HookedLists):
             except Exception as error:
                 if forgiving and (self.skips_bad_items or isinstance(error, SkipItemException)):
                     continue
-                error.args = (*error.args, f"at item {index}{self._in_source(index)}: {preview_item(self, index)}")
+                _add_place(error, f"at item {index}{self._in_source(index)}: {preview_item(self, index)}")
                 raise
             yield x
 

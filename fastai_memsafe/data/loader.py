@@ -226,7 +226,10 @@ class SafeDL(EpochLoader):
         "A batch with fresh randomness. It uses up no epoch."
         for batch in self._spare_batches(n_workers=0):
             return batch
-        raise ValueError("This DataLoader does not contain any batches. Check the split, or lower bs.")
+        raise ValueError(
+            f"This DataLoader does not contain any batches: it has {self.n:,} rows, and bs={self.bs}. Check the split, "
+            "lower bs, or pass drop_last=False."
+        )
 
     def _sample_batch(self) -> Any:
         # As fastai's, which reads item 0, but past bad items and without drawing random numbers.

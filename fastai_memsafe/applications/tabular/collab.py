@@ -24,6 +24,7 @@ from .procs import Roles
 from .splits import split_as_fastai
 from ...core.frame import SharedFrame
 from ...core.order.splitters import SafeRandomSplitter
+from ...core.reading.options import brief
 
 # %% ../../../nbs/applications/tabular/collab.ipynb #07944cbf
 class SafeCollabDataLoaders(SafeTabularDataLoaders, CollabDataLoaders):
@@ -51,7 +52,7 @@ class SafeCollabDataLoaders(SafeTabularDataLoaders, CollabDataLoaders):
         frame = shared_rows(ratings)
         names = [user_name, item_name, rating_name]
         if None in names[len(frame.columns) :]:
-            raise ValueError(f"Ratings need a user, an item and a rating, and the columns are {list(frame)}.")
+            raise ValueError(f"Ratings need a user, an item and a rating, and the columns are {brief(list(frame))}.")
         user, item, rating = (list(frame)[place] if name is None else name for place, name in enumerate(names))
         if len({user, item, rating}) < 3:
             raise ValueError(

@@ -22,6 +22,7 @@ from .columns import Block, Dtypes, Label, as_numbers, block_ranges, read_block
 from .procs import CategorifyStep, CustomStep, Roles, Step, step_for
 from .splits import RowSet
 from ...core.frame import SharedFrame
+from ...core.reading.options import brief
 from ...core.storage.columns import PandasArray, Positions
 from ...core.storage.table import Table, write_batches
 from ...core.storage.view import column_of, view_of
@@ -51,7 +52,7 @@ def _blocks(
 
 def require_columns(block: Block, labels: Sequence[Label], frame: SharedFrame) -> None:
     if absent := [label for label in labels if label not in block]:
-        raise KeyError(f"There is no column {absent[0]!r}. The columns are {list(frame)}.")
+        raise KeyError(f"There is no column {absent[0]!r}. The columns are {brief(list(frame))}.")
 
 
 class Encoder:

@@ -29,6 +29,7 @@ from .procs import Roles, pipeline_of
 from .splits import RowSet, Splits, split_by_chance, split_by_index
 from ...core.frame import SharedFrame
 from ...core.order.splitters import SafeRandomSplitter
+from ...core.reading.options import brief
 from ...core.storage.columns import Positions
 from ...data.collate import makes_batches_as_usual
 from ...data.loader import SafeDL
@@ -120,7 +121,7 @@ def fitted_table(
     encoder.fit(frame, dtypes, RowSet(len(frame), splits[1]))
     encoded = EncodedFrame(frame, dtypes, encoder)
     if not encoded.records().has_targets:
-        raise KeyError(f"The targets {encoder.roles.y_names} are not all among the columns {list(frame)}.")
+        raise KeyError(f"The targets {encoder.roles.y_names} are not all among the columns {brief(list(frame))}.")
     table = SafeTabular(encoder, encoded, L(splits), with_cont)
     table.split_is_unseeded = is_unseeded
     return table
@@ -209,5 +210,5 @@ class SafeTabularDataLoaders(TabularDataLoaders):
             frame = frame[[label for label in frame if label not in y_names]]
         rows = self.train_ds.new(frame, process)
         if not rows.records().has_targets and with_labels:
-            raise KeyError(f"with_labels=True needs the columns {y_names}, and the rows have {list(frame)}.")
+            raise KeyError(f"with_labels=True needs the columns {y_names}, and the rows have {brief(list(frame))}.")
         return self.valid.new(rows, **kwargs)
