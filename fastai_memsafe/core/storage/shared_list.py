@@ -20,7 +20,7 @@ from .store import writing_store
 from .table import Table, table_meta
 from .view import View, each_item, item_or_view, parts_of
 
-# %% ../../../nbs/core/storage/shared_list.ipynb #6f3831ca
+# %% ../../../nbs/core/storage/shared_list.ipynb #62c22b1e
 class SharedList(View, holds="list"):
     """A read-only list in a memory-mapped file, which workers share instead of copying.
 
