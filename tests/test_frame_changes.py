@@ -349,3 +349,11 @@ def test_rows_and_frames_fit_the_screen():
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
     assert lines[0].split() == ["p0", str(wide_table().p0[1])] and lines[-1] == "Row 1, 56 columns"
     assert "p25" not in preview and "strokes" in preview and preview.endswith("9 rows, 56 columns")
+
+
+def test_periods_in_a_stream_are_not_read_as_bare_counts():
+    # Arrow gives them so until pandas has registered the type.
+    extension = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": '{"freq": "M"}'}
+    months = pa.field("month", pa.int64(), metadata=extension)
+    with pytest.raises(TypeError, match=r"'month' has the type pandas\.period"):
+        SharedFrame(pa.table([[600, 601]], pa.schema([months])))

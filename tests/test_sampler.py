@@ -105,6 +105,10 @@ def test_random_split_is_a_partition(n, share):
     assert len(valid) == int(share * n) and sorted([*train, *valid]) == list(range(n))
 
 
-def test_col_splitter_refuses_ambiguous_flags():
+@pytest.mark.parametrize("as_frame", [pd.DataFrame, SharedFrame])
+@pytest.mark.parametrize(
+    "flags", [["False", "True"], pd.Categorical(["False", "True"]), [False, "False", True], [False, None, True]]
+)
+def test_col_splitter_refuses_ambiguous_flags(flags, as_frame):
     with pytest.raises(ValueError, match="on="):
-        SafeColSplitter()(SharedFrame(pd.DataFrame({"is_valid": ["False", "True"]})))
+        SafeColSplitter()(as_frame(pd.DataFrame({"is_valid": flags})))

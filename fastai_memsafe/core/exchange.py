@@ -17,7 +17,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from .reading.arrow_files import plain_type, schema_without_views, spelt_out_bytes
+from .reading.arrow_files import plain_type, schema_without_views, spelt_out_bytes, unstorable_type
 from .storage.access import stored_blocks
 from .storage.columns import Column, next_chunk_rows
 from .storage.store import Store
@@ -39,15 +39,11 @@ def is_stream(source: object) -> bool:
 
 
 def _stored_field(field: pa.Field) -> pa.Field:
-    try:
-        if getattr(field.type, "extension_name", "") == "pandas.period":  # Its bare counts would mean nothing.
-            raise TypeError
-        kind = plain_type(field.type)
-    except TypeError:
+    if kind := unstorable_type(field):
         raise TypeError(
-            f"The column {field.name!r} has the type {field.type}, which cannot be stored. Cast it or leave it out."
-        ) from None
-    return pa.field(field.name, kind, metadata={b"codec": b"numpy", **(field.metadata or {})})
+            f"The column {field.name!r} has the type {kind}, which cannot be stored. Cast it or leave it out."
+        )
+    return pa.field(field.name, plain_type(field.type), metadata={b"codec": b"numpy", **(field.metadata or {})})
 
 
 def _write_stream(schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> Store:

@@ -64,13 +64,15 @@ class SafeColSplitter:
         if self.on is not None:
             matches = values.isin(self.on) if pd.api.types.is_list_like(self.on) else values == self.on
             return matches.to_numpy(dtype=bool, na_value=False)
-        if values.isna().any() or pd.api.types.is_string_dtype(values):
+        flags = values.to_numpy()
+        has_text = flags.dtype == object and any(isinstance(flag, str) for flag in flags)
+        if has_text or values.isna().any():
             # As booleans, NaN and the word "False" would both be true.
             raise ValueError(
                 f"Column {self.col!r} holds text or missing values, which are neither true nor false. "
                 "Name the values that mean validation with `on=`."
             )
-        return values.to_numpy().astype(bool)
+        return flags.astype(bool)
 
     def _rows(self, items: pd.DataFrame | SharedFrame, for_validation: bool) -> Iterator[np.ndarray]:
         for start in range(0, len(items), 4 * BLOCK):

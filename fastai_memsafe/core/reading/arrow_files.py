@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['plain_type', 'schema_without_views', 'spelt_out_bytes', 'read_arrow']
+__all__ = ['plain_type', 'schema_without_views', 'unstorable_type', 'spelt_out_bytes', 'read_arrow']
 
 # %% ../../../nbs/core/reading/arrow_files.ipynb #46062bd0
 import json
@@ -77,17 +77,17 @@ def _cast_views(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return batch if batch.schema == schema else batch.cast(schema)
 
 
-def _check_storable(name: str, field: pa.Field) -> None:
+def unstorable_type(field: pa.Field) -> str | None:
+    "The name of the field's type, if a store cannot hold it."
+    # Until pandas has registered its extension types, Arrow keeps their names in the metadata.
     extension = getattr(field.type, "extension_name", (field.metadata or {}).get(b"ARROW:extension:name", b"").decode())
+    if extension == "pandas.period":  # Stored as bare counts, which would mean nothing.
+        return extension
     try:
-        if extension == "pandas.period":  # Stored as bare counts, which would mean nothing.
-            raise TypeError(extension)
         plain_type(field.type)
     except TypeError:
-        raise ValueError(
-            f"{name}: the column {field.name!r} has the type {extension or field.type}, which cannot be stored. "
-            "Save it as text or timestamps, or leave it out with `columns`."
-        ) from None
+        return extension or str(field.type)
+    return None
 
 # %% ../../../nbs/core/reading/arrow_files.ipynb #f242c032
 def _fields_and_ranges(schema: pa.Schema) -> list[tuple[str, pa.Field | dict[str, Any]]]:
@@ -172,7 +172,11 @@ def read_arrow(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
         chosen = {name: found[i][1] for name, i in choose_columns(source.name, [n for n, _ in found], wanted).items()}
         fields = [field for field in chosen.values() if isinstance(field, pa.Field)]
         for field in fields:
-            _check_storable(source.name, field)
+            if kind := unstorable_type(field):
+                raise ValueError(
+                    f"{source.name}: the column {field.name!r} has the type {kind}, which cannot be stored. "
+                    "Save it as text or timestamps, or leave it out with `columns`."
+                )
 
         def as_batch(rows: pa.RecordBatch, first: int, share: float) -> Batch:
             columns = {
