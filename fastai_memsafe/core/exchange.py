@@ -63,7 +63,7 @@ def _write_stream(schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> Store
     return store
 
 
-def read_stream(source: Any) -> Store:
+def read_stream(source: object) -> Store:
     "A temporary store with the rows of an object that has `__arrow_c_stream__`."
     with pa.RecordBatchReader.from_stream(source) as reader:
         return _write_stream(reader.schema, iter(reader))
@@ -100,9 +100,8 @@ def read_hugging_face(dataset: Any) -> Store:
         while start < max(len(rows), 1):
             table = rows[start : start + step]
             for label in images:
-                table = table.set_column(
-                    table.column_names.index(label), label, _image_bytes(table[label], label, start)
-                )
+                contents = _image_bytes(table[label], label, start)
+                table = table.set_column(table.column_names.index(label), label, contents)
             yield table
             start += step
             step = next_chunk_rows(step, table.nbytes)
@@ -114,7 +113,7 @@ def read_hugging_face(dataset: Any) -> Store:
 
 # %% ../../nbs/core/exchange.ipynb #c4de990f
 def _outgoing(column: Column, stored: pa.Array, label: Hashable, kind: pa.DataType | None = None) -> pa.Array:
-    if column.spec.get("categories", column.spec)["kind"] != "pickle":
+    if not column.is_pickled:
         return column.as_arrow(stored)
     try:
         array = pa.array(column.decode(stored), from_pandas=True)

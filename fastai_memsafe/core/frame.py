@@ -22,11 +22,11 @@ from .reading.archives import read_archives
 from .reading.convert import read_files
 from .storage.access import as_dataframe
 from .storage.assigning import new_column, rows_where
-from .storage.columns import Positions, series_of
+from .storage.columns import series_of
 from .storage.header import check_unique
 from .storage.joining import concatenated
 from .storage.rows import Row, refuse_write
-from .storage.selection import Shuffled, Span, is_position
+from .storage.selection import Positions, Shuffled, Span, is_position
 from .storage.table import Table, write_dataframe
 from .storage.view import View, ViewParts, each_item, item_or_view, parts_of, picked, view_of
 from .system.arguments import whole_number
@@ -52,7 +52,7 @@ def _table_of(source: Any) -> Table:
     )
 
 
-def _parts(source: Any) -> ViewParts:
+def _parts(source: object) -> ViewParts:
     return parts_of(source if isinstance(source, SharedFrame) else view_of(SharedFrame, _table_of(source)))
 
 
@@ -138,7 +138,7 @@ class SharedFrame(View):
             raise TypeError("`concat` takes a list of frames, as in `SharedFrame.concat([first, second])`.")
         parts = [_parts(frame) for frame in frames]
         if not parts:
-            raise ValueError("There are no frames to concatenate.")
+            raise ValueError("There are no frames to concatenate. Pass a list with at least one.")
         return view_of(cls, Table(concatenated(parts, ignore_index)))
 
     @property
@@ -222,7 +222,7 @@ class SharedFrame(View):
             n = round(frac * len(self))
         n = whole_number(1 if n is None else n, "n", least=0)
         if n > len(self):
-            raise ValueError(f"Cannot sample {n} rows out of {len(self)}.")
+            raise ValueError(f"Cannot sample {n} rows out of {len(self)}, since none comes twice. Lower `n` or `frac`.")
         seed = np.random.randint(2**31) if random_state is None else random_state
         return picked(self, Shuffled(len(self), whole_number(seed, "random_state", least=0), 0, n))
 

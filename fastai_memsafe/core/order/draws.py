@@ -19,9 +19,8 @@ import torch
 from .orders import Order
 from .row_tables import mapped_copy
 from .weights import Weights
-from ..storage.columns import Positions
 from ..storage.permutation import derive_seed
-from ..storage.selection import Selection, as_array
+from ..storage.selection import Positions, Selection, as_array
 
 # %% ../../../nbs/core/order/draws.ipynb #2584468e
 class Draws(Selection):

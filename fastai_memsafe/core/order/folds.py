@@ -16,6 +16,7 @@ import pandas as pd
 
 from ..frame import SharedFrame
 from ..storage.permutation import Permutation, derive_seed
+from ..storage.selection import slices
 from ..system.messages import warn
 
 # %% ../../../nbs/core/order/folds.ipynb #e7a44d83
@@ -43,9 +44,9 @@ class Keys:
 
     def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         "For each block: its different keys, and which of them each row has."
-        for start in range(0, len(self.rows), ROWS_AT_ONCE):
+        for part in slices(len(self.rows), ROWS_AT_ONCE):
             try:
-                codes, values = pd.factorize(self.rows.iloc[start : start + ROWS_AT_ONCE][self.label])
+                codes, values = pd.factorize(self.rows.iloc[part][self.label])
             except (TypeError, NotImplementedError) as error:
                 raise TypeError(
                     f"{self.argument}={self.label!r} needs one plain value in each row ({error}). For lists of "
@@ -54,8 +55,9 @@ class Keys:
             keys = derive_seed(self.seed, _hashes(np.asarray(values)))
             if codes.min() < 0:
                 if self.argument == "group":
+                    row = part.start + codes.argmin()
                     raise ValueError(
-                        f"Row {start + codes.argmin()} has no value in group={self.label!r}, so no fold is safe for "
+                        f"Row {row} has no value in group={self.label!r}, so no fold is safe for "
                         "it. Fill in the missing values, or leave those rows out."
                     )
                 keys = np.append(keys, np.uint64(0))  # Missing labels are one more class.
@@ -88,7 +90,7 @@ def _deal(blocks: Iterator[np.ndarray], counts: np.ndarray, n_folds: int, seed: 
 
 
 def _one_class(n: int) -> Iterator[np.ndarray]:
-    return (np.zeros(min(ROWS_AT_ONCE, n - start), np.int64) for start in range(0, n, ROWS_AT_ONCE))
+    return (np.zeros(part.stop - part.start, np.int64) for part in slices(n, ROWS_AT_ONCE))
 
 
 def random_folds(n: int, n_folds: int, seed: int) -> Iterator[np.ndarray]:
@@ -120,9 +122,11 @@ def _buckets(column: Keys) -> tuple[int, Callable[[], Iterator[np.ndarray]]]:
 
 def _place(counts: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
     "The fold of each bucket, given its rows in each class."
-    sizes, class_sizes = counts.sum(axis=1), np.maximum(counts.sum(axis=0), 1)
+    sizes = counts.sum(axis=1)
+    class_sizes = np.maximum(counts.sum(axis=0), 1)
     jitter = 1 + derive_seed(seed, np.arange(len(sizes), dtype=np.uint64)) / 2**64  # So that seeds differ
-    held, folds = np.zeros((n_folds, counts.shape[1]), np.int64), np.zeros(len(sizes), np.int64)
+    held = np.zeros((n_folds, counts.shape[1]), np.int64)
+    folds = np.zeros(len(sizes), np.int64)
     for bucket in np.argsort(-sizes * jitter, kind="stable"):
         overlap = (held * (counts[bucket] / class_sizes)).sum(axis=1)
         folds[bucket] = np.lexsort((held.sum(axis=1), overlap))[0]

@@ -19,8 +19,7 @@ import torch
 from .draws import Draws
 from .row_tables import mapped_copy, mapped_table, pieces
 from .weights import running_total
-from ..storage.columns import Positions
-from ..storage.selection import Selection, Shuffled, as_array
+from ..storage.selection import Positions, Selection, Shuffled, as_array
 
 # %% ../../../nbs/core/order/mining.ipynb #d1f952cc
 @dataclass(repr=False, eq=False)
@@ -73,7 +72,10 @@ def _chances(losses: np.ndarray, weights: IndexWeights, uniform_share: float) ->
     all_weight, all_loss = np.sum([(weight.sum(), loss.sum()) for weight, loss in weighted_losses()], axis=0)
     for weight, loss in weighted_losses():
         uniform = weight / all_weight
-        yield uniform_share * uniform + (1 - uniform_share) * loss / all_loss if all_loss > 0 else uniform
+        if all_loss > 0:
+            yield uniform_share * uniform + (1 - uniform_share) * loss / all_loss
+        else:
+            yield uniform
 
 
 def mine(losses: np.ndarray, weights: IndexWeights, uniform_share: float, start: int, size: int, seed: int) -> Mined:

@@ -11,13 +11,12 @@ __all__ = ['EpochOrder', 'count_batches', 'BatchPlan', 'ServedOrder']
 # %% ../../../nbs/core/order/plan.ipynb #3c025c99
 import array
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ..storage.columns import Positions
 from ..storage.permutation import Permutation, chain_of_permutations, derive_seed
-from ..storage.selection import ReadAhead, Selection, as_array
+from ..storage.selection import Positions, ReadAhead, Selection, as_array
 
 # %% ../../../nbs/core/order/plan.ipynb #6752e7b0
 class EpochOrder(Selection):
@@ -110,6 +109,6 @@ class ServedOrder(Selection):
     def take(self, positions: Positions) -> Positions:
         return self.order.take(positions)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         indices = super().__array__(dtype)
         return indices[~np.isin(indices, self.dropped)] if self.dropped else indices

@@ -47,7 +47,9 @@ def _accelerator(device: torch.device | None) -> Any:
 def generator_states(device: torch.device | None = None) -> list[Any]:
     "The states of the CPU generators and of the one on `device`."
     states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
-    return [*states, module.get_rng_state(device)] if (module := _accelerator(device)) else states
+    if module := _accelerator(device):
+        states.append(module.get_rng_state(device))
+    return states
 
 
 def restore_generators(states: list[Any], device: torch.device | None = None) -> None:

@@ -18,12 +18,13 @@ import torch
 from numpy.typing import DTypeLike
 
 from ..storage.permutation import BLOCK
+from ..storage.selection import slices
 from ..system.files import explain_full_disk, scratch_file, scratch_folder
 
 # %% ../../../nbs/core/order/row_tables.ipynb #aacbd086
 def pieces(n: int) -> Iterator[slice]:
     "Slices of bounded size that cover `n` rows."
-    return (slice(start, min(start + 4 * BLOCK, n)) for start in range(0, n, 4 * BLOCK))
+    return slices(n, 4 * BLOCK)
 
 
 def mapped_table(blocks: Iterable[np.ndarray], dtype: DTypeLike) -> np.ndarray:

@@ -58,7 +58,7 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         self._world_size = whole_number(world_size, "world_size")
         self._rank = whole_number(rank, "rank", least=0)
         if rank >= world_size:
-            raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}.")
+            raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}. Ranks start at 0.")
         self._epoch_size = whole_number(epoch_size, "epoch_size", least=world_size)
         self._seed = seed_or_drawn(seed)
         if seed is None and world_size > 1 and (ranks := Ranks(together=True)).size == world_size:

@@ -19,7 +19,7 @@ from ..frame import SharedFrame
 from .folds import ROWS_AT_ONCE, Keys, grouped_folds, random_folds, stratified_folds
 from .randomness import seed_or_drawn
 from ..storage.permutation import BLOCK, derive_seed
-from ..storage.selection import Listed, Selection, Shuffled
+from ..storage.selection import Listed, Selection, Shuffled, slices
 from ..system.arguments import whole_number
 
 # %% ../../../nbs/core/order/splitters.ipynb #dfd69d42
@@ -75,14 +75,17 @@ class SafeColSplitter:
         return flags.astype(bool)
 
     def _rows(self, items: pd.DataFrame | SharedFrame, for_validation: bool) -> Iterator[np.ndarray]:
-        for start in range(0, len(items), 4 * BLOCK):
-            block = items.iloc[start : start + 4 * BLOCK]
+        for part in slices(len(items), 4 * BLOCK):
+            block = items.iloc[part]
             values = block.iloc[:, self.col] if isinstance(self.col, int) else block[self.col]
-            yield np.flatnonzero(self._validation_mask(values) == for_validation) + start
+            yield np.flatnonzero(self._validation_mask(values) == for_validation) + part.start
 
     def __call__(self, items: pd.DataFrame | SharedFrame) -> tuple[Selection, Selection]:
         if not isinstance(items, (pd.DataFrame, SharedFrame)):
-            raise TypeError(f"SafeColSplitter needs a DataFrame or a SharedFrame, not a {type(items).__name__}.")
+            raise TypeError(
+                f"SafeColSplitter needs a DataFrame or a SharedFrame, not a {type(items).__name__}. "
+                "Put the items in a frame with a column that marks the validation rows, or use SafeRandomSplitter."
+            )
         return Listed.from_blocks(self._rows(items, False)), Listed.from_blocks(self._rows(items, True))
 
 # %% ../../../nbs/core/order/splitters.ipynb #bb60ea84
@@ -123,7 +126,10 @@ class SafeFoldSplitter:
         if label is None:
             return None
         if not isinstance(items, (pd.DataFrame, SharedFrame)):
-            raise TypeError(f"`{argument}` needs a DataFrame or a SharedFrame, not a {type(items).__name__}.")
+            raise TypeError(
+                f"`{argument}` needs a DataFrame or a SharedFrame, not a {type(items).__name__}. "
+                f"Put the items in a frame that has the column {label!r}."
+            )
         return Keys(items, label, argument, self._seed_for(argument))
 
     def _folds(self, items: Sized) -> Iterator[np.ndarray]:
@@ -146,8 +152,8 @@ class SafeFoldSplitter:
 
 def _other_rows(taken: np.ndarray, n: int) -> Iterator[np.ndarray]:
     "The rows below `n` that are not in `taken`, which is sorted."
-    for start in range(0, n, ROWS_AT_ONCE):
-        stop = min(start + ROWS_AT_ONCE, n)
-        is_free = np.ones(stop - start, bool)
-        is_free[taken[slice(*np.searchsorted(taken, [start, stop]))] - start] = False
-        yield np.flatnonzero(is_free) + start
+    for part in slices(n, ROWS_AT_ONCE):
+        first, end = np.searchsorted(taken, [part.start, part.stop])
+        is_free = np.ones(part.stop - part.start, bool)
+        is_free[taken[first:end] - part.start] = False
+        yield np.flatnonzero(is_free) + part.start

@@ -34,7 +34,11 @@ class Served:
         batches = iterator._index_sampler
         is_plain = type(batches).__iter__ is BatchSampler.__iter__ and batches.sampler is sampler
         self.draws_ahead = iterator._num_workers > 0
-        self.batch_size: int | None = 1 if batches is sampler else batches.batch_size if is_plain else None
+        self.batch_size: int | None = None
+        if batches is sampler:
+            self.batch_size = 1
+        elif is_plain:
+            self.batch_size = batches.batch_size
         self.drops_last = is_plain and batches.drop_last
         # Holding the iterator itself would keep its workers alive.
         self._attributes = vars(iterator)

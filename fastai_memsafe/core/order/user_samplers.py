@@ -150,7 +150,10 @@ class UserSampler:
         for block in _in_blocks(indices):
             outside = block[(block < -self.n) | (block >= self.n)]
             if len(outside):
-                raise IndexError(f"The sampler gave index {outside[0]}, and the dataset has {self.n} items.")
+                raise IndexError(
+                    f"The sampler gave index {outside[0]}, and the dataset has {self.n} items. "
+                    "Build it for this loader's dataset, after the split."
+                )
             yield block % self.n
 
     def _draw(self) -> tuple[np.ndarray, np.ndarray | None]:

@@ -19,7 +19,7 @@ import zipfile
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path, PurePath
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 
@@ -171,7 +171,9 @@ def _find_sources(patterns: list[str]) -> Iterator[_Archive | _Folder]:
 
 # %% ../../../nbs/core/reading/archives.ipynb #9136d2e7
 def _all_files(sources: list[_Archive | _Folder]) -> Generator[_File, None, None]:
-    progress, done, is_empty = Progress(sum(source.size for source in sources), "MB packed"), 0, True
+    progress = Progress(sum(source.size for source in sources), "MB packed")
+    done = 0
+    is_empty = True
     for source in sources:
         with closing(source.files()) as files:
             for file in files:
@@ -181,7 +183,8 @@ def _all_files(sources: list[_Archive | _Folder]) -> Generator[_File, None, None
         done += source.size
     progress.finish()
     if is_empty:
-        raise ValueError(f"There are no files in {brief([source.path for source in sources])}, other than hidden ones.")
+        searched = brief([source.path for source in sources])
+        raise ValueError(f"There are no files in {searched}, other than hidden ones. Check `paths`.")
 
 
 def _batch_of(files: list[_File]) -> pa.RecordBatch:
@@ -208,7 +211,7 @@ def read_archives(paths: object, cache: str | Path | None = None) -> Store:
     check_cache_argument(cache)
     sources = list(_find_sources(patterns))
 
-    def pack(path: Path | None = None, note: Any = None) -> Store:
+    def pack(path: Path | None = None, note: object = None) -> Store:
         try:
             with closing(_all_files(sources)) as files:
                 return write_batches(_SCHEMA, _batches(files), path, note)

@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from .sources import Batch, Source, choose_columns
 from ..storage.columns import next_chunk_rows
-from ..storage.store import storable_type
+from ..storage.writer import storable_type
 from ..system.arguments import MB
 from ..system.files import explain_full_disk, scratch_file, scratch_folder
 
@@ -146,11 +146,23 @@ class _FeatherFile:
                 yield batch, share
 
 
+def _spelt_out_size(column: pa.Array) -> int:
+    if not pa.types.is_dictionary(column.type):
+        return column.nbytes
+    average = column.dictionary.nbytes // max(len(column.dictionary), 1)
+    return len(column) * (8 + average)
+
+
 def spelt_out_bytes(batch: pa.RecordBatch) -> int:
-    return sum(
-        len(c) * (8 + c.dictionary.nbytes // max(len(c.dictionary), 1)) if pa.types.is_dictionary(c.type) else c.nbytes
-        for c in batch.columns
-    )
+    "About what `batch` takes once each code of a dictionary is replaced by its value."
+    return sum(map(_spelt_out_size, batch.columns))
+
+
+def _column(rows: pa.RecordBatch, part: pa.Field | dict[str, Any], first: int) -> pa.Array | list[Any]:
+    "A field of `rows`, or their stretch of a range that pandas saved as its index."
+    if isinstance(part, pa.Field):
+        return _plain_values(rows[part.name])
+    return pa.array(part["start"] + part["step"] * np.arange(first, first + len(rows)))
 
 
 def _place(name: str, first: int, row: int) -> str:
@@ -165,11 +177,13 @@ def read_arrow(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
             raise ValueError(f"{source.name} has the old Feather format, version 1. Load it and save it again.")
         if file is not source.file:  # These formats are read from the end, which an archive cannot do.
             with explain_full_disk(scratch_folder()):
-                shutil.copyfileobj(source.stream, file := stack.enter_context(scratch_file()))
+                file = stack.enter_context(scratch_file())
+                shutil.copyfileobj(source.stream, file)
                 file.flush()
         reader = _ParquetFile(file) if start == b"PAR1" else _FeatherFile(file)
         found = _fields_and_ranges(reader.schema)
-        chosen = {name: found[i][1] for name, i in choose_columns(source.name, [n for n, _ in found], wanted).items()}
+        places = choose_columns(source.name, [name for name, _ in found], wanted)
+        chosen = {name: found[place][1] for name, place in places.items()}
         fields = [field for field in chosen.values() if isinstance(field, pa.Field)]
         for field in fields:
             if kind := unstorable_type(field):
@@ -179,12 +193,7 @@ def read_arrow(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
                 )
 
         def as_batch(rows: pa.RecordBatch, first: int, share: float) -> Batch:
-            columns = {
-                name: _plain_values(rows[part.name])
-                if isinstance(part, pa.Field)
-                else pa.array(part["start"] + part["step"] * np.arange(first, first + len(rows)))
-                for name, part in chosen.items()
-            }
+            columns = {name: _column(rows, part, first) for name, part in chosen.items()}
             return Batch(source.name, "arrow", len(rows), columns, partial(_place, source.name, first), share)
 
         schema = schema_without_views(pa.schema(fields))

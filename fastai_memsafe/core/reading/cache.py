@@ -45,9 +45,11 @@ def check_cache_argument(cache: object) -> None:
 def fingerprint(path: str) -> list[Any]:
     "Size and time tell most changes. The two ends of the file catch a rewrite that kept both."
     with open(path, "rb") as file:
-        facts, checksum = os.fstat(file.fileno()), zlib.crc32(file.read(_SAMPLE_BYTES))
+        facts = os.fstat(file.fileno())
+        start = file.read(_SAMPLE_BYTES)
         file.seek(max(0, facts.st_size - _SAMPLE_BYTES))
-        return [os.path.abspath(path), facts.st_size, facts.st_mtime_ns, zlib.crc32(file.read(_SAMPLE_BYTES), checksum)]
+        end = file.read(_SAMPLE_BYTES)
+    return [os.path.abspath(path), facts.st_size, facts.st_mtime_ns, zlib.crc32(start + end)]
 
 
 def _with_vectors(store: Store) -> Store:
@@ -62,7 +64,8 @@ def _with_vectors(store: Store) -> Store:
 def open_if_fresh(path: Path, note: dict[str, Any]) -> Store | None:
     "The store at `path`, unless it is missing, damaged or made from something else."
     with suppress(FileNotFoundError, ValueError):
-        if (store := Store.open(path)).meta.get("note") == note:
+        store = Store.open(path)
+        if store.meta.get("note") == note:
             return _with_vectors(store)
     return None
 
@@ -102,7 +105,7 @@ def cached_store(
     folder: str | Path,
     request: object,  # JSON that says what was asked for
     sources: list[Any],  # JSON that changes when the files do, such as the `fingerprint` of each
-    convert: Callable[[Path, Any], Store],  # Writes the store at a path, with a note
+    convert: Callable[[Path, object], Store],  # Writes the store at a path, with a note
 ) -> Store:
     "The store for `request`, converted now only if its `sources` have changed."
     folder = Path(folder).expanduser()

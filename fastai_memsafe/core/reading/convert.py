@@ -14,7 +14,6 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -105,7 +104,11 @@ class _Conversion:
         path_col: str | None,
         options: TextOptions,
     ) -> None:
-        self.files, self.wanted, self.dtypes, self.path_col, self.options = files, wanted, dtypes, path_col, options
+        self.files = files
+        self.wanted = wanted
+        self.dtypes = dtypes
+        self.path_col = path_col
+        self.options = options
         self.columns: dict[str, GivenType | InferredType] = {}
         self.first_header: Batch | None = None
         self.found: set[str] = set()
@@ -173,14 +176,16 @@ class _Conversion:
                 if batch.n:
                     yield batch.n, arrays
         if missing := [name for name in self.columns if name not in self.found]:
-            raise ValueError(f"`columns` asks for {missing}, but no row of {brief(self.files)} has such a key.")
+            raise ValueError(
+                f"`columns` asks for {missing}, but no row of {brief(self.files)} has such a key. Check the spelling."
+            )
         if not self.columns:
-            raise ValueError(f"There are no columns in {brief(self.files)}.")
+            raise ValueError(f"There are no columns in {brief(self.files)}. Check `paths`, or export the data again.")
         _check_options_apply(self.options, self.files, self.formats)
         self._check_dtypes(list(self.columns))
         check_decimal_marks([column for column in self.columns.values() if isinstance(column, InferredType)])
 
-    def _write(self, comment: str, path: Path | None, note: Any) -> Store | None:
+    def _write(self, comment: str, path: Path | None, note: object) -> Store | None:
         "One pass over the files. Gives `None` if the types of the first rows did not hold."
         with closing(self._converted(comment)) as batches:
             first = next(batches, None)
@@ -202,7 +207,7 @@ class _Conversion:
                 pass
         return None
 
-    def run(self, path: Path | None = None, note: Any = None) -> Store:
+    def run(self, path: Path | None = None, note: object = None) -> Store:
         _reuse_freed_memory()
         try:
             store = self._write("MB read", path, note) or self._write("MB read again, with wider types", path, note)
@@ -237,7 +242,9 @@ def read_files(
     if wanted and path_col in wanted:
         raise ValueError(f"{path_col!r} is both in `columns` and the `path_col`. Leave it out of `columns`.")
     if wanted and (unread := sorted(types.keys() - wanted, key=str)):
-        raise ValueError(f"`dtypes` names {brief(unread)}, which `columns` leaves out.")
+        raise ValueError(
+            f"`dtypes` names {brief(unread)}, which `columns` leaves out. Put them in both, or in neither."
+        )
     files = [file for pattern in patterns for file in find_files(pattern) if not is_cache_file(file)]
     if all(table_suffix(file) in (".parquet", ".feather") for file in files):
         _check_options_apply(options, files, {"arrow"})  # Without waiting for the last row

@@ -25,6 +25,11 @@ from ..system.messages import warn
 _SAMPLE_ROWS = 60
 
 
+def _count_fitting(records: list[Record], width: int) -> int:
+    "How many `records` have `width` cells, apart from empty ones at the end."
+    return sum(used_width(record.cells) <= width <= len(record.cells) for record in records)
+
+
 @dataclass
 class _Reading:
     "The first rows as one separator splits them."
@@ -39,8 +44,7 @@ class _Reading:
 
     @cached_property
     def fitting(self) -> int:
-        width = max(used_width(self.names), 1)
-        return sum(used_width(r.cells) <= width <= len(r.cells) for r in self.records[self.header :])
+        return _count_fitting(self.records[self.header :], max(used_width(self.names), 1))
 
     def with_names(self, wanted: list[str]) -> _Reading | None:
         "The reading whose header has the `wanted` names, if a row does."
@@ -93,10 +97,7 @@ def _samples(text: Text, separators: list[str]) -> dict[str, list[Record]]:
 
 def _reading_without_header(text: Text, samples: dict[str, list[Record]], width: int) -> _Reading:
     "The separator that gives the most rows `width` cells."
-    fitting = {
-        separator: sum(used_width(record.cells) <= width <= len(record.cells) for record in records)
-        for separator, records in samples.items()
-    }
+    fitting = {separator: _count_fitting(records, width) for separator, records in samples.items()}
     best = [separator for separator in samples if fitting[separator] == max(fitting.values())]
     if not fitting[best[0]]:  # The error for the first row should count its cells as its author would.
         best = [max(samples, key=lambda separator: len(samples[separator][0].cells))]
@@ -110,8 +111,10 @@ def _choose_reading(text: Text, samples: dict[str, list[Record]], wanted: list[s
     readings = [_Reading(separator, records, find_header(records)) for separator, records in samples.items()]
     if len(readings) == 1 and readings[0].header == 0 and not wanted:
         return readings[0]
-    if wanted and (named := [found for reading in readings if (found := reading.with_names(wanted))]):
-        return max(named, key=lambda reading: (len(reading.names) > 1, reading.fitting))
+    if wanted:
+        named = [found for reading in readings if (found := reading.with_names(wanted))]
+        if named:
+            return max(named, key=lambda reading: (len(reading.names) > 1, reading.fitting))
     if len(samples) > 1 and ";" in samples and _is_column_of_decimal_commas(text, samples[";"]):
         return _Reading(";", samples[";"], 0)
     tables = [r for r in readings if len(r.names) > 1 and (r.header == 0 or 2 * r.fitting >= len(r.records) - r.header)]
@@ -149,7 +152,8 @@ def _has_plain_quotes(text: Text, width: int) -> bool:
     problem = parse_records(text.data, end, options).problem
     if problem is None or (problem == UNCLOSED and not text.ended):
         return False
-    return all(len(r.cells) == width for r in parse_records(text.data, end, {**options, "quoting": csv.QUOTE_NONE})[0])
+    unquoted = parse_records(text.data, end, {**options, "quoting": csv.QUOTE_NONE}).records
+    return all(len(record.cells) == width for record in unquoted)
 
 
 def _check_names(text: Text, reading: _Reading, wanted: list[str] | None) -> None:

@@ -137,9 +137,8 @@ def _integers(grid: _Grid) -> Guesses:
     is_short = grid.lengths.max(axis=1) <= _DIGITS_IN_INT64
     short, long = grid.only(is_short), grid.only(~is_short)
     yield from _as_integers(short, pc.ascii_ltrim(short.cells, "+"))
-    yield from zip(
-        long.numbers.tolist(), map(_long_integers, long.columns(pc.ascii_ltrim(long.cells, "+"))), strict=True
-    )
+    long_columns = long.columns(pc.ascii_ltrim(long.cells, "+"))
+    yield from zip(long.numbers.tolist(), map(_long_integers, long_columns), strict=True)
 
 # %% ../../../nbs/core/reading/guess_cells.ipynb #29b3be39
 def _is_exact(cell: str, value: float) -> bool:

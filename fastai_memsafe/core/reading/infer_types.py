@@ -22,7 +22,7 @@ from .guess_cells import EXACT_IN_FLOAT, Guess
 from .options import brief
 from .parse_cells import count_infinite, decimal_mark, parse_cells, stray_cell
 from .sources import Batch
-from ..storage.store import storable_type
+from ..storage.writer import storable_type
 
 # %% ../../../nbs/core/reading/infer_types.ipynb #ee9f5195
 TEXT = pa.large_string()
@@ -62,13 +62,19 @@ def _json_as_array(values: list[Any]) -> pa.Array | None:
         return pa.nulls(len(values))
     if types == {int, float} and all(abs(value) <= EXACT_IN_FLOAT for value in values if type(value) is int):
         types = {float}
-    for kind in _JSON_SCALARS.get(types.pop(), []) if len(types) == 1 else []:
+    if len(types) > 1:
+        return None
+    for kind in _JSON_SCALARS.get(types.pop(), []):
         with suppress(OverflowError, UnicodeEncodeError, pa.ArrowInvalid):
             return pa.array(values, kind)
     return None
 
 
-def _first_failure(convert: Callable[[Any], Any], values: Any) -> int:
+def _value_at(values: pa.Array | list[Any], row: int) -> object:
+    return values[row] if isinstance(values, list) else values[row].as_py()
+
+
+def _first_failure(convert: Callable[[pa.Array | list[Any]], pa.Array], values: pa.Array | list[Any]) -> int:
     low, high = 0, len(values)
     while high - low > 1:
         middle = (low + high) // 2
@@ -112,7 +118,7 @@ class GivenType:
             return self._convert(values)
         except (ValueError, TypeError, NotImplementedError) as error:
             row = _first_failure(self._convert, values)
-            value = brief(getattr(values[row], "as_py", lambda: values[row])()) if batch.n else "the column"
+            value = brief(_value_at(values, row)) if batch.n else "the column"
             raise ValueError(
                 f"{batch.where(row)}: {value} in column {self.name!r} cannot be read as {self.type}. Mend the value, "
                 f"or change dtypes[{self.name!r}]."
@@ -237,7 +243,9 @@ class InferredType:
         if len(kinds) == 1:
             return next(iter(kinds))
         if all(map(pa.types.is_integer, kinds)):
-            return pa.int64() if self._highest < 2**63 else pa.uint64() if self._lowest >= 0 else None
+            if self._highest < 2**63:
+                return pa.int64()
+            return pa.uint64() if self._lowest >= 0 else None
         if all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds):
             return pa.float64() if max(self._highest, -self._lowest) <= EXACT_IN_FLOAT else None
         if len({kind.id for kind in kinds}) == 1:  # Such as timestamps in two units, or lists of two types

@@ -18,9 +18,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
+def read_ahead(items: Generator[T, None, None], depth: int) -> Generator[T, None, None]:
     "`items`, none of which is `None`. An error comes in its turn, and closing this closes `items` and ends the thread."
-    thread, has_thread = ThreadPoolExecutor(1, "memsafe-read"), True
+    thread = ThreadPoolExecutor(1, "memsafe-read")
+    has_thread = True
     coming: deque[Future[T | None]] = deque()
     try:
         while True:
@@ -29,7 +30,8 @@ def read_ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, 
                     coming.append(thread.submit(lambda: next(items, None)))
             except RuntimeError:  # No thread can start, or the main thread has ended. Go on in this one.
                 has_thread = False
-            if (item := coming.popleft().result() if coming else next(items, None)) is None:
+            item = coming.popleft().result() if coming else next(items, None)
+            if item is None:
                 return
             yield item
     finally:

@@ -37,7 +37,8 @@ _TEXT_SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
 }
-_TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".pq", ".feather", ".arrow")
+_ARROW_SUFFIXES = (".parquet", ".pq", ".feather", ".arrow")
+_TABLE_SUFFIXES = (*_TEXT_SUFFIXES, *_ARROW_SUFFIXES)
 _PACKED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -106,7 +107,7 @@ class Source:
 
     def format(self) -> Format:
         start = self.stream.peek(512)[:512]
-        if _ARROW_START.match(start) or (start and self.suffix in _TABLE_SUFFIXES[len(_TEXT_SUFFIXES) :]):
+        if _ARROW_START.match(start) or (start and self.suffix in _ARROW_SUFFIXES):
             return "arrow"
         for magic, what in _OTHER_FORMATS.items():
             if re.match(magic, start):

@@ -40,8 +40,13 @@ def count_lines(data: bytes, end: int) -> int:
     return int(np.count_nonzero(ends))
 
 # %% ../../../nbs/core/reading/text_window.ipynb #39986caf
+def _marked_encoding(start: bytes) -> str | None:
+    "UTF-16 or UTF-32, if the text starts with their byte-order mark."
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+
+
 def _wide_encoding(start: bytes) -> str | None:
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+    if marked := _marked_encoding(start):
         return marked
     even, odd = start[::2].count(0), start[1::2].count(0)
     if abs(even - odd) > len(start) // 5:
@@ -59,8 +64,7 @@ def _looks_western(raw: bytes) -> bool:
 def _check_mark(source: Source, start: bytes) -> None:
     "A byte-order mark must not contradict the `encoding` that was given."
     encoding = str(source.options.encoding)
-    marks = {codecs.BOM_UTF8: "utf-8", **_MARKS}
-    marked = next((name for mark, name in marks.items() if start.startswith(mark)), None)
+    marked = "utf-8" if start.startswith(codecs.BOM_UTF8) else _marked_encoding(start)
     if marked and not encoding.startswith(marked):
         raise ValueError(f"{source.name} says that it is {marked}, but `encoding` is {encoding!r}. Leave that out.")
 
@@ -69,8 +73,12 @@ class Text:
     "`data` is the next part of `source`, in UTF-8. It starts on line `line`, and `ended` says that no more follows."
 
     def __init__(self, source: Source) -> None:
-        self.source, self.data, self.line, self.ended = source, b"", 1, False
-        start, self._pending = source.stream.peek(512)[:512], b""
+        self.source = source
+        self.data = b""
+        self.line = 1
+        self.ended = False
+        self._pending = b""
+        start = source.stream.peek(512)[:512]
         if source.options.encoding:
             _check_mark(source, start)
         # `None` for as long as all is ASCII. A byte-order mark settles it as any other character does.

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['arrow_blocks', 'series_blocks', 'numpy_blocks', 'gather_numpy', 'block_rows', 'stored_blocks', 'as_dataframe']
+__all__ = ['arrow_blocks', 'series_blocks', 'gather_numpy', 'block_rows', 'stored_blocks', 'as_dataframe']
 
 # %% ../../../nbs/core/storage/access.ipynb #ec095684
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Positions, next_chunk_rows, series_of
+from .columns import next_chunk_rows, series_of
+from .selection import Positions
 from .view import View, column_of, parts_of
 
 # %% ../../../nbs/core/storage/access.ipynb #5726781b
@@ -27,20 +28,16 @@ def arrow_blocks(view: View, label: Hashable) -> Iterator[pa.Array]:
 
 def series_blocks(view: View, label: Hashable) -> Iterator[pd.Series]:
     "A column as pandas has it, in order, a few megabytes at a time. Each index holds the positions in `view`."
-    column, start = column_of(view, label), 0
+    column = column_of(view, label)
+    start = 0
     for stored in column.pieces(parts_of(view).rows.blocks()):
         array = column.as_pandas(stored)
         yield series_of(array, pd.RangeIndex(start, start + len(array)), label)
         start += len(array)
 
-
-def numpy_blocks(view: View, label: Hashable) -> Iterator[np.ndarray]:
-    "A column as numpy, in order, a few megabytes at a time."
-    return (series.to_numpy() for series in series_blocks(view, label))
-
 # %% ../../../nbs/core/storage/access.ipynb #e3a80644
 def gather_numpy(view: View, labels: Sequence[Hashable], positions: Positions) -> list[np.ndarray]:
-    "Each column of `labels` at `positions`, as `numpy_blocks` gives it."
+    "Each column of `labels` at `positions`, as a numpy array."
     rows = parts_of(view).rows.take(positions)
     return [np.asarray(column_of(view, label).array(rows, mapped=False)) for label in labels]
 

@@ -11,7 +11,7 @@ __all__ = ['Layout', 'has_offsets', 'Extent', 'StoredArray']
 # %% ../../../nbs/core/storage/arrays.ipynb #e223c1ac
 from collections import deque
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ from ..system.arguments import MB
 
 # %% ../../../nbs/core/storage/arrays.ipynb #edae9b18
 Layout = dict[str, Any]  # An array's entry in the footer
+_Places = TypeVar("_Places", int, np.ndarray)
 _LONG_VALUE = 64  # Bytes. For shorter ones, a system call each costs too much for the page tables that it saves.
 _FEW = 8  # So few rows gain nothing from being asked for together.
 
@@ -63,7 +64,7 @@ class _Node:
         if offsets.min() < 0 or offsets.max() > limit or (lengths < 0).any():
             raise self.file.damaged()
 
-    def _data_bytes(self, data: Extent, starts: Any, stops: Any) -> tuple[Any, Any]:
+    def _data_bytes(self, data: Extent, starts: _Places, stops: _Places) -> tuple[_Places, _Places]:
         if self.offsets:
             return data.start + starts, data.start + stops
         bits = self.type.bit_width
@@ -77,9 +78,10 @@ class _Node:
             first = self.offsets.start + 8 * start
             self.file.verify(first, first + 8 * (stop - start + 1))
             offsets = np.frombuffer(self.file.in_order, np.int64, stop - start + 1, first)
-            for done in range(0, 0 if self.file.body_size else len(offsets), MB // 8):
-                some = offsets[done : done + MB // 8 + 1]
-                self._check_offsets(some, np.diff(some))
+            if not self.file.body_size:
+                for done in range(0, len(offsets), MB // 8):
+                    some = offsets[done : done + MB // 8 + 1]
+                    self._check_offsets(some, np.diff(some))
             start, stop = int(offsets[0]), int(offsets[-1])
         if self.data:
             self.file.verify(*self._data_bytes(self.data, start, stop))

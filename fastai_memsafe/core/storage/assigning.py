@@ -17,18 +17,18 @@ import pandas as pd
 import pyarrow as pa
 
 from .access import as_dataframe, block_rows, stored_blocks
-from .columns import Column, series_of
-from .encoding import values_of
+from .columns import Column, series_of, values_of
 from .joining import stored_column
 from .permutation import BLOCK
-from .selection import Listed, Selection
+from .selection import Listed, Selection, slices
 from .shared_list import SharedList
 from .view import View, parts_of, picked
 from ..system.messages import warn
 
 # %% ../../../nbs/core/storage/assigning.ipynb #f2ee0fd5
 def _slices(n: int) -> list[slice]:
-    return [slice(start, min(start + BLOCK, n)) for start in range(0, max(n, 1), BLOCK)]
+    "At least one, so that a column of no rows has a dtype too."
+    return list(slices(n, BLOCK)) or [slice(0, 0)]
 
 
 def _index_blocks(view: View) -> Iterator[pd.Index]:
@@ -68,13 +68,16 @@ def rows_where(mask: pd.Series, view: View) -> Selection:
     return Listed.from_blocks(blocks())
 
 # %% ../../../nbs/core/storage/assigning.ipynb #241a17f5
-def _as_assigned(values: Any, index: pd.Index) -> pd.Series:
+def _without_tensor(values: Any) -> Any:
+    return values.detach().cpu().numpy() if hasattr(values, "detach") else values
+
+
+def _as_assigned(values: object, index: pd.Index) -> pd.Series:
     return pd.DataFrame(index=index).assign(new=values)["new"]
 
 
 def _array_blocks(values: Any, n: int, label: str) -> Iterator[pd.Series]:
-    if hasattr(values, "detach"):
-        values = values.detach().cpu().numpy()
+    values = _without_tensor(values)
     dimensions = len(values.shape) if hasattr(type(values), "shape") else 1
     if dimensions != 1:
         raise ValueError(
@@ -113,21 +116,23 @@ Function = Callable[[pd.DataFrame], Any]
 def _result(function: Function, rows: pd.DataFrame, label: str) -> pd.Series:
     index = rows.index
     result = function(rows)
-    if (
-        isinstance(result, pd.Series)
-        and not result.index.equals(index)
-        and result.index.equals(pd.RangeIndex(len(index)))
-    ):
+    has_other_index = isinstance(result, pd.Series) and not result.index.equals(index)
+    if has_other_index and result.index.equals(pd.RangeIndex(len(index))):
         raise ValueError(
             f"The function for {label!r} returned a Series without the index of the rows that it was given. "
             "Return an array, or `pd.Series(values, index=df.index)`."
         )
-    if hasattr(result, "detach"):
-        result = result.detach().cpu().numpy()
+    result = _without_tensor(result)
     try:
         return _as_assigned(result, index)
     except ValueError as error:
         raise ValueError(f"The function for {label!r} must return one value for each row: {error}") from error
+
+
+def _are_equal(first: object, second: object) -> bool:
+    if pd.isna(first) or pd.isna(second):
+        return pd.isna(first) and pd.isna(second)
+    return first == second
 
 
 def _are_alike(first: pd.Series, second: pd.Series) -> bool:
@@ -136,7 +141,7 @@ def _are_alike(first: pd.Series, second: pd.Series) -> bool:
         return np.allclose(ours, theirs, rtol=1e-3, atol=1e-5, equal_nan=True)
     pairs = zip(first.tolist(), second.tolist(), strict=True)
     scalars = [(a, b) for a, b in pairs if pd.api.types.is_scalar(a) and pd.api.types.is_scalar(b)]
-    return all(pd.isna(a) and pd.isna(b) if pd.isna(a) or pd.isna(b) else a == b for a, b in scalars)
+    return all(_are_equal(a, b) for a, b in scalars)
 
 
 def _depends_on_other_rows(function: Function, view: View, column: Column, label: str) -> bool:
@@ -172,7 +177,7 @@ def _computed_column(function: Function, view: View, label: str) -> Column:
     return column
 
 
-def new_column(value: Any, view: View, label: str) -> Column:
+def new_column(value: object, view: View, label: str) -> Column:
     "A column with an entry for each row of `view`."
     if callable(value):
         return _computed_column(value, view, label)

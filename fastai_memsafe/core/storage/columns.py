@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Spec', 'PandasArray', 'next_chunk_rows', 'is_number', 'Column', 'series_of']
+__all__ = ['Spec', 'PandasArray', 'next_chunk_rows', 'is_number', 'Column', 'values_of', 'series_of']
 
 # %% ../../../nbs/core/storage/columns.ipynb #3c82c180
 import json
 import pathlib
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -32,6 +32,7 @@ Spec = dict[str, Any]
 PandasArray: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray
 
 _MISSING = {"None": None, "nan": np.nan, "NA": pd.NA}
+_PANDAS_READS_TEXT_AS_STR = int(pd.__version__.split(".")[0]) >= 3
 
 
 def next_chunk_rows(rows: int, n_bytes: int) -> int:
@@ -74,7 +75,8 @@ class Column:
     def __init__(self, store: Store, spec: Spec, rows: Selection | None = None) -> None:
         self.store, self.spec, self.rows = store, spec, rows
         self.type: pa.DataType = store.types[spec["array"]]
-        self.null_count: int = store.layout(spec["array"])["nulls"]  # In the whole array
+        self.layout = store.layout(spec["array"])
+        self.null_count: int = self.layout["nulls"]  # In the whole array
         self.kind: str = spec["kind"]
         if self.kind == "arrow" and not (is_number(self.type) or self._is_time):
             self.kind = "text" if self._is_text else "object"
@@ -83,7 +85,7 @@ class Column:
         return Column, (self.store, self.spec, self.rows)
 
     def __len__(self) -> int:
-        return self.store.layout(self.spec["array"])["length"] if self.rows is None else len(self.rows)
+        return self.layout["length"] if self.rows is None else len(self.rows)
 
     @cached_property
     def _is_time(self) -> bool:
@@ -107,6 +109,11 @@ class Column:
     def row_size(self) -> float:
         "The bytes that a row takes on average."
         return self._stored.row_size
+
+    @property
+    def is_pickled(self) -> bool:
+        "Whether its values, or its categories, are pickles."
+        return self.spec.get("categories", self.spec)["kind"] == "pickle"
 
     @cached_property
     def categories(self) -> Column:
@@ -177,7 +184,7 @@ class Column:
             known = iter(self.categories.values(codes[codes >= 0]))
             return [next(known) if code >= 0 else np.nan for code in codes.tolist()]
         if self.kind == "vector":
-            (items,) = self.store.layout(self.spec["array"])["children"]
+            (items,) = self.layout["children"]
             return _vectors(stored, has_gaps=items["nulls"] > 0)
         values = stored.to_numpy(zero_copy_only=False).tolist() if self._is_text else stored.to_pylist()
         if self.kind == "pickle":
@@ -216,15 +223,19 @@ class Column:
         if "storage" in spec:
             storage = "pyarrow" if mapped else spec["storage"].removesuffix("_numpy")
             return _string_dtype(storage, spec["missing"]).__from_arrow__(stored)
-        if self.kind == "text" and (mapped or (spec["kind"] == "arrow" and int(pd.__version__.split(".")[0]) >= 3)):
+        if self.kind == "text" and (mapped or (spec["kind"] == "arrow" and _PANDAS_READS_TEXT_AS_STR)):
             return _string_dtype("pyarrow", "nan").__from_arrow__(stored)
         objects = np.fromiter(self.decode(stored), object, len(stored))
         if "dtype" in spec:
             series = pd.Series(objects, dtype=object).astype(pickle.loads(bytes.fromhex(spec["dtype"])))
-            return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+            return values_of(series)
         return objects
 
 
-def series_of(array: PandasArray, index: pd.Index | None = None, name: Any = None) -> pd.Series:
+def values_of(series: pd.Series | pd.Index) -> PandasArray:
+    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+
+
+def series_of(array: PandasArray, index: pd.Index | None = None, name: Hashable = None) -> pd.Series:
     "A Series of exactly `array`: pandas would otherwise guess another dtype for objects."
     return pd.Series(array, index, dtype=array.dtype, name=name, copy=False)

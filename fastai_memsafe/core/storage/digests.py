@@ -42,15 +42,14 @@ def _digest(column: Column, rows_digest: str) -> ColumnDigest | None:
     def joined(*digests: str) -> str:
         return xxh3_64_hexdigest(" ".join([*digests, rows_digest]).encode())
 
-    own = column.store.layout(column.spec["array"])
+    own = column.layout
     if "digest" not in own:
         return None
     # A category's own array holds codes, and another the values.
-    spec = column.spec.get("categories", column.spec)
-    values = column.store.layout(spec["array"])
+    values = column.categories.layout if column.kind == "category" else own
     codes = [] if values is own else [own["digest"]]
     below_root = joined(*codes, values["below_root"]) if "root" in values else None
-    return ColumnDigest(joined(*codes, values["digest"]), values.get("root"), below_root, spec["kind"] == "pickle")
+    return ColumnDigest(joined(*codes, values["digest"]), values.get("root"), below_root, column.is_pickled)
 
 
 def column_digests(view: View) -> dict[Hashable, ColumnDigest | None]:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Dtype', 'Parts', 'write_objects', 'is_plain', 'write_parts', 'values_of', 'write_series', 'spec_of_field']
+__all__ = ['Dtype', 'Parts', 'write_objects', 'is_plain', 'write_parts', 'write_series', 'spec_of_field']
 
 # %% ../../../nbs/core/storage/encoding.ipynb #2e884eb6
 import pathlib
@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import PandasArray, Spec, is_number, next_chunk_rows
+from .columns import Spec, is_number, next_chunk_rows, values_of
 from .store import StoreWriter
 
 # %% ../../../nbs/core/storage/encoding.ipynb #9f5e87f0
@@ -145,10 +145,6 @@ def write_parts(writer: StoreWriter, dtype: Dtype, parts: Parts, label: Hashable
         except (UnicodeEncodeError, TypeError):
             pass
     return {**_write_pickled(writer, parts, label), "dtype": pickle.dumps(dtype, protocol=4).hex()}
-
-
-def values_of(series: pd.Series | pd.Index) -> PandasArray:
-    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
 
 
 def write_series(writer: StoreWriter, series: pd.Series | pd.Index, label: Hashable) -> Spec:

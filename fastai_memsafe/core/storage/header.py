@@ -30,7 +30,7 @@ class _NumberGroup:
     def __init__(self, columns: list[Column], dtype: np.dtype) -> None:
         self.dtype = dtype
         self._file, self._rows = columns[0].store.file, columns[0].rows
-        self._starts = np.array([column.store.layout(column.spec["array"])["buffers"][1][0] for column in columns])
+        self._starts = np.array([column.layout["buffers"][1][0] for column in columns])
         self._disk = DiskWatch()
         self._cells_read = 0
 

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .columns import Column, PandasArray, Spec, series_of
-from .encoding import Dtype, is_plain, values_of, write_parts, write_series
+from .columns import Column, PandasArray, Spec, series_of, values_of
+from .encoding import Dtype, is_plain, write_parts, write_series
 from .selection import Selection, Span
 from .store import Store, StoreWriter, writing_store
 from .table import copy_column, table_meta

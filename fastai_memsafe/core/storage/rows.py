@@ -12,13 +12,14 @@ __all__ = ['RowSource', 'Block', 'refuse_write', 'Row']
 import reprlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, SupportsIndex
 
 import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
-from .columns import Positions
 from .header import Header
+from .selection import Positions
 
 # %% ../../../nbs/core/storage/rows.ipynb #a412e96a
 class RowSource(Protocol):
@@ -147,7 +148,7 @@ class Row:
     def to_series(self) -> pd.Series:
         return _objects(*self._place)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(_values(*self._place), dtype)
 
     def __len__(self) -> int:
@@ -165,7 +166,7 @@ class Row:
     def __repr__(self) -> str:
         return _describe(*self._place)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         series = self.to_series()
         return pd.Series, (series.to_numpy(), series.index, object, series.name)
 

@@ -6,18 +6,19 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Positions', 'as_array', 'as_slice', 'Selection', 'Span', 'Shuffled', 'ReadAhead', 'Listed', 'is_position',
+__all__ = ['Positions', 'as_array', 'slices', 'as_slice', 'Selection', 'Span', 'Shuffled', 'ReadAhead', 'Listed', 'is_position',
            'checked_position', 'selection_of']
 
 # %% ../../../nbs/core/storage/selection.ipynb #20431e8c
 import operator
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from .permutation import BLOCK, Permutation
 from .store import Store, is_starting_process, writing_store
@@ -28,6 +29,11 @@ Positions = range | np.ndarray
 
 def as_array(positions: Positions) -> np.ndarray:
     return np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
+
+
+def slices(n: int, size: int = BLOCK) -> Iterator[slice]:
+    "Slices of at most `size` rows that cover `n`."
+    return (slice(start, min(start + size, n)) for start in range(0, n, size))
 
 
 def as_slice(positions: range) -> slice:
@@ -48,7 +54,7 @@ class Selection:
 
     def blocks(self) -> Iterator[Positions]:
         "All the row numbers, in pieces of bounded size."
-        return (self.take(range(len(self))[start : start + BLOCK]) for start in range(0, len(self), BLOCK))
+        return (self.take(range(part.start, part.stop)) for part in slices(len(self)))
 
     def check_within(self, n: int) -> None:
         "Raise unless all these rows are among `n`. A split may have been made for other rows."
@@ -67,10 +73,9 @@ class Selection:
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(as_array(block).tolist() for block in self.blocks())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.concatenate([np.zeros(0, np.int64), *map(as_array, self.blocks())]).astype(
-            dtype or np.int64, copy=False
-        )
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        rows = np.concatenate([np.zeros(0, np.int64), *map(as_array, self.blocks())])
+        return rows.astype(dtype or np.int64, copy=False)
 
     def __repr__(self) -> str:
         return f"(#{len(self)}) {list(self[:10])}{'...' if len(self) > 10 else ''}"
@@ -133,7 +138,8 @@ class ReadAhead(Selection):
     "`rows`, computed a block at a time. For a batch alone, numpy's overhead would be most of a permutation's cost."
 
     def __init__(self, rows: Selection) -> None:
-        self.rows, self._held = rows, range(0)
+        self.rows = rows
+        self._held = range(0)
         self._block: Positions = range(0)
 
     def __len__(self) -> int:
@@ -162,7 +168,7 @@ class Listed(Selection):
     def __init__(self, rows: np.ndarray | Store) -> None:
         if isinstance(rows, Store) and rows.path is not None:  # Its file, in a checkpoint, may go before the run ends.
             numbers = rows.array(0).to_numpy()
-            rows = _stored_rows(numbers[start : start + BLOCK] for start in range(0, len(numbers), BLOCK))
+            rows = _stored_rows(numbers[part] for part in slices(len(numbers)))
         self._source = rows
         self.rows = rows.array(0).to_numpy() if isinstance(rows, Store) else rows
 
@@ -187,12 +193,12 @@ class Listed(Selection):
         return Listed, (self._source if is_starting_process() else np.array(self.rows),)
 
 # %% ../../../nbs/core/storage/selection.ipynb #81658b77
-def is_position(key: Any) -> bool:
+def is_position(key: object) -> bool:
     "Whether `key` names one row: an integer, or a tensor or array with no dimensions."
     return isinstance(key, (int, np.integer)) or getattr(key, "ndim", 1) == 0
 
 
-def checked_position(key: Any, n: int) -> int:
+def checked_position(key: SupportsIndex, n: int) -> int:
     position = operator.index(key)
     if not -n <= position < n:
         raise IndexError(f"Row {position} is out of bounds for {n} rows.")
@@ -219,9 +225,8 @@ def selection_of(key: Any, n: int) -> Selection:
     array = np.asarray(key if isinstance(key, (np.ndarray, pd.Series, pd.Index, list)) else list(key))
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
         raise TypeError(f"Rows are picked by a slice, a mask or whole numbers, not by {array.ndim}-D {array.dtype}.")
-    starts = range(0, len(array), BLOCK)
     if array.dtype.kind != "b":
-        return Listed.from_blocks(_checked_block(array[start : start + BLOCK], n) for start in starts)
+        return Listed.from_blocks(_checked_block(array[part], n) for part in slices(len(array)))
     if len(array) != n:
-        raise IndexError(f"The mask has {len(array)} entries, but there are {n} rows.")
-    return Listed.from_blocks(np.flatnonzero(array[start : start + BLOCK]) + start for start in starts)
+        raise IndexError(f"The mask has {len(array)} entries, but there are {n} rows. Compute it from these rows.")
+    return Listed.from_blocks(np.flatnonzero(array[part]) + part.start for part in slices(n))

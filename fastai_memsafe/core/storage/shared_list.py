@@ -42,10 +42,8 @@ class SharedList(View, holds="list"):
         # A tensor's rows are views, and each would pickle the whole tensor.
         items = [row.clone() for row in items] if hasattr(items, "untyped_storage") else list(items)
         with writing_store() as writer:
-            writer.meta = {
-                **table_meta(len(items), ["item"], [write_objects(writer, lambda: [items], "item")]),
-                "holds": "list",
-            }
+            spec = write_objects(writer, lambda: [items], "item")
+            writer.meta = {**table_meta(len(items), ["item"], [spec]), "holds": "list"}
         super().__init__(Table(writer.store))
 
     def __getitem__(self, key: Any) -> Any:
@@ -62,7 +60,7 @@ class SharedList(View, holds="list"):
 
     itertuples = __iter__
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         raise TypeError("A SharedList is read-only. Change a copy from `list(...)` and make a new SharedList of it.")
 
     def __repr__(self) -> str:

@@ -24,7 +24,6 @@ from .arrays import Layout, StoredArray
 from .pages import StoreError as StoreError
 from .pages import StoreFile
 from .writer import ArraysWriter
-from .writer import storable_type as storable_type
 from ..system.arguments import MB
 from ..system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
 

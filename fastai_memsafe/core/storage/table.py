@@ -17,12 +17,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Column, Positions, Spec
+from .columns import Column, Spec
 from .encoding import spec_of_field, write_series
 from .header import Header, check_unique
 from .rows import Block as Block
 from .rows import Row as Row
-from .selection import Listed, Selection, Span, as_array
+from .selection import Listed, Positions, Selection, Span, as_array
 from .store import Store, StoreWriter, writing_store
 
 # %% ../../../nbs/core/storage/table.ipynb #f9d91bf4
@@ -36,7 +36,7 @@ def label_to_json(label: Hashable) -> Any:
     raise TypeError(f"The label {label!r} cannot be stored. Rename it to a string or a number.")
 
 
-def _label_from_json(label: Any) -> Hashable:
+def _label_from_json(label: object) -> Hashable:
     return tuple(map(_label_from_json, label)) if isinstance(label, list) else label
 
 
@@ -66,7 +66,7 @@ def write_batches(
     schema: pa.Schema,
     batches: Iterable[pa.RecordBatch | pa.Table],  # Each with the columns of `schema`, in its order
     path: str | Path | None = None,  # Where to keep the store; by default it is temporary
-    note: Any = None,  # Any JSON, kept as `meta["note"]`
+    note: object = None,  # Any JSON, kept as `meta["note"]`
 ) -> Store:
     "Stream Arrow batches into a table."
     with writing_store(path) as writer:

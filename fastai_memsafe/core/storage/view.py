@@ -19,10 +19,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .columns import Column, Positions
+from .columns import Column
 from .header import Header
 from .rows import Block
-from .selection import Selection, Span, checked_position, is_position, selection_of
+from fastai_memsafe.core.storage.selection import (
+    Positions,
+    Selection,
+    Span,
+    checked_position,
+    is_position,
+    selection_of,
+    slices,
+)
 from .store import Store, is_starting_process
 from .table import Table
 
@@ -82,11 +90,12 @@ class View:
         pickles, so open only files that you trust.
         """
         store = Store.open(path)
-        if (holds := store.meta.get("holds", "frame")) != cls._holds:
+        holds = store.meta.get("holds", "frame")
+        if holds != cls._holds:
             raise ValueError(f"{path} holds a {holds}. Open it with `Shared{holds.title()}.open`.")
         return cls._of(Table(store))
 
-    def __deepcopy__(self: V, memo: Any = None) -> V:
+    def __deepcopy__(self: V, memo: object = None) -> V:
         return self
 
     __copy__ = __deepcopy__
@@ -128,7 +137,7 @@ def items_in(view: View, block: Block) -> list[Any]:
 
 
 def each_item(view: View) -> Iterator[Any]:
-    blocks = (view._block(range(len(view))[start : start + 256]) for start in range(0, len(view), 256))
+    blocks = (view._block(range(part.start, part.stop)) for part in slices(len(view), 256))
     return chain.from_iterable(items_in(view, block) for block in blocks)
 
 
@@ -143,7 +152,7 @@ def item_or_view(view: View, key: Any) -> Any:
     return picked(view, key)
 
 # %% ../../../nbs/core/storage/view.ipynb #b1439a5c
-def distinct_values(view: View, label: Any) -> list[Any] | None:
+def distinct_values(view: View, label: Hashable) -> list[Any] | None:
     "The values of a column in the order they first appear, or None if Arrow cannot compare them."
     column = view._table.column(label)
     if pa.types.is_nested(column.type) or pa.types.is_null(column.type):

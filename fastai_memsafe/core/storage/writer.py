@@ -266,7 +266,8 @@ class ArrayWriter:
             "digest": xxh3_64_hexdigest(" ".join(digests + [child["digest"] for child in children]).encode()),
         }
         if self._root and (found := self._root.result()):
-            layout.update(root=found[0], below_root=found[1] + gaps)
+            root, below_root = found
+            layout.update(root=root, below_root=below_root + gaps)
         return layout
 
 # %% ../../../nbs/core/storage/writer.ipynb #50743c62

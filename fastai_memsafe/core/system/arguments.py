@@ -12,7 +12,6 @@ __all__ = ['MB', 'GB', 'parse_size', 'format_size', 'whole_number', 'optional_wh
 import math
 import re
 from numbers import Integral, Real
-from typing import Any
 
 # %% ../../../nbs/core/system/arguments.ipynb #b378e91e
 MB = 2**20
@@ -40,7 +39,7 @@ def format_size(n_bytes: float) -> str:
     return f"{n_bytes:.0f} bytes"
 
 # %% ../../../nbs/core/system/arguments.ipynb #f7c88c65
-def whole_number(value: Any, name: str, least: int = 1) -> int:
+def whole_number(value: object, name: str, least: int = 1) -> int:
     "`value` as an `int`, if it is a whole number of at least `least`."
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
@@ -49,11 +48,11 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def optional_whole_number(value: Any, name: str) -> int | None:
+def optional_whole_number(value: object, name: str) -> int | None:
     return None if value is None else whole_number(value, name)
 
 
-def positive_number(value: Any, name: str) -> float:
+def positive_number(value: object, name: str) -> float:
     "`value` as a `float`, if it is a number above zero."
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")

@@ -23,11 +23,13 @@ from .arguments import MB
 def _reserved_by_torch() -> dict[str, float]:
     "The bytes that torch holds on each GPU that it uses, by the GPU's UUID."
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    reserved = {}
+    reserved: dict[str, float] = {}
     with suppress(Exception):  # A broken driver is for the training code to report
-        for device in range(cuda.device_count()) if cuda and cuda.is_initialized() else ():
-            if cuda and (size := cuda.memory_reserved(device)):
-                reserved[f"GPU-{getattr(cuda.get_device_properties(device), 'uuid', device)}"] = size
+        if cuda and cuda.is_initialized():
+            for device in range(cuda.device_count()):
+                if size := cuda.memory_reserved(device):
+                    uuid = getattr(cuda.get_device_properties(device), "uuid", device)
+                    reserved[f"GPU-{uuid}"] = size
     return reserved
 
 

@@ -206,7 +206,8 @@ class PssProbe(Probe):
     def __init__(self, pid: int, expects_copies: bool = True) -> None:
         super().__init__(pid)
         self._credit = _BUDGET_SECONDS if expects_copies else _BUDGET_SECONDS / 4
-        self._last, self._assumed_share = _Calibration(), float(expects_copies)  # Of faults, until it is measured
+        self._last = _Calibration()
+        self._assumed_share = float(expects_copies)  # Of faults, until it is measured
         self._inherited: dict[int, int] = {}
         self._paid_until = time.monotonic() - self._credit / _BUDGET_SHARE
         self._cost = self._listed_at = 0.0
@@ -280,12 +281,13 @@ class PssProbe(Probe):
         rollups = {pid: _rollup(pid) for pid in before}
         # A fork or an exit moves shares of pages between processes, and would skew a sum taken across it.
         after = {pid: _counters(pid) for pid in [self.pid, *_descendants(self.pid)]}
-        is_steady = after.keys() == set(pids) and all(
-            (now and rollups[pid] and now.is_fork == before[pid].is_fork)
-            if pid in before
-            else stat_fields(pid)[:1] == ["Z"]
-            for pid, now in after.items()
-        )
+
+        def is_as_before(pid: int, now: _Counters | None) -> bool:
+            if pid not in before:
+                return stat_fields(pid)[:1] == ["Z"]
+            return now is not None and bool(rollups[pid]) and now.is_fork == before[pid].is_fork
+
+        is_steady = after.keys() == set(pids) and all(is_as_before(pid, now) for pid, now in after.items())
         if is_steady and self.pid in before:
             self._last = self._calibration(before, rollups)
         self._has_read_workers = self._has_read_workers or len(pids) > 1

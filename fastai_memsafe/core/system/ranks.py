@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 # %% ../../../nbs/core/system/ranks.ipynb #c5ca635a
 T = TypeVar("T")
-_cpu_groups: dict[Any, Any] = {}
+_cpu_groups: dict[dist.ProcessGroup | None, Any] = {}
 
 
 class Ranks:
@@ -28,7 +28,7 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
 
     @property
-    def _group(self) -> Any:
+    def _group(self) -> dist.ProcessGroup | None:
         # Agreeing over NCCL would make every batch wait for the GPU.
         if dist.group.WORLD not in _cpu_groups:
             _cpu_groups[dist.group.WORLD] = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
@@ -42,7 +42,7 @@ class Ranks:
         dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return values.tolist()
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         "Every rank's `value`, in rank order."
         values = [value] * self.size
         if self.size > 1:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Try', 'Request', 'Kind', 'Failure', 'failure_from', 'cause_of_death']
+__all__ = ['Current', 'Try', 'Request', 'Kind', 'Failure', 'failure_from', 'cause_of_death']
 
 # %% ../../../nbs/core/workers/failures.ipynb #2a663e8f
 import errno
@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from ..storage.store import StoreError
+from ..storage.pages import StoreError
 
 # %% ../../../nbs/core/workers/failures.ipynb #1d338229
 class Request(NamedTuple):
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     witness: int | None = None  # The item to load in place of the batch
 
 
+Current = list[int] | memoryview  # Its first entry is the item being loaded, which a failure is blamed on
 Try = Callable[[Request], Any]  # Gives what was made, or a `Failure`
 
 

@@ -154,8 +154,10 @@ class Judge:
         if index is not None and case.blamed[index] >= ITEM_TRIES:
             self._condemn(case, failure, index, f"{ITEM_TRIES} tries")
         elif was_raised and case.blamed[None] >= ITEM_TRIES:
-            problem = f"Batch {case.number} could not be put together: {failure.what}."
-            raise WorkerError(problem + failure.details) from failure.cause
+            raise WorkerError(
+                f"Batch {case.number} could not be put together: {failure.what}.\nNo one item is at fault. Check that "
+                f"the items have one shape, and the code that collates them or sets up a worker.{failure.details}"
+            ) from failure.cause
         elif case.blamed.total() >= BATCH_TRIES:
             raise WorkerError(
                 f"Batch {case.number} failed {BATCH_TRIES} times with no single bad item; on the last try "

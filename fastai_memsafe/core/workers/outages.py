@@ -13,10 +13,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from .failures import Current
 from .waiting import pause
 
 # %% ../../../nbs/core/workers/outages.ipynb #4a9bbae7
@@ -30,9 +30,7 @@ class Experience:
     "What a loader has learnt of its items. It outlasts an epoch, since an outage may begin before the first batch."
 
     sound: deque[int] = field(default_factory=deque)  # Items that loaded lately
-    has_dead_items: bool = (
-        False  # Whether an error that looks passing has turned out to be one item's, as for a dead URL
-    )
+    has_dead_items: bool = False  # Whether an error that looks passing has proved to be one item's, as for a dead URL
 
 
 class Witnesses:
@@ -40,7 +38,7 @@ class Witnesses:
 
     def __init__(
         self,
-        load: Callable[[int, Any], object],  # Loads the item at an index, noting it in `current` as a job does
+        load: Callable[[int, Current], object],  # Loads the item at an index, noting it in `current` as a job does
         n_items: int,
         experience: Experience,  # Added to here
     ) -> None:

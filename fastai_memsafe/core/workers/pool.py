@@ -102,8 +102,13 @@ class _Pool:
         max_ram: int | None,
         options: PoolOptions,
     ) -> None:
-        self.task, self.numbers, self.judge, self.options = task, numbers, judge, options
-        self.n_workers, self.stall_seconds, self.max_ram = n_workers, stall_seconds, max_ram
+        self.task = task
+        self.numbers = numbers
+        self.judge = judge
+        self.n_workers = n_workers
+        self.stall_seconds = stall_seconds
+        self.max_ram = max_ram
+        self.options = options
         self.prefetch = min(options.prefetch or _PREFETCH, _MOST_PREFETCH)
         self.seats = list(range(relief.most_workers(min(n_workers, len(numbers)))))  # The ids that are in use
         self.workers: dict[int, Worker] = {}  # By id
@@ -240,7 +245,9 @@ class _Pool:
     def _wait_for(self, number: int) -> None:
         "Wait until the worker that has `number` announces a batch, dies, stalls or is ended by the RAM guard."
         worker = self.errands[number].worker
-        interval, idle, doing = min(LOOK_SECONDS, self.stall_seconds / 4), 0.0, worker.doing
+        interval = min(LOOK_SECONDS, self.stall_seconds / 4)
+        idle = 0.0
+        doing = worker.doing
         while idle < self.stall_seconds:
             started = time.monotonic()
             try:
@@ -253,8 +260,11 @@ class _Pool:
             if notice is not None:
                 self._note(worker, *notice)
                 return
-            # A long gap means that this process was suspended too, which is not the worker's fault.
-            idle = idle + min(time.monotonic() - started, 4 * interval) if worker.doing == doing else 0.0
+            if worker.doing == doing:
+                # A long gap means that this process was suspended too, which is not the worker's fault.
+                idle += min(time.monotonic() - started, 4 * interval)
+            else:
+                idle = 0.0
             doing = worker.doing
             do_chores()
             if number not in self.errands:

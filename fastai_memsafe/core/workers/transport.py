@@ -37,7 +37,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(stream, protocol=5, buffer_callback=buffers.append)
         self.of_tensors: set[int] = set()  # The ids of those `buffers` that hold a tensor, and not an array
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():  # Or else fastai's tensors run Python for every question.
@@ -106,7 +106,7 @@ class Slot:
         self._mapping: mmap.mmap | None = None
         self.capacity = 0
 
-    def write(self, value: Any) -> int:
+    def write(self, value: object) -> int:
         "Put `value` in the slot, and return the number of parts for `read`."
         stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         pickler = _Pickler(stream, buffers)

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, Protocol
 
 import psutil
 
-from .failures import Failure, Request, failure_from
+from .failures import Current, Failure, Request, failure_from
 from .gauge import Leaving, MemoryGauge
 from fastai_memsafe.core.workers.inherited import (
     OpenFile,
@@ -51,7 +51,7 @@ NO_ITEM = -1
 class Job(Protocol):
     def start_worker(self) -> None: ...
 
-    def make(self, number: int, left_out: Sequence[int], current: Any) -> Any: ...
+    def make(self, number: int, left_out: Sequence[int], current: Current) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ class Task:
     "A job, and what else its workers need."
 
     job: Job
-    load_witness: Callable[[int, Any], object] | None = None
+    load_witness: Callable[[int, Current], object] | None = None
     written_files: Collection[int] = ()  # Descriptors that the job reads, although they are open for writing too
 
-    def attempt(self, request: Request, current: Any) -> Any:
+    def attempt(self, request: Request, current: Current) -> Any:
         "What was asked for, or a `Failure`."
         try:
             if request.witness is None or self.load_witness is None:
@@ -159,8 +159,10 @@ class Worker:
         take_own_offsets(files)
         set_up_signals(self._stack_file.fileno())
         become_torch_worker(*self.seat)
-        gauge, shared = MemoryGauge(), self._shared
-        failed_start, leaving = _start(task.job), Leaving.NO
+        gauge = MemoryGauge()
+        shared = self._shared
+        failed_start = _start(task.job)
+        leaving = Leaving.NO
         while not leaving:
             try:
                 slot, *fields = channel.recv()
@@ -262,7 +264,7 @@ def _start(job: Job) -> Failure | None:
     return None
 
 
-def _write(slot: Slot, outcome: Any) -> int:
+def _write(slot: Slot, outcome: object) -> int:
     if not isinstance(outcome, Failure):
         try:
             return slot.write(outcome)
