@@ -287,3 +287,25 @@ def test_a_saved_list_opens_as_a_list():
     assert list(SharedList.open("files")) == [Path("b")]
     with pytest.raises(ValueError, match=r"SharedList\.open"):
         SharedFrame.open("files")
+
+
+@pytest.mark.parametrize("item", [b"x" * 100_000, "x" * 100_000, list(range(100_000))], ids=["bytes", "str", "list"])
+def test_a_list_of_large_items_has_a_short_repr(item):
+    assert len(repr(SharedList([item] * 9))) < 600
+
+
+def test_mistakes_get_the_advice_that_fits_them():
+    frame = SharedFrame(pd.DataFrame({"a": [1, 2]}))
+    with pytest.raises(KeyError, match="iloc"):
+        frame[0]
+    with pytest.raises(KeyError, match=r"The columns are \['a'\]\.\"$"):
+        frame["b"]
+    with pytest.raises(TypeError, match=r"whole numbers, not by 1\.5"):
+        frame.iloc[1.5]
+    with pytest.raises(TypeError, match="not an int"):
+        SharedFrame(3)
+    with pytest.raises(TypeError, match="Pass 1_000_000"):
+        frame.sample(1e6)
+    Path("tiny.csv").write_text("a\n1\n")
+    with pytest.raises(ValueError, match="is not a saved store"):
+        SharedFrame.open("tiny.csv")

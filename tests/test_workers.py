@@ -44,6 +44,7 @@ def test_a_lost_worker_is_replaced_with_one_warning(name, recwarn):
     assert epoch_of(dl) == epoch_of(loader(Numbers(), 0))
     (message,) = messages(recwarn)
     assert re.search(expected, message) and "item 13" in message
+    assert "multiprocessing" not in message  # The stack ends where the worker began.
 
 
 def test_a_death_in_mid_write(monkeypatch):

@@ -30,6 +30,7 @@ from .storage.selection import Positions, Shuffled, Span, is_position
 from .storage.table import Table, write_dataframe
 from .storage.view import View, ViewParts, each_item, item_or_view, parts_of, picked, view_of
 from .system.arguments import whole_number
+from .system.messages import a_type
 
 # %% ../../nbs/core/frame.ipynb #c87c64a0
 def is_table(source: object) -> bool:
@@ -47,7 +48,7 @@ def _table_of(source: Any) -> Table:
     if is_hugging_face(source, "DatasetDict"):
         raise TypeError(f"This DatasetDict has the splits {list(source)}. Pass one, such as `dataset['train']`.")
     raise TypeError(
-        f"SharedFrame takes a DataFrame, an Arrow stream or a Hugging Face Dataset, not a {type(source).__name__}. "
+        f"SharedFrame takes a DataFrame, an Arrow stream or a Hugging Face Dataset, not {a_type(source)}. "
         "Use `SharedFrame.from_files` for files, `SharedList` for a list, and `.collect()` on a lazy frame."
     )
 
@@ -176,7 +177,7 @@ class SharedFrame(View):
         if isinstance(key, slice):
             return picked(self, key)
         if isinstance(key, tuple) or not pd.api.types.is_list_like(key):
-            column = header.column(key, advice=" For a row, use `frame.iloc[i]`.")
+            column = header.column(key, advice=" For a row, use `frame.iloc[i]`." if is_position(key) else "")
             positions = _all_positions(self)
             return series_of(column.array(positions, mapped=True), table.index(positions), key)
         if _is_series_mask(key):

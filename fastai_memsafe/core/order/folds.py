@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..frame import SharedFrame
+from ..reading.options import brief
 from ..storage.permutation import Permutation, derive_seed
 from ..storage.selection import slices
 from ..system.messages import warn
@@ -39,7 +40,7 @@ class Keys:
 
     def __init__(self, rows: pd.DataFrame | SharedFrame, label: Hashable, argument: str, seed: int) -> None:
         if label not in rows.columns:
-            raise KeyError(f"{argument}={label!r} is not a column. The columns are {list(rows.columns)[:50]}.")
+            raise KeyError(f"{argument}={label!r} is not a column. The columns are {brief(list(rows.columns))}.")
         self.rows, self.label, self.argument, self.seed = rows, label, argument, seed
 
     def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -25,7 +25,7 @@ from .weights import PerRow, Weights, read_weights
 from ..storage.permutation import BLOCK
 from ..storage.selection import Selection, Span, as_array
 from ..system.arguments import whole_number
-from ..system.messages import warn
+from ..system.messages import a_type, warn
 from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/order/sampler.ipynb #d7caca53
@@ -51,7 +51,7 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         weights: PerRow | None = None,  # Draw with replacement, by an entry for each item or by a frame's column
     ) -> None:
         if not isinstance(data_source, Sized):
-            raise TypeError(f"data_source needs a length, and a {type(data_source).__name__} has none. Pass a dataset.")
+            raise TypeError(f"data_source needs a length, and {a_type(data_source)} has none. Pass a dataset.")
         self._n = len(data_source)
         if self._n == 0:
             raise ValueError("data_source is empty, so there is nothing to sample. Check the filter or the split.")

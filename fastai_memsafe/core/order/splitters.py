@@ -21,6 +21,7 @@ from .randomness import seed_or_drawn
 from ..storage.permutation import BLOCK, derive_seed
 from ..storage.selection import Listed, Selection, Shuffled, slices
 from ..system.arguments import whole_number
+from ..system.messages import a_type
 
 # %% ../../../nbs/core/order/splitters.ipynb #dfd69d42
 class SafeRandomSplitter:
@@ -83,7 +84,7 @@ class SafeColSplitter:
     def __call__(self, items: pd.DataFrame | SharedFrame) -> tuple[Selection, Selection]:
         if not isinstance(items, (pd.DataFrame, SharedFrame)):
             raise TypeError(
-                f"SafeColSplitter needs a DataFrame or a SharedFrame, not a {type(items).__name__}. "
+                f"SafeColSplitter needs a DataFrame or a SharedFrame, not {a_type(items)}. "
                 "Put the items in a frame with a column that marks the validation rows, or use SafeRandomSplitter."
             )
         return Listed.from_blocks(self._rows(items, False)), Listed.from_blocks(self._rows(items, True))
@@ -112,7 +113,7 @@ class SafeFoldSplitter:
         for argument, label in (("stratify", stratify), ("group", group)):
             if not pd.api.types.is_hashable(label):
                 raise TypeError(
-                    f"`{argument}` is the label of one column, not a {type(label).__name__}. "
+                    f"`{argument}` is the label of one column, not {a_type(label)}. "
                     "Add the values as a column with `assign`, and pass its label."
                 )
         self.stratify, self.group = stratify, group
@@ -127,7 +128,7 @@ class SafeFoldSplitter:
             return None
         if not isinstance(items, (pd.DataFrame, SharedFrame)):
             raise TypeError(
-                f"`{argument}` needs a DataFrame or a SharedFrame, not a {type(items).__name__}. "
+                f"`{argument}` needs a DataFrame or a SharedFrame, not {a_type(items)}. "
                 f"Put the items in a frame that has the column {label!r}."
             )
         return Keys(items, label, argument, self._seed_for(argument))

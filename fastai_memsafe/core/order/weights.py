@@ -19,8 +19,10 @@ import xxhash
 
 from ..frame import SharedFrame
 from .row_tables import mapped_table, pieces
+from ..reading.options import brief
 from ..storage.access import series_blocks
 from ..storage.selection import Selection, as_array
+from ..system.messages import a_type
 
 # %% ../../../nbs/core/order/weights.ipynb #567ac971
 # A column's label, or an entry for each row
@@ -90,11 +92,11 @@ def is_label(given: PerRow) -> bool:
 def _column_blocks(source: object, label: Hashable, name: str) -> Iterator[pd.Series]:
     if not isinstance(source, (pd.DataFrame, SharedFrame)):
         raise TypeError(
-            f"{name}={label!r} names a column, but the rows are a {type(source).__name__}, not a frame. "
+            f"{name}={label!r} names a column, but the rows are {a_type(source)}, not a frame. "
             "Pass an array with an entry for each row."
         )
     if label not in source.columns:
-        raise KeyError(f"{name}={label!r} names no column. The columns are {list(source.columns[:20])}.")
+        raise KeyError(f"{name}={label!r} names no column. The columns are {brief(list(source.columns))}.")
     if isinstance(source, SharedFrame):
         return series_blocks(source, label)
     column = source[label]

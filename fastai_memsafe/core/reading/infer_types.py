@@ -218,7 +218,7 @@ class InferredType:
     def _stray_cell_warning(self, batch: Batch, row: int) -> str:
         try:
             GivenType(self.name, pa.float64()).convert(batch)
-            fix = f"Pass dtypes={{{self.name!r}: float}} for numbers, with gaps for NA and the like, or"
+            fix = f"Pass dtypes={{{self.name!r}: float}} for numbers, with NA and the like as missing values, or"
         except ValueError:  # Such as a unit, or a row of totals
             fix = "For numbers, mend or remove such cells in the file. Pass"
         return (

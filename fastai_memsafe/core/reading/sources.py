@@ -29,6 +29,7 @@ from typing import IO, Any, Literal
 import pyarrow as pa
 
 from .options import TextOptions, brief, check_width
+from ..system.messages import a_type
 
 # %% ../../../nbs/core/reading/sources.ipynb #52f6bd82
 Format = Literal["csv", "json", "arrow"]
@@ -65,7 +66,7 @@ def patterns_of(paths: Any) -> list[str]:
     patterns = [paths] if is_one else list(paths)
     for pattern in patterns:
         if not isinstance(pattern, (str, os.PathLike)):
-            raise TypeError(f"`paths` takes a path, a glob or a list of them, not a {type(pattern).__name__}.")
+            raise TypeError(f"`paths` takes a path, a glob or a list of them, not {a_type(pattern)}.")
     if not patterns:
         raise ValueError("`paths` is empty. Pass at least one file.")
     return [os.path.expanduser(pattern) for pattern in patterns]

@@ -23,7 +23,7 @@ from .permutation import BLOCK
 from .selection import Listed, Selection, slices
 from .shared_list import SharedList
 from .view import View, parts_of, picked
-from ..system.messages import warn
+from ..system.messages import a_type, warn
 
 # %% ../../../nbs/core/storage/assigning.ipynb #f2ee0fd5
 def _slices(n: int) -> list[slice]:
@@ -85,7 +85,7 @@ def _array_blocks(values: Any, n: int, label: str) -> Iterator[pd.Series]:
             "or pass `list(array)` to keep an array in each row."
         )
     if not isinstance(values, Sized) or not hasattr(values, "__getitem__"):
-        raise TypeError(f"The new column {label!r} is a {type(values).__name__}. Pass a list, an array or a function.")
+        raise TypeError(f"The new column {label!r} is {a_type(values)}. Pass a list, an array or a function.")
     if len(values) != n:
         raise ValueError(f"The new column {label!r} has {len(values):,} values, but the frame has {n:,} rows.")
     for part in _slices(n):

@@ -21,6 +21,7 @@ import pyarrow as pa
 
 from .columns import Spec, is_number, next_chunk_rows, values_of
 from .store import StoreWriter
+from ..system.messages import a_type
 
 # %% ../../../nbs/core/storage/encoding.ipynb #9f5e87f0
 Dtype: TypeAlias = np.dtype | pd.api.extensions.ExtensionDtype
@@ -54,7 +55,7 @@ def _write_pickled(writer: StoreWriter, parts: Parts, label: Hashable) -> Spec:
                 pickles.append(pickle.dumps(value, protocol=4))
             except Exception as error:
                 raise TypeError(
-                    f"Column {label!r}, row {done}: a {type(value).__name__} cannot be stored ({error}). "
+                    f"Column {label!r}, row {done}: {a_type(value)} cannot be stored ({error}). "
                     "Replace it with a value that can be pickled, or drop the column."
                 ) from error
             done += 1

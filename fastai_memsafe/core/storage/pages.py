@@ -105,7 +105,7 @@ class StoreFile:
         self._stamp = self._current_stamp()
         self.size = self._stamp[0]
         if self.size < HEAD.size + TAIL.size:
-            raise self.damaged()
+            raise self.damaged() if MAGIC.startswith(os.read(descriptor, len(MAGIC))) else self._not_a_store()
         self.is_large = self.size > LARGE_STORE
         self.in_order = pa.py_buffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
         self._mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
@@ -125,6 +125,9 @@ class StoreFile:
             f"The store {name} is truncated or damaged. Copy it again or rebuild it. If it is in a cache, delete it."
         )
 
+    def _not_a_store(self) -> ValueError:
+        return ValueError(f"{self.path} is not a saved store. Read data files with `SharedFrame.from_files`.")
+
     def _overwritten(self) -> StoreError:
         return StoreError(
             f"The store {self.path} was truncated or overwritten while it was open. Open it again once it is whole. "
@@ -135,7 +138,7 @@ class StoreFile:
         magic, version = HEAD.unpack(self._read(0, HEAD.size))
         length, checksum, last_magic = TAIL.unpack(self._tail)
         if MAGIC not in (magic, last_magic):
-            raise ValueError(f"{self.path} is not a saved store. Read data files with `SharedFrame.from_files`.")
+            raise self._not_a_store()
         if magic == MAGIC and version > STORE_VERSION:
             raise ValueError(
                 f"The store {self.path} has format version {version}, and this fastai_memsafe reads up to "

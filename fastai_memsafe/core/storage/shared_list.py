@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['SharedList']
 
 # %% ../../../nbs/core/storage/shared_list.ipynb #76a98a02
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,8 +20,14 @@ from .encoding import write_objects
 from .store import writing_store
 from .table import Table, table_meta
 from .view import View, each_item, item_or_view, parts_of
+from ..system.messages import a_type
 
 # %% ../../../nbs/core/storage/shared_list.ipynb #62c22b1e
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 100
+_SHORT.maxlevel = 2
+
+
 class SharedList(View, holds="list"):
     """A read-only list in a memory-mapped file, which workers share instead of copying.
 
@@ -36,9 +43,7 @@ class SharedList(View, holds="list"):
             super().__init__(*parts_of(items))
             return
         if isinstance(items, (str, bytes, Path, Mapping, pd.DataFrame, View)) or not isinstance(items, Iterable):
-            raise TypeError(
-                f"SharedList takes a list of items, not a {type(items).__name__}. For a table, use `SharedFrame`."
-            )
+            raise TypeError(f"SharedList takes a list of items, not {a_type(items)}. For a table, use `SharedFrame`.")
         # A tensor's rows are views, and each would pickle the whole tensor.
         items = [row.clone() for row in items] if hasattr(items, "untyped_storage") else list(items)
         with writing_store() as writer:
@@ -64,4 +69,5 @@ class SharedList(View, holds="list"):
         raise TypeError("A SharedList is read-only. Change a copy from `list(...)` and make a new SharedList of it.")
 
     def __repr__(self) -> str:
-        return f"SharedList (#{len(self):,}) {list(self[:5])}{'...' if len(self) > 5 else ''}"
+        shown = ", ".join(map(_SHORT.repr, self[:5]))
+        return f"SharedList (#{len(self):,}) [{shown}]{'...' if len(self) > 5 else ''}"

@@ -41,6 +41,8 @@ def format_size(n_bytes: float) -> str:
 # %% ../../../nbs/core/system/arguments.ipynb #f7c88c65
 def whole_number(value: object, name: str, least: int = 1) -> int:
     "`value` as an `int`, if it is a whole number of at least `least`."
+    if isinstance(value, float) and value.is_integer():
+        raise TypeError(f"{name} must be a whole number, not the float {value!r}. Pass {int(value):_}.")
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < least:

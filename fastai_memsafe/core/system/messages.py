@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['warn']
+__all__ = ['warn', 'a_type']
 
 # %% ../../../nbs/core/system/messages.ipynb #204bbdfa
 import inspect
@@ -27,3 +27,9 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and frame.f_back is not None and _is_in_library(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+# %% ../../../nbs/core/system/messages.ipynb #423ead9c
+def a_type(value: object) -> str:
+    "The name of the type of `value`, with its article."
+    name = type(value).__name__
+    return f"an {name}" if name[0] in "aeioAEIO" else f"a {name}"

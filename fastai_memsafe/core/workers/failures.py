@@ -91,7 +91,7 @@ def failure_from(error: BaseException, index: int | None) -> Failure:
     for link in _chain(error):
         if isinstance(link, StoreError):
             return Failure(index, str(link), kind=Kind.DAMAGED, cause=error)
-    what = f"it raised {type(error).__name__}: {str(error)[:500]}"
+    what = f"it raised {type(error).__name__}: {str(error)[:500].removesuffix('.')}"  # A message adds its own.
     return Failure(index, what, "".join(traceback.format_exception(error)), _kind_of(error), error)
 
 # %% ../../../nbs/core/workers/failures.ipynb #c794f067

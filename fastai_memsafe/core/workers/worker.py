@@ -13,6 +13,7 @@ import gc
 import mmap
 import multiprocessing
 import os
+import re
 import select
 import signal
 import threading
@@ -117,6 +118,8 @@ def _fork(process: multiprocessing.process.BaseProcess) -> None:
 # %% ../../../nbs/core/workers/worker.ipynb #dc37f321
 _ITEM, _BATCH, _BOUND, _ALLOWANCE, _GROWTH = range(5)  # The numbers that a worker and its parent share
 _UNLIMITED = 2**62
+# A stack lists the latest call first. From `_serve` on, it only shows how the parent came to fork.
+_PARENTS_FRAMES = re.compile(r'.*worker\.py", line \d+ in _serve\n(  .*\n?)*')
 
 
 class Worker:
@@ -219,7 +222,8 @@ class Worker:
 
     def stack(self) -> str:
         "What the worker wrote as it crashed, or when `request_stack` asked."
-        return os.pread(self._stack_file.fileno(), 8192, 0).decode(errors="replace").split("\nExtension modules")[0]
+        written = os.pread(self._stack_file.fileno(), 8192, 0).decode(errors="replace")
+        return _PARENTS_FRAMES.sub("", written.split("\nExtension modules")[0])
 
     def request_stack(self) -> str:
         with suppress(psutil.Error, OSError):
