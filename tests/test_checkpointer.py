@@ -2,6 +2,8 @@
 
 import os
 import random
+import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -476,6 +478,41 @@ def test_past_the_ram_limit_it_saves_and_then_raises():
     stopped, trained = in_child(over)
     assert stopped == "RAM limit" and trained < 18
     assert_goes_on(simple, after=trained)
+
+
+def test_a_ram_limit_at_the_first_step_of_an_epoch_without_a_for_is_not_forgotten():
+    def over():
+        run = Run()
+        with pytest.raises(RAMLimitError):
+            ram = RAMMonitor(limit="2MB", stop_at=0.9)
+            with run.checkpointer("run", 1000, parts={}, ram=ram) as saver:
+                for _ in saver.epochs(1):
+                    while saver.steps < 18:
+                        run.train(Rows().x, Rows().x[:, :1])
+                        saver.step()
+        return saver.stopped, saver.steps, saver.last_saved_path.exists()
+
+    assert in_child(over) == ("RAM limit", 2, True)
+
+
+def test_it_starts_with_more_files_open_than_select_can_watch():
+    def crowded():
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2048), hard))
+        for _ in range(1024):
+            os.open(os.devnull, os.O_RDONLY)
+        return finished(simple)
+
+    assert in_child(crowded) == in_child(finished, simple, "other")
+
+
+def test_a_folder_that_is_refused_is_not_left_locked():
+    Path("run/000001").mkdir(parents=True)
+    Path("run/000001/checkpoint.json").write_text('{"version": 3}')
+    with pytest.raises(ValueError, match="version 3"):
+        simple(Run())
+    shutil.rmtree("run/000001")
+    assert in_child(finished, simple)[-1] == 18
 
 
 def test_a_finished_run_is_loaded_and_can_be_given_more_epochs():

@@ -11,13 +11,13 @@ __all__ = ['describe_items', 'in_a_child']
 # %% ../../../nbs/core/checkpoint/probe.ipynb #059acff5
 import json
 import os
-import select
 import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ def in_a_child(describe: Callable[[], dict[str, str]]) -> dict[str, str]:
                 os._exit(0)
         pipe.close()
         try:
-            has_answered = select.select([answer], [], [], _STUCK_SECONDS)[0]
+            has_answered = wait([answer.fileno()], _STUCK_SECONDS)  # `select` refuses descriptors from 1,024 up.
             return json.loads(answer.read(2**16) or "{}") if has_answered else {}
         finally:
             with suppress(ProcessLookupError, ChildProcessError):

@@ -63,21 +63,17 @@ class Shelf:
 
     def __init__(self, home: Path, keep: int) -> None:
         self.home, self.keep = home, keep
-        self._folder: CheckpointFolder | None = CheckpointFolder(home)
-        self.found = list_checkpoints(home)  # Those that were there before
+        self.folder = CheckpointFolder(home)
+        try:
+            self.found = list_checkpoints(home)  # Those that were there before
+        except BaseException:
+            self.close()
+            raise
         self.kept: list[Checkpoint] = []
         self.saved_at = 0.0  # Of the newest checkpoint that we know of
 
-    @property
-    def folder(self) -> CheckpointFolder:
-        if self._folder is None:
-            self._folder = CheckpointFolder(self.home)
-        return self._folder
-
     def close(self) -> None:
-        if self._folder is not None:
-            self._folder.release()
-            self._folder = None
+        self.folder.release()
 
     def copy_in(self, checkpoint: Checkpoint, **changes: Any) -> Checkpoint:
         "A copy of `checkpoint` here, with `changes` to what it says of itself."

@@ -318,7 +318,7 @@ class Checkpointer:
         for passes in self._parts.loaders.values():
             passes.note_step()
         if self._tracker is not None:
-            saver.error = self._tracker.step()
+            saver.error = self._tracker.step() or saver.error  # It is given once, and the stop may be put off.
         if self._may_be_whole_epoch():
             self._owes_save = self._owes_save or is_multiple(self._steps, self._options.every_batches)
         else:
