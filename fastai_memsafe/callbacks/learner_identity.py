@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Schedule', 'BYSTANDERS', 'is_shipped_as', 'describe_learner', 'describe_fit', 'line_with_lower_rate']
+__all__ = ['Schedule', 'BYSTANDERS', 'inner_optimizer', 'is_shipped_as', 'describe_learner', 'describe_fit',
+           'line_with_lower_rate']
 
 # %% ../../nbs/callbacks/learner_identity.ipynb #3fda99a2
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from fastai.torch_core import get_model
 from ..core.checkpoint import released
 from ..core.checkpoint.callback_state import is_shipped
 from fastai_memsafe.core.checkpoint.describe import (
+    KERNEL_CHOICES,
     describe_callbacks,
     describe_code,
     describe_loss,
@@ -38,7 +40,6 @@ from ..data.identity import describe_as_released, describe_loaders, describe_pip
 
 # %% ../../nbs/callbacks/learner_identity.ipynb #316ca7d0
 Schedule = Callable[[float], Any]
-_KERNEL_CHOICES = {"foreach", "fused", "capturable"}
 
 
 def _schedules(learn: Learner) -> dict[str, Schedule]:
@@ -57,14 +58,19 @@ def _schedule_in_words(schedule: Schedule) -> str:
     return f"from {first}, peaking at {highest} after {curve[:, -1].argmax()}%, lowest {lowest} #{shape}"
 
 
+def inner_optimizer(opt: Any) -> Any:
+    "The optimizer inside `Lookahead` or `OptimWrapper`, or else `opt` itself."
+    return vars(opt).get("opt", opt)
+
+
 def _describe_optimizer(learn: Learner, schedules: Mapping[str, Schedule]) -> Identity:
     opt = learn.opt
-    inner = vars(opt).get("opt", opt)
+    inner = inner_optimizer(opt)
     steps = vars(inner).get("cbs", ())
     kind = f"{name_of(inner)}({', '.join(map(in_words, steps))})" if steps else name_of(inner)
     wrapper = "" if inner is opt else f"{name_of(opt)} of "
     hard = {"optimizer": f"{wrapper}{kind} with groups of {[len(group) for group in opt.param_lists]}"}
-    for name in sorted({name for hypers in opt.hypers for name in hypers} - _KERNEL_CHOICES):
+    for name in sorted({name for hypers in opt.hypers for name in hypers} - KERNEL_CHOICES):
         hard[f"optimizer: {name}"] = " ".join(in_words(hypers.get(name)) for hypers in opt.hypers)
     hard |= {f"optimizer: {name}": _schedule_in_words(schedule) for name, schedule in schedules.items()}
     others = {**({} if inner is opt else settings_in(opt)), "wd_bn_bias": learn.wd_bn_bias, "train_bn": learn.train_bn}
@@ -112,13 +118,14 @@ def describe_fit(learn: Learner, processes: int) -> Identity:
 
 def _as_released(learn: Learner, processes: int) -> dict[str, str]:
     "As version 1 did. This text must never change."
-    numbers, schedules, parts = released.describe_numbers, _schedules(learn), [f"{learn.n_epoch} epochs"]
+    numbers, schedules = released.describe_numbers, _schedules(learn)
+    parts = [f"{learn.n_epoch} epochs"]
     for name, schedule in schedules.items():
         curve = _curve(schedule)
         shape = released.digest([numbers(curve.ravel())])
         parts.append(f"{name} from {numbers(curve[0])} peaking at {numbers(curve.max(0))} ({shape})")
     parts += [f"{n} {numbers(h.get(n) for h in learn.opt.hypers)}" for n in ("lr", "wd") if n not in schedules]
-    inner = vars(learn.opt).get("opt", learn.opt)
+    inner = inner_optimizer(learn.opt)
     steps = [getattr(step, "func", step).__name__ for step in vars(inner).get("cbs", ())]
     return {
         "model": released.describe_model(get_model(learn.model)),

@@ -21,7 +21,7 @@ from fastai.learner import Learner, Recorder
 from fastai.torch_core import get_model
 from fastcore.foundation import L
 
-from .learner_identity import BYSTANDERS, is_shipped_as
+from .learner_identity import BYSTANDERS, inner_optimizer, is_shipped_as
 from fastai_memsafe.core.checkpoint.callback_state import (
     UnsavedState,
     callback_state,
@@ -152,7 +152,7 @@ class LearnerState:
         self._hypers = [dict(hypers) for hypers in learn.opt.hypers]
         self._flags = [picked(state, _PARAMETER_FLAGS) for _, _, state, _ in learn.opt.all_params()]
         for cb in learn.cbs:
-            is_stateful(cb)
+            is_stateful(cb)  # It refuses one with only half of the methods: now, and not at the first save.
 
     @property
     def model(self) -> torch.nn.Module:
@@ -197,11 +197,9 @@ class LearnerState:
             if "own" in state:
                 state["own"] = map_tensors(state["own"], _copied if name in may_swap else _copied_if_small)
         own["attributes"] = map_tensors(own["attributes"], _copied_if_small)
-        weights = (
-            {**snapshot.weights, "model": map_tensors(snapshot.weights["model"], _copied)}
-            if may_swap
-            else snapshot.weights
-        )
+        weights = dict(snapshot.weights)
+        if may_swap:
+            weights["model"] = map_tensors(weights["model"], _copied)
         return Snapshot(weights, shared, own)
 
     def _restore_optimizer(self, saved: dict[str, Any]) -> None:
@@ -213,7 +211,7 @@ class LearnerState:
             saved = {**map_tensors(saved, lambda tensor: tensor.to(self.device)), "hypers": L(saved["hypers"])}
         opt.load_state_dict(saved)
         if "hypers" in saved:  # fastai's loads a plain dict, and then fails on a parameter that it has no state for.
-            inner = vars(opt).get("opt", opt)
+            inner = inner_optimizer(opt)
             inner.state = defaultdict(dict, inner.state)
         for name in self._hypers[0]:
             if f"optimizer: {name}" in self.changes or ("schedule" in self.changes and name in ("lr", "wd")):
@@ -262,11 +260,10 @@ class LearnerState:
                 layer.training = name not in in_eval_mode
 
 
-def _acts_before_validation(cb: Any) -> bool:
+def _acts_before_validation(cb: object) -> bool:
     "Whether code that we do not know runs between training and validation."
-    hooks = [
-        vars(cb).get(name) or getattr(type(cb), name, None) for name in ("after_train", "before_validate", "__call__")
-    ]
+    names = ("after_train", "before_validate", "__call__")
+    hooks = [vars(cb).get(name) or getattr(type(cb), name, None) for name in names]
     return any(hook is not None and not is_shipped(hook) for hook in hooks) and own_identity(cb) != {}
 
 

@@ -9,14 +9,14 @@ from __future__ import annotations
 __all__ = ['RAMTrackerCallback']
 
 # %% ../../nbs/callbacks/ram_tracker.ipynb #98b012fb
-from collections.abc import Callable
 from pathlib import Path
 
 from fastai.callback.core import CancelFitException
 from fastai.learner import Recorder, save_model
 
-from .loop import LoopCallback, is_real_fit
+from .loop import LoopCallback, Run, is_real_fit
 from .periodic_save import periodic_save_of, save_and_raise
+from .resume_output import progress_bar_of
 from ..compat import Body, is_finding_lr, ranks_of
 from ..core.memory.forecast import RAMLimitError, rescue_weights
 from ..core.memory.tracker import TrackedRAM, Tracker
@@ -57,7 +57,7 @@ class RAMTrackerCallback(TrackedRAM, LoopCallback):
             self._tracker.finish()
             self._column()
 
-    def _around(self, stage: str, body: Body, run: Callable[[Body], None]) -> None:
+    def _around(self, stage: str, body: Body, run: Run) -> None:
         "The run starts and ends here, not in events: no event fires when a fit fails."
         if stage != "epoch":
             return run(body)
@@ -88,7 +88,8 @@ class RAMTrackerCallback(TrackedRAM, LoopCallback):
             return
         learn = self.learn
         error = self._tracker.after_batch(learn.iter + 1, learn.training)
-        if (progress := vars(learn).get("progress")) and (bar := vars(progress).get("pbar")) is not None:
+        bar = progress_bar_of(learn)
+        if bar is not None:
             loss = bar.comment.partition(_SEPARATOR)[0]
             is_ours = not loss or loss.startswith("RAM ")
             bar.comment = self._tracker.status if is_ours else loss + _SEPARATOR + self._tracker.status

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['replay_table', 'wind_clocks', 'csv_state', 'merged_log', 'restore_csv', 'recover_best_models', 'spare_best_models']
+__all__ = ['replay_table', 'progress_bar_of', 'wind_clocks', 'csv_state', 'merged_log', 'restore_csv', 'recover_best_models',
+           'spare_best_models']
 
 # %% ../../nbs/callbacks/resume_output.ipynb #ec490d4d
 import time
@@ -19,7 +20,7 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastcore.basics import noop
 
-from ..compat import write_table_row
+from ..compat import callbacks_of, write_table_row
 from ..core.checkpoint.callback_state import recover_best_model
 
 # %% ../../nbs/callbacks/resume_output.ipynb #c1c6344d
@@ -32,16 +33,22 @@ def replay_table(learn: Learner, rows: list[list[Any]]) -> None:
             write_table_row(progress, row)
 
 
+def progress_bar_of(learn: Learner) -> Any:
+    "The bar of the batches, if one is shown."
+    progress = vars(learn).get("progress")
+    return None if progress is None else vars(progress).get("pbar")
+
+
 def wind_clocks(learn: Learner, seconds: float, batches: int) -> None:
     "Count the time that this epoch ran before. Otherwise the bar takes its first batch for a burst, and stalls."
     learn.recorder.start_epoch = time.time() - seconds
-    if bar := vars(vars(learn).get("progress", learn)).get("pbar"):
+    if bar := progress_bar_of(learn):
         bar.start_t -= seconds
         bar.update(batches)
 
 # %% ../../nbs/callbacks/resume_output.ipynb #96b65dd7
-def _csv_loggers(learn: Learner) -> list[Any]:
-    return [cb for cb in learn.cbs if isinstance(cb, CSVLogger) and "file" in vars(cb)]
+def _csv_loggers(learn: Learner) -> list[CSVLogger]:
+    return [cb for cb in callbacks_of(learn, CSVLogger) if "file" in vars(cb)]
 
 
 def csv_state(learn: Learner) -> dict[str, str]:
@@ -75,22 +82,19 @@ def restore_csv(learn: Learner, texts: dict[str, str]) -> None:
             logger.file.flush()
 
 # %% ../../nbs/callbacks/resume_output.ipynb #441527a9
-def _best_model_savers(learn: Learner) -> list[Any]:
-    return [cb for cb in learn.cbs if isinstance(cb, SaveModelCallback)]
-
-
 def recover_best_models(learn: Learner, earlier_models: Path | None) -> None:
     "Bring each best model over from the run being resumed, or else start its search again."
-    for cb in _best_model_savers(learn):
+    for cb in callbacks_of(learn, SaveModelCallback):
         if cb.every_epoch or cb.at_end or cb.last_saved_path is None:
             continue
         cb.last_saved_path = path = learn.path / learn.model_dir / f"{cb.fname}.pth"
         if not recover_best_model(path, earlier_models):
-            cb.best, cb.last_saved_path = np.inf if cb.comp == np.less else -np.inf, None
+            cb.best = np.inf if cb.comp == np.less else -np.inf
+            cb.last_saved_path = None
 
 
 def spare_best_models(learn: Learner, always: bool) -> None:
     "Keep `SaveModelCallback` out of this `after_fit`: `always`, or if it has no model to load yet."
-    for cb in _best_model_savers(learn):
+    for cb in callbacks_of(learn, SaveModelCallback):
         if always or not (cb.at_end or cb.last_saved_path):
             cb.run = False

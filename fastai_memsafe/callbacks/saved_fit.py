@@ -13,7 +13,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from fastai.callback.core import CancelEpochException, CancelFitException, CancelTrainException
@@ -42,7 +41,7 @@ from ..core.checkpoint.choice import Advice
 from ..core.checkpoint.identity import Changes, Difference
 from ..core.checkpoint.lineage import lineage_of
 from ..core.checkpoint.parts import is_stateful
-from ..core.checkpoint.saver import SaveOptions, Saver
+from ..core.checkpoint.saver import SaveOptions, Saver, is_multiple
 from ..core.checkpoint.snapshot import Position, Snapshot
 from ..core.order.randomness import seed_generators
 from ..core.storage.permutation import derive_seed
@@ -72,7 +71,7 @@ def _moment_of(snapshot: Snapshot, position: Position) -> str:
     return _IN_TRAINING if position.batch else _BETWEEN_EPOCHS
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> int | float | str:
     if type(value) is int:
         return value
     return float(value) if isinstance(value, float) else str(value)
@@ -87,7 +86,7 @@ class SavedFit:
         self.saver = Saver(options, learn.path / learn.model_dir, lineage_of(learn), ranks_of(learn), advice)
         self.data, self.unsaved = SavedData(learn, self.saver), self.state.unsaved_state()
         self.stages: list[str] = []
-        self.table: list[list[Any]] = []
+        self.table: list[list[int | float | str]] = []
         self.epoch_started = time.time()
         self.start: Position | None = None
         self.start_moment = _BETWEEN_EPOCHS
@@ -114,7 +113,8 @@ class SavedFit:
                 restore_csv(learn, saver.lineage.logs)
         self.data.begin(identity, is_resuming=self.start is not None and saver.resumed is not None)
         saver.first_save_warnings += [
-            f"A checkpoint does not hold what {type(cb).__name__} collects. A resumed run has only later batches."
+            f"A checkpoint does not hold what {type(cb).__name__} collects, so a resumed run has only later "
+            "batches. To keep it, give a subclass `state_dict` and `load_state_dict`."
             for cb in learn.cbs
             if is_shipped_as(cb, NOT_SAVED) and not is_stateful(cb)
         ]
@@ -147,8 +147,7 @@ class SavedFit:
             torch.manual_seed(seed)
             seed_generators(seed)
         if ranks.rank == 0:
-            elsewhere = self.saver.resumed_from
-            recover_best_models(self.learn, elsewhere.parent if elsewhere else None)
+            recover_best_models(self.learn, self.saver.earlier_models)
         return snapshot
 
     def _replay(self) -> None:
@@ -213,7 +212,7 @@ class SavedFit:
         self.set_aside = _SetAside(snapshot, self.state.model)
         # A save that is due at the epoch's end must not be lost to a crash in validation.
         done = learn.epoch + 1
-        is_due = done == learn.n_epoch or bool(options.every_epochs and done % options.every_epochs == 0)
+        is_due = done == learn.n_epoch or is_multiple(done, options.every_epochs)
         if is_due and self.steps_saved != learn.train_iter:
             self._save()
 
@@ -351,5 +350,4 @@ class SavedFit:
     def close(self) -> None:
         "However the fit has ended."
         self.saver.close()
-        with suppress(Exception):  # Such as a device that has failed. The fit's own error matters more.
-            self.saver.note_stop(partial(describe_learner, self.learn, self.saver.ranks.size, is_scheduled=False))
+        self.saver.note_stop(partial(describe_learner, self.learn, self.saver.ranks.size, is_scheduled=False))

@@ -30,12 +30,14 @@ from fastai_memsafe.core.checkpoint.describe import (
     name_of,
     seed_in_words,
     settings_in,
+    steps_of,
 )
 from ..core.checkpoint.describe_data import describe_dataset, selection_digest, shows_rows
 from ..core.checkpoint.digests import digest
 from ..core.checkpoint.identity import Identity
 from ..core.checkpoint.parts import own_identity
 from ..core.checkpoint.probe import describe_items, in_a_child
+from ..core.memory.loader_facts import own_attributes, unwrap, worker_count
 from ..core.order.place import Placed, order_identity, settings_of
 from ..core.order.sampler import batch_size_of, sampler_of
 from ..core.storage.selection import Span
@@ -51,7 +53,7 @@ from fastai_memsafe.data.state import (
 # %% ../../nbs/data/identity.ipynb #1d824557
 def _train_and_valid(dls: Any) -> tuple[Any, Any]:
     "fastai's `DistributedDL` keeps the user's loader as `dl`."
-    train, valid, *_ = [*(getattr(dl, "__dict__", {}).get("dl", dl) for dl in dls.loaders), None]
+    train, valid, *_ = [*map(unwrap, dls.loaders), None]
     return train, valid
 
 
@@ -60,7 +62,7 @@ def _dataset(dl: Any) -> Any:
 
 
 def _getters(dl: Any) -> list[Any]:
-    return [tfm for tl in getattr(_dataset(dl), "__dict__", {}).get("tls", ()) for tfm in tl.tfms.fs]
+    return [tfm for tl in own_attributes(_dataset(dl)).get("tls", ()) for tfm in tl.tfms.fs]
 
 
 def _columns(dl: Any) -> str:
@@ -85,9 +87,8 @@ def describe_rows(dls: Any) -> Identity:
     train, valid = _train_and_valid(dls)
     owner = split_owner(dls)
     if owner is None:
-        identity = describe_dataset(_dataset(train)) | describe_dataset(
-            _dataset(valid) if valid else [], "validation rows"
-        )
+        identity = describe_dataset(_dataset(train))
+        identity |= describe_dataset(_dataset(valid) if valid else [], "validation rows")
     else:
         identity = describe_dataset(owner.source)
         for name, rows in zip(("training rows", "validation rows"), owner.splits, strict=False):
@@ -153,17 +154,23 @@ def _describe_epochs(dls: Any, processes: int) -> Identity:
         settings = {"sampler": name_of(sampler), "drop_last": train.drop_last, **settings_in(sampler)}
     else:  # What a subclass adds, such as the weights of a `WeightedDL`
         added = attributes_of(type(train)).parameters - attributes_of(TfmdDL).parameters
-        attributes = getattr(train, "__dict__", {})
+        attributes = own_attributes(train)
         settings = {name: attributes[name] for name in ("shuffle", "drop_last", "n", *added) if name in attributes}
-    return identity | Identity(
-        {f"epoch: {key}": in_words(settings[key]) for key in sorted(settings.keys() - _NOT_THE_ORDER)}
-    )
+    identity.hard |= {f"epoch: {key}": in_words(settings[key]) for key in sorted(settings.keys() - _NOT_THE_ORDER)}
+    return identity
 
 # %% ../../nbs/data/identity.ipynb #1b4ed788
-_HOOKS = {"after_item": "item transforms", "before_batch": "before_batch", "after_batch": "batch transforms"}
+_HOOKS = {
+    "after_item": "item transforms",
+    "before_batch": "before_batch",
+    "after_batch": "batch transforms",
+    "create_item": "create_item",
+    "create_batch": "create_batch",
+    "collate_fn": "collate_fn",
+}
 
 
-def _describe_steps(steps: Iterable[Any], name: str) -> Identity:
+def _describe_steps(steps: Iterable[object], name: str) -> Identity:
     named = list(named_callbacks(steps))
     identity = Identity(soft={name: ", ".join(name_of(step) for _, step in named) or "none"})
     for number, step in named:
@@ -177,16 +184,10 @@ def _describe_steps(steps: Iterable[Any], name: str) -> Identity:
     return identity
 
 
-def _steps_of(hook: Any) -> list[Any]:
-    return [] if hook is None else list(getattr(hook, "fs", [hook]))
-
-
 def _describe_transforms(dl: Any) -> Identity:
-    attributes, identity = getattr(dl, "__dict__", {}), Identity()
+    attributes, identity = own_attributes(dl), Identity()
     for hook, name in _HOOKS.items():
-        identity |= _describe_steps(_steps_of(attributes.get(hook)), name)
-    for hook in ("create_item", "create_batch", "collate_fn"):
-        identity |= _describe_steps(_steps_of(attributes.get(hook)), hook)
+        identity |= _describe_steps(steps_of(attributes.get(hook)), name)
     own = {name: value for name, value in settings_in(_dataset(dl)).items() if callable(value)}
     identity.soft |= {f"dataset: {name}": in_words(value) for name, value in own.items()}
     identity.soft["fast_images"] = str(attributes.get("fast_images", False))
@@ -194,7 +195,7 @@ def _describe_transforms(dl: Any) -> Identity:
 
 
 def _item(dl: Any, index: int) -> Any:
-    item, after_item = _dataset(dl)[index], getattr(dl, "__dict__", {}).get("after_item")
+    item, after_item = _dataset(dl)[index], own_attributes(dl).get("after_item")
     if after_item is not None and hasattr(after_item, "split_idx"):  # As fastai does before each epoch
         after_item.split_idx = getattr(dl.dataset, "split_idx", None)
     return item if after_item is None else after_item(item)
@@ -221,11 +222,6 @@ def _describe_items(dls: Any) -> dict[str, str]:
                 found |= describe_items(partial(_item, dl), len(_dataset(dl)), name, owned)
     return found
 
-
-def _has_workers(dl: Any) -> bool:
-    attributes = getattr(dl, "__dict__", {})
-    return bool(getattr(attributes.get("fake_l", dl), "num_workers", 0))
-
 # %% ../../nbs/data/identity.ipynb #f5df4456
 def describe_loaders(dls: Any, processes: int) -> Identity:
     "All but the rows and the items: the part that a callback may change while a fit runs."
@@ -243,12 +239,14 @@ def describe_pipeline(dls: Any) -> Identity:
     follows_split = unseeded_splits(dls) and (fitted_parts(train) or own_identity(_dataset(train)) is not None)
     items: dict[str, str] = {}
     if not follows_split:
-        items = in_a_child(partial(_describe_items, dls)) if _has_workers(train) else _describe_items(dls)
+        items = in_a_child(partial(_describe_items, dls)) if worker_count(train) else _describe_items(dls)
     identity = Identity(soft=items) | describe_code(type(_dataset(train)), "dataset", with_variables=False)
     for number, getter in enumerate(_getters(train), 1):
         name = f"getter or type transform {number}"
-        is_told = items or follows_split
-        identity |= describe_code(getter, name, False) if is_told else describe_object(getter, name).softened()
+        if items or follows_split:
+            identity |= describe_code(getter, name, with_variables=False)
+        else:
+            identity |= describe_object(getter, name).softened()
     if not items and not follows_split:  # Another run may have had the time to make them.
         identity.soft = {name: text for name, text in identity.soft.items() if ": " in name}
     return identity

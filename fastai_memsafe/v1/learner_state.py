@@ -44,7 +44,6 @@ from fastai_memsafe.core.checkpoint.describe import (
 )
 from ..core.checkpoint.describe_data import describe_dataset
 from ..core.checkpoint.identity import Identity
-from ..core.checkpoint.parts import is_stateful
 from ..core.checkpoint.plain import PackedSeries, placed_like
 from ..core.checkpoint.probe import describe_items, in_a_child
 from ..core.checkpoint.released import describe_numbers, describe_rows, digest
@@ -61,7 +60,7 @@ from ..core.order.sampler import batch_size_of
 from .loop import FitCallback
 
 # %% ../../nbs/v1/learner_state.ipynb #6bd498ea
-def _schedulers(cb: Any) -> list[Scheduler]:
+def _schedulers(cb: object) -> list[Scheduler]:
     if isinstance(cb, OneCycleScheduler):
         return [*cb.lr_scheds, *cb.mom_scheds]
     return [one for phase in cb.scheds for one in phase.values()] if isinstance(cb, GeneralScheduler) else []
@@ -82,6 +81,7 @@ def _describe_schedule(learn: Learner, handler: CallbackHandler) -> str:
 def _as_released(learn: Learner, handler: CallbackHandler) -> dict[str, str]:
     "As version 1 did. This text must never change."
     data, inner, classes = learn.data, learn.opt.opt, getattr(learn.data, "classes", None)
+    labels = getattr(data.train_dl.dataset, "y", None)
     loss = getattr(learn.loss_func, "func", learn.loss_func)  # Inside a `FlattenedLoss` or a `partial`
     return {
         "model": released.describe_model(get_model(learn.model)),
@@ -89,9 +89,7 @@ def _as_released(learn: Learner, handler: CallbackHandler) -> dict[str, str]:
         "loss": getattr(loss, "__name__", type(loss).__name__),
         "schedule": _describe_schedule(learn, handler),
         "data": describe_rows(data.train_dl.dataset),
-        "labels": describe_rows(labels)
-        if (labels := getattr(data.train_dl.dataset, "y", None)) is not None
-        else "none",
+        "labels": "none" if labels is None else describe_rows(labels),
         "validation rows": "none" if data.empty_val else describe_rows(data.valid_dl.dataset),
         "vocabulary": "none" if classes is None else f"{len(classes):,} entries ({digest(classes)})",
         "batch size": str(batch_size_of(data.train_dl)),
@@ -154,14 +152,16 @@ _PROGRESS = ("epoch", "iteration", "num_batch", "smooth_loss", "last_loss")
 _HYPERS = ("_lr", "_mom", "_beta", "_wd", "_stats")
 
 
+def _masters(cb: MixedPrecision) -> list[torch.Tensor]:
+    return [master for group in cb.master_params for master in group]
+
+
 class FitState:
     "Captures and restores one learner during one fit."
 
     def __init__(self, learn: Learner, handler: CallbackHandler) -> None:
         self.learn, self.handler, self.device = learn, handler, torch.device(learn.data.device)
         self._series: defaultdict[str, PackedSeries] = defaultdict(PackedSeries)
-        for cb in handler.callbacks:
-            is_stateful(cb)
         self.unsaved = UnsavedState(handler.callbacks, lambda: [learn.model])
 
     def _callback_state(self, cb: Any) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class FitState:
             names = ("losses", "lrs") if None in cb.moms[:1] else ("losses", "lrs", "moms")
             state["series"] = {name: self._series[name].pack(getattr(cb, name)) for name in names}
         if isinstance(cb, MixedPrecision):
-            state["masters"] = [master for group in cb.master_params for master in group]
+            state["masters"] = _masters(cb)
         return state
 
     def _restore_callback(self, cb: Any, state: dict[str, Any], moved_to: torch.device | None) -> None:
@@ -183,16 +183,14 @@ class FitState:
             cb.losses, cb.lrs = list(series["losses"].unbind()), series["lrs"].tolist()
             cb.moms = series["moms"].tolist() if "moms" in series else [None] * len(cb.lrs)
         if "masters" in state:
-            masters = [master for group in cb.master_params for master in group]
-            for master, saved in zip(masters, state["masters"], strict=True):
+            for master, saved in zip(_masters(cb), state["masters"], strict=True):
                 master.data.copy_(saved)
         restore_callback(cb, state, moved_to)
 
     def own(self) -> dict[str, Any]:
         "The part of the state that validation may change."
-        callbacks = {
-            name: state for name, cb in named_callbacks(self.handler.callbacks) if (state := self._callback_state(cb))
-        }
+        states = {name: self._callback_state(cb) for name, cb in named_callbacks(self.handler.callbacks)}
+        callbacks = {name: state for name, state in states.items() if state}
         attributes = module_attributes(get_model(self.learn.model))
         return {"callbacks": callbacks, "attributes": attributes, "generators": generator_states(self.device)}
 

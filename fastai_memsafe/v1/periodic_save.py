@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['PeriodicSaveCallback']
+__all__ = ['PeriodicSaveCallback', 'save_and_raise']
 
 # %% ../../nbs/v1/periodic_save.ipynb #a22ad3ac
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -84,7 +84,7 @@ class _SavedFit:
         if self.saver.resumed is not None:
             snapshot = self.saver.load(self.state.device)
             self.state.restore(snapshot)
-            self.state.recover_best_models(elsewhere.parent if (elsewhere := self.saver.resumed_from) else None)
+            self.state.recover_best_models(self.saver.earlier_models)
             if self.sampler is not None and snapshot.own["sampler"]:
                 self.sampler.load_state_dict(snapshot.own["sampler"])
 
@@ -151,15 +151,11 @@ class _SavedFit:
         self.is_complete = ends_fit or progress["epoch"] >= progress["n_epochs"]
         return self.is_complete or self.saver.at_boundary(self.position, self._save, epochs=progress["epoch"])
 
-    def _note_stop(self) -> None:
-        with suppress(Exception):  # Such as a device that has failed. The fit's own error matters more.
-            self.saver.note_stop(partial(describe_learner, self.learn, self.handler))
-
     def on_train_end(self, fire: Callable[[Any], None], exception: Exception | bool) -> None:
         saver = self.saver
         with self.held_signals, ExitStack() as stack:
             stack.callback(saver.close)
-            stack.callback(self._note_stop)
+            stack.callback(saver.note_stop, partial(describe_learner, self.learn, self.handler))
             if not self.has_begun:
                 self._restore()
             # A signal to the whole group ends torch's workers, and their loader raises. No step is half done then.
@@ -216,7 +212,8 @@ class PeriodicSaveCallback(FitCallback):
                 fit.saver.close()
                 raise
 
-    def _save_and_raise(self, error: BaseException) -> None:
-        "At the end of this batch, save and end the fit with `error`."
-        assert self._saver is not None
-        self._saver.error = error
+
+def save_and_raise(callback: PeriodicSaveCallback, error: BaseException) -> None:
+    "At the end of this batch, save and end the fit with `error`."
+    assert callback._saver is not None
+    callback._saver.error = error

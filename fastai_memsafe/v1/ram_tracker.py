@@ -23,7 +23,7 @@ from ..core.checkpoint.state import weights_of
 from ..core.memory.forecast import RAMLimitError, rescue_weights
 from ..core.memory.tracker import TrackedRAM, Tracker
 from .loop import FitCallback, callbacks_of, recorder_of
-from .periodic_save import PeriodicSaveCallback
+from .periodic_save import PeriodicSaveCallback, save_and_raise
 
 # %% ../../nbs/v1/ram_tracker.ipynb #ff0df233
 class RAMTrackerCallback(TrackedRAM, FitCallback):
@@ -79,7 +79,7 @@ class RAMTrackerCallback(TrackedRAM, FitCallback):
     def _save_and_raise(self, error: RAMLimitError) -> None:
         learn, self._error = self.learn, error
         if savers := callbacks_of(self._handler, PeriodicSaveCallback):
-            return savers[0]._save_and_raise(error)
+            return save_and_raise(savers[0], error)
         write = partial(torch.save, weights_of(get_model(learn.model), learn.opt))
         error.args = (f"{error}\n\n{rescue_weights(learn.path / learn.model_dir, write)}",)
         raise error

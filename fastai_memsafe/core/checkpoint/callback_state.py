@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['picked', 'named_callbacks', 'callback_state', 'restore_callback', 'recover_best_model', 'is_shipped', 'UnsavedState']
+__all__ = ['T', 'picked', 'named_callbacks', 'callback_state', 'restore_callback', 'recover_best_model', 'is_shipped',
+           'UnsavedState']
 
 # %% ../../../nbs/core/checkpoint/callback_state.ipynb #5b454cbc
 import shutil
@@ -14,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -26,19 +27,23 @@ from .plain import placed_like
 from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/callback_state.ipynb #eb6112aa
-def picked(values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+T = TypeVar("T")
+
+
+def picked(values: Mapping[str, T], names: tuple[str, ...]) -> dict[str, T]:
     return {name: values[name] for name in names if name in values}
 
 
-def named_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def named_callbacks(callbacks: Iterable[T]) -> Iterator[tuple[str, T]]:
     "Each callback under a name that holds when callbacks of other classes are added or removed."
     seen = Counter[str]()
     for cb in callbacks:
-        seen[name := type(cb).__name__] += 1
+        name = type(cb).__name__
+        seen[name] += 1
         yield f"{name} {seen[name]}", cb
 
 
-def callback_state(cb: Any, remembered: tuple[str, ...]) -> dict[str, Any]:
+def callback_state(cb: object, remembered: tuple[str, ...]) -> dict[str, Any]:
     "The state that `cb` gives itself, and its `remembered` attributes."
     state: dict[str, Any] = {"own": cb.state_dict()} if is_stateful(cb) else {}
     if remembered:
@@ -46,7 +51,7 @@ def callback_state(cb: Any, remembered: tuple[str, ...]) -> dict[str, Any]:
     return state
 
 
-def restore_callback(cb: Any, state: dict[str, Any], moved_to: torch.device | None = None) -> None:
+def restore_callback(cb: object, state: dict[str, Any], moved_to: torch.device | None = None) -> None:
     "`moved_to` is the model's device, if the checkpoint does not say which tensors go there."
     vars(cb).update(state.get("attributes", {}))
     if "own" in state and is_stateful(cb):
@@ -58,11 +63,14 @@ def recover_best_model(path: Path, earlier_models: Path | None) -> bool:
     if not path.exists() and earlier_models is not None and (earlier_models / path.name).exists():
         shutil.copyfile(earlier_models / path.name, path)
     if not path.exists():
-        warn(f"The best model so far, {path}, is missing. The next epoch takes its place.")
+        warn(
+            f"The best model so far, {path}, is missing, so the next epoch takes its place. To keep it, stop, copy "
+            "that file from the earlier run, and run again."
+        )
     return path.exists()
 
 # %% ../../../nbs/core/checkpoint/callback_state.ipynb #a994a5a4
-def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+def _tensors_in(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, torch.nn.Module):
@@ -88,12 +96,12 @@ def _accounted_for(kind: type) -> set[str]:
 class UnsavedState:
     "Watches the callbacks that keep no state of their own. `saved` gives what a checkpoint holds anyway."
 
-    def __init__(self, callbacks: Iterable[Any], saved: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, callbacks: Iterable[object], saved: Callable[[], Iterable[object]]) -> None:
         self._saved = saved
         watched = [cb for cb in callbacks if not is_stateful(cb) and own_identity(cb) != {}]
         self._at_start = [(cb, self._readings(cb)) for cb in watched]
 
-    def _readings(self, cb: Any) -> dict[str, str]:
+    def _readings(self, cb: object) -> dict[str, str]:
         known = _accounted_for(type(cb))
         held = {name: list(_tensors_in(value)) for name, value in vars(cb).items() if name not in known}
         if not any(held.values()):
@@ -118,7 +126,7 @@ class UnsavedState:
         self._at_start = unchanged
 
 
-def _glimpse(tensor: torch.Tensor) -> Any:
+def _glimpse(tensor: torch.Tensor) -> torch.Tensor | None:
     if is_lazy(tensor) or tensor.layout != torch.strided:
         return None
     values = tensor.detach().reshape(-1)

@@ -49,8 +49,8 @@ class Match:
 
     @property
     def has_other_shapes(self) -> bool:
-        names = ("model",) if self.checkpoint.version == 1 else ("model size",)
-        return any(one.name in names for one in self.differences)
+        name = "model" if self.checkpoint.version == 1 else "model size"
+        return any(one.name == name for one in self.differences)
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #fa77c0c9
 @dataclass
@@ -113,9 +113,8 @@ class Search:
             elif not to_named:
                 return [self.compare(c) for c in newest_first if c.fit == named.fit]
             elif not named.is_finished and (self.allow_changes or not any(one.is_hard for one in to_named)):
-                judged = [
-                    match for match in judged if match.checkpoint.round < named.round
-                ]  # Its loop's earlier rounds
+                # Only the earlier rounds of its loop
+                judged = [match for match in judged if match.checkpoint.round < named.round]
         if not judged:
             return []
         best = min(judged, key=lambda match: match.checkpoint.round != self.round)

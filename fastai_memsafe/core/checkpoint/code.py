@@ -50,10 +50,11 @@ def is_users(thing: object) -> bool:
     return package == "__main__" or file is None or not _is_installed(file)
 
 
-def functions_in(value: Any) -> list[FunctionType]:
+def functions_in(value: object) -> list[FunctionType]:
     "The plain functions behind a method, a property, a `partial` or a dispatcher."
     if isinstance(value, FunctionType):
-        return [inspect.unwrap(value)] if isinstance(inspect.unwrap(value), FunctionType) else [value]
+        inner = inspect.unwrap(value)
+        return [inner if isinstance(inner, FunctionType) else value]
     if isinstance(value, (MethodType, staticmethod, classmethod)):
         return functions_in(value.__func__)
     if isinstance(value, property):
@@ -168,7 +169,7 @@ def _entries_read(name: str, holder: Any, following: Iterable[dis.Instruction]) 
         yield name, holder
 
 
-def entries_through_self(thing: Any, names: Collection[str], functions: Iterable[FunctionType]) -> dict[str, Any]:
+def entries_through_self(thing: object, names: Collection[str], functions: Iterable[FunctionType]) -> dict[str, Any]:
     "What the methods of `thing` read in the configurations that it holds under `names`, as in `self.cfg.size`."
     found: dict[str, Any] = {}
     held = getattr(thing, "__dict__", {})
@@ -203,7 +204,7 @@ def outer_variables(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def users_functions(thing: Any) -> list[FunctionType]:
+def users_functions(thing: object) -> list[FunctionType]:
     "The user's own functions that make up `thing`, and those of theirs that these call."
     waiting = functions_in(thing)
     if not waiting:

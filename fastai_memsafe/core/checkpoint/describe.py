@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['settings_in', 'name_of', 'numbers_in_words', 'in_words', 'describe_code', 'describe_settings', 'describe_callbacks',
-           'describe_object', 'describe_model', 'describe_loss', 'describe_optimizer', 'seed_in_words', 'has_seed',
-           'describe_start']
+__all__ = ['KERNEL_CHOICES', 'settings_in', 'name_of', 'numbers_in_words', 'in_words', 'describe_code', 'describe_settings',
+           'describe_callbacks', 'steps_of', 'describe_object', 'describe_model', 'describe_loss', 'describe_optimizer',
+           'seed_in_words', 'has_seed', 'describe_start']
 
 # %% ../../../nbs/core/checkpoint/describe.ipynb #b8c6c3eb
 import re
@@ -60,7 +60,7 @@ def _is_small_array(value: object) -> bool:
     return isinstance(value, _ARRAYS) and int(np.prod(value.shape)) <= _SMALL
 
 
-def _is_setting(thing: object, name: str, value: Any) -> bool:
+def _is_setting(thing: object, name: str, value: object) -> bool:
     known = attributes_of(type(thing))
     if name in _MODULE_INSIDES or name.startswith("__") or name in ("learn", "device"):
         return False
@@ -82,7 +82,7 @@ def _class_constants(kind: type) -> dict[str, Any]:
     return {name: value for base in bases for name, value in vars(base).items() if _is_simple(value)}
 
 
-def settings_in(thing: Any) -> dict[str, Any]:
+def settings_in(thing: object) -> dict[str, Any]:
     "The attributes, arguments or outer variables that say how `thing` behaves."
     if isinstance(thing, partial):
         arguments = {f"argument {number}": value for number, value in enumerate(thing.args)}
@@ -108,7 +108,7 @@ def _variables_of(functions: Iterable[FunctionType]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if _is_steady(value)}
 
 
-def _is_steady(value: Any) -> bool:
+def _is_steady(value: object) -> bool:
     if isinstance(value, torch.nn.Module):  # Such as the loss that a function wraps
         return not _has_weights(value)
     if isinstance(value, list):  # Such as class weights
@@ -124,7 +124,7 @@ def _has_weights(value: object) -> bool:
     return isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None
 
 # %% ../../../nbs/core/checkpoint/describe.ipynb #1608e3c0
-def name_of(thing: Any) -> str:
+def name_of(thing: object) -> str:
     if isinstance(thing, partial):
         return name_of(thing.func)
     if isinstance(thing, torch.nn.modules.batchnorm._BatchNorm):  # Several processes swap it for `SyncBatchNorm`.
@@ -153,7 +153,7 @@ def _shortened(parts: list[str]) -> str:
     return f"{', '.join(parts[:4])} and {len(parts) - 4:,} more #{digest(part.encode() for part in parts)}"
 
 
-def in_words(value: Any, depth: int = 0) -> str:
+def in_words(value: object, depth: int = 0) -> str:
     "A text for a setting that is the same in every process."
     try:
         return _in_words(value, depth)
@@ -165,7 +165,7 @@ def _is_record(value: object) -> bool:
     return is_dataclass(value) or isinstance(value, (Namespace, SimpleNamespace, torch.distributions.Distribution))
 
 
-def _in_words(value: Any, depth: int) -> str:
+def _in_words(value: object, depth: int) -> str:
     if is_path(value):
         return "a path"
     if isinstance(value, torch.device) or (isinstance(value, str) and _DEVICE.fullmatch(value)):
@@ -189,7 +189,7 @@ def _in_words(value: Any, depth: int) -> str:
     return f"{name_of(value)}({_shortened(settings)})" if settings else name_of(value)
 
 
-def _container_in_words(value: Collection[Any], depth: int) -> str:
+def _container_in_words(value: Collection[object], depth: int) -> str:
     if len(value) > 10_000:
         return f"{len(value):,} entries"
     if isinstance(value, Mapping):
@@ -199,16 +199,17 @@ def _container_in_words(value: Collection[Any], depth: int) -> str:
     return f"({_shortened(sorted(parts) if isinstance(value, Set) else parts)})"
 
 # %% ../../../nbs/core/checkpoint/describe.ipynb #f21f4cf4
-def _configurations_in(thing: Any) -> list[str]:
+def _configurations_in(thing: object) -> list[str]:
     "The settings that may be a configuration. Of those only what is read counts, and not a worker count beside it."
     return [name for name, value in settings_in(thing).items() if not (_is_record(value) or isinstance(value, Mapping))]
 
 
-def describe_code(thing: Any, name: str, with_variables: bool = True) -> Identity:
+def describe_code(thing: object, name: str, with_variables: bool = True) -> Identity:
     "The user's code in `thing`, or that it was given as a function. An edit may be harmless, so it is soft."
     functions = users_functions(thing)
-    for value in [] if isinstance(thing, type) else settings_in(thing).values():
-        functions += users_functions(value) if functions_in(value) else []
+    if not isinstance(thing, type):
+        for given in filter(functions_in, settings_in(thing).values()):
+            functions += users_functions(given)
     if not functions:
         return Identity()
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -220,13 +221,13 @@ def describe_code(thing: Any, name: str, with_variables: bool = True) -> Identit
     return Identity(soft=soft)
 
 
-def describe_settings(thing: Any, name: str) -> dict[str, str]:
+def describe_settings(thing: object, name: str) -> dict[str, str]:
     own, kind = own_identity(thing), name_of(thing)
     settings = {key: in_words(value) for key, value in settings_in(thing).items()} if own is None else own
     return {name: kind} | {f"{name}: {kind}.{key}": text for key, text in settings.items()}
 
 
-def describe_callbacks(callbacks: Iterable[Any]) -> Identity:
+def describe_callbacks(callbacks: Iterable[object]) -> Identity:
     "They are soft. One whose own identity is empty is no part of the experiment."
     identity = Identity()
     for name, cb in named_callbacks(cb for cb in callbacks if own_identity(cb) != {}):
@@ -234,7 +235,12 @@ def describe_callbacks(callbacks: Iterable[Any]) -> Identity:
     return identity
 
 
-def describe_object(thing: Any, name: str) -> Identity:
+def steps_of(hook: object) -> list[object]:
+    "The transforms in one of a loader's hooks: a pipeline, a single function or nothing."
+    return [] if hook is None else list(getattr(hook, "fs", [hook]))
+
+
+def describe_object(thing: object, name: str) -> Identity:
     "Any object or function, by its class and its settings."
     return Identity(describe_settings(thing, name)) | describe_code(thing, name)
 
@@ -246,7 +252,8 @@ def _describe_layers(
     for place, layer in root.named_modules():
         if layer in skipped:
             continue
-        prefix, arrays = f"{name} layer {place}" if place else name, _arrays_of(layer) if with_arrays else {}
+        prefix = f"{name} layer {place}" if place else name
+        arrays = _arrays_of(layer) if with_arrays else {}
         identity.hard |= describe_settings(layer, prefix)
         identity.hard |= {f"{prefix}: {name_of(layer)}.{key}": in_words(value) for key, value in arrays.items()}
         kinds[type(layer)] = layer
@@ -276,35 +283,41 @@ def _arrays_of(layer: torch.nn.Module) -> dict[str, Any]:
     return {name: value for name, value in held.items() if name not in attributes_of(type(layer)).changing}
 
 
-def describe_loss(loss: Any, model: torch.nn.Module) -> Identity:
+def describe_loss(loss: object, model: torch.nn.Module) -> Identity:
     "A loss function with its settings, class weights among them."
     identity, models_own = describe_object(loss, "loss"), set(model.modules())
     wrapped = {key: value for key, value in settings_in(loss).items() if isinstance(value, torch.nn.Module)}
     for key in wrapped:  # These are given in full below.
         identity.hard.pop(f"loss: {name_of(loss)}.{key}", None)
-    for name, module in ({"loss": loss} | {f"loss {key}": value for key, value in wrapped.items()}).items():
+    candidates = {"loss": loss, **{f"loss {key}": value for key, value in wrapped.items()}}
+    for name, module in candidates.items():
         if isinstance(module, torch.nn.Module):
             identity |= _describe_layers(module, name, models_own, with_arrays=True)
     return identity
+
+
+KERNEL_CHOICES = {"foreach", "fused", "capturable"}  # These settings of an optimizer follow the device.
 
 
 def describe_optimizer(optimizer: torch.optim.Optimizer, name: str = "optimizer") -> Identity:
     "A torch optimizer, by its class and the settings of each group."
     groups = optimizer.param_groups
     hard = {name: f"{name_of(optimizer)} with groups of {[len(group['params']) for group in groups]}"}
-    # These choose a kernel, or follow the device.
-    ignored = {"params", "param_names", "foreach", "fused", "capturable"}
+    ignored = {"params", "param_names", *KERNEL_CHOICES}
     for key in sorted({key for group in groups for key in group} - ignored):
         hard[f"{name}: {key}"] = " ".join(in_words(group.get(key)) for group in groups)
     return Identity(hard) | describe_code(optimizer, name)
 
 # %% ../../../nbs/core/checkpoint/describe.ipynb #d2f6bcc9
+_UNSEEDED_FROM = 2**32
+
+
 def seed_in_words(seed: int) -> str:
-    return str(seed) if seed < 2**32 else "not set"
+    return str(seed) if seed < _UNSEEDED_FROM else "not set"
 
 
 def has_seed() -> bool:
-    return torch.initial_seed() < 2**32
+    return torch.initial_seed() < _UNSEEDED_FROM
 
 
 _NORMS = (torch.nn.modules.batchnorm._NormBase, torch.nn.LayerNorm, torch.nn.GroupNorm)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['MB', 'evenly_spaced', 'sample_digest', 'selection_digest', 'shows_rows', 'describe_dataset']
+__all__ = ['evenly_spaced', 'sample_digest', 'selection_digest', 'shows_rows', 'describe_dataset']
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #86c285f5
 import os
@@ -28,10 +28,10 @@ from ..storage.digests import column_digests
 from ..storage.selection import BLOCK, Selection, Shuffled, Span, as_array
 from ..storage.store import StoreError
 from ..storage.view import View, parts_of
+from ..system.arguments import MB
 from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #94179cb3
-MB = 2**20
 _MOST_OBJECTS = 20_000  # Of Python objects that have to be taken apart one by one
 _LARGEST_ARRAY = 512 * MB
 
@@ -65,7 +65,7 @@ def selection_digest(rows: Selection) -> str:
     return str(running)
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #63b1b4f3
-def _pickles_alike(value: Any, depth: int = 0) -> bool:
+def _pickles_alike(value: object, depth: int = 0) -> bool:
     if isinstance(value, (torch.Tensor, Set)) or is_path(value):
         return False
     if isinstance(value, (str, bytes, Number, np.ndarray, np.generic)) or depth > 4:
@@ -73,7 +73,7 @@ def _pickles_alike(value: Any, depth: int = 0) -> bool:
     return all(_pickles_alike(part, depth + 1) for part in parts_in(value))
 
 
-def _column_name(label: object, dtype: Any) -> str:
+def _column_name(label: object, dtype: object) -> str:
     "A store's digest goes by the bytes, so times are compared in full only if they have the same unit."
     is_time = getattr(dtype, "kind", None) in ("m", "M")
     return f"column {label!r} as {dtype}" if is_time else f"column {label!r}"
@@ -96,11 +96,15 @@ def _view_digests(view: View) -> dict[str, str]:
     return found
 
 
+def _text_of(value: object) -> str | None:
+    return None if is_missing(value) else str(value)
+
+
 def _texts_in(values: Any, step: int) -> Iterator[list[str | None]]:
     for start in range(0, len(values), step):
         block = values[start : start + step]
         block = block.tolist() if hasattr(block, "tolist") else block
-        yield [value if type(value) is str else None if is_missing(value) else str(value) for value in block]
+        yield [value if type(value) is str else _text_of(value) for value in block]
 
 
 def _scalars_digest(values: Any, first: object) -> str:
@@ -119,18 +123,14 @@ def _scalars_digest(values: Any, first: object) -> str:
 
 def _values_digest(values: Any) -> str:
     if isinstance(values, pd.Series):
-        is_category = isinstance(values.dtype, pd.CategoricalDtype)
-        if is_category:
+        if isinstance(values.dtype, pd.CategoricalDtype):
             return digest([values.array.codes, _values_digest(values.cat.categories.to_series())])
         if isinstance(values.dtype, pd.DatetimeTZDtype):
             values = values.dt.tz_convert(None)
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and not values.dtype.hasobject):
-        return (
-            digest([values])
-            if np.prod(values.shape) * values.itemsize <= _LARGEST_ARRAY
-            else sample_digest(values, 4096, 64 * MB)
-        )
+        is_too_large = np.prod(values.shape) * values.itemsize > _LARGEST_ARRAY
+        return sample_digest(values, 4096, 64 * MB) if is_too_large else digest([values])
     first = next((value for value in values if not is_missing(value)), None)
     if isinstance(first, (str, PurePath, Number, np.generic)):
         return _scalars_digest(values, first)
@@ -197,9 +197,14 @@ def describe_dataset(dataset: Any, name: str = "data") -> Identity:
         except StoreError:
             raise
         except Exception as error:  # An odd value must not stop a fit that stock fastai runs.
-            warn(f"A checkpoint cannot tell whether the {name} changes, since it cannot be read: {error!r}")
+            warn(
+                f"A checkpoint cannot tell whether the {name} changes, since it cannot be read: {error!r}. "
+                "If you change it, save under another name or pass resume=False."
+            )
             continue
         samples.append(digests.pop("values"))
-        hard |= {f"{name}: {f'{holder} {key}'.strip()}": f"#{text}" for key, text in digests.items()}
+        for key, text in digests.items():
+            detail = f"{holder} {key}".strip()
+            hard[f"{name}: {detail}"] = f"#{text}"
     count = f"{len(dataset):,} rows" if isinstance(dataset, Sized) else "rows"
     return Identity({name: f"{count} #{digest(samples)}", **hard})

@@ -126,7 +126,7 @@ def parts_in(value: Any) -> Iterable[Any]:
     return [*slots, *getattr(value, "__dict__", {}).values()]
 
 
-def digest(values: Iterable[Any]) -> str:
+def digest(values: Iterable[object]) -> str:
     "Sixteen hexadecimal digits for the contents of `values`."
     running = Digest()
     for value in values:

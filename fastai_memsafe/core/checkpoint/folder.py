@@ -33,6 +33,7 @@ CHECKPOINT_VERSION = 2
 WEIGHTS, STATE, ABOUT = "model.pth", "state.pt", "checkpoint.json"
 _ABOUT_KEYS = {"version", "fit", "earlier_fits", "identity", "position", "finished", "saved_at"}
 _MAPPED_FROM = 16 * 2**20
+_ELSEWHERE = "choose another `fname` (for a Checkpointer, another `folder`)"
 _read_here: set[Path] = set()  # Checkpoints whose files this process may still have mapped
 
 
@@ -109,7 +110,10 @@ class Checkpoint:
 
 
 def _warn_of_damage(folder: Path, error: Exception) -> None:
-    warn(f"The checkpoint {folder} is corrupt ({error}). Falling back to the one before.")
+    warn(
+        f"The checkpoint {folder} is corrupt ({error}), so the one before it is used, if there is one. "
+        "Copy it again if it came from elsewhere, or else delete it."
+    )
 
 # %% ../../../nbs/core/checkpoint/folder.ipynb #76394912
 def _numbered(home: Path) -> list[Path]:
@@ -140,7 +144,7 @@ def list_checkpoints(home: Path) -> list[Checkpoint]:
         if about["version"] > CHECKPOINT_VERSION:
             raise ValueError(
                 f"The checkpoint {folder} has format version {about['version']}, and this fastai_memsafe reads up to "
-                f"{CHECKPOINT_VERSION}. Upgrade fastai_memsafe, or choose another fname."
+                f"{CHECKPOINT_VERSION}. Upgrade fastai_memsafe, or {_ELSEWHERE}."
             )
         found.append(Checkpoint(folder, about))
     return found
@@ -179,14 +183,15 @@ class CheckpointFolder:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"Checkpoints cannot be written in {home} ({error.strerror}). Set `learn.path` or `model_dir`.",
+                f"Checkpoints cannot be written in {home} ({error.strerror}). Set `learn.path` or `model_dir`, or a "
+                "Checkpointer's `folder`, to a writable place.",
             ) from error
         try:
             _lock(file)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 self.release()
-                raise RuntimeError(f"Another live run is saving in {home}. Stop it, or choose another fname.") from None
+                raise RuntimeError(f"Another live run is saving in {home}. Stop it, or {_ELSEWHERE}.") from None
             warn(f"{home} cannot be locked ({error}), so keep other runs away from it.")
 
     def release(self) -> None:

@@ -29,7 +29,9 @@ class Difference:
         was, now = _DIGEST.sub("", self.was), _DIGEST.sub("", self.now)
         if was != now:
             return f"{self.name}: was {was}, is now {now}"
-        return f"{self.name}: was {was}, is now {now} with other contents" if was else f"{self.name}: changed"
+        if was:
+            return f"{self.name}: was {was}, is now {now} with other contents"
+        return f"{self.name}: changed"
 
 
 def differences_between(saved: Mapping[str, str], ours: Mapping[str, str], is_hard: bool) -> list[Difference]:
@@ -83,4 +85,5 @@ class Identity:
         return {"hard": self.hard, "soft": self.soft}
 
     def differences_from(self, saved: Identity) -> list[Difference]:
-        return differences_between(saved.hard, self.hard, True) + differences_between(saved.soft, self.soft, False)
+        hard = differences_between(saved.hard, self.hard, is_hard=True)
+        return hard + differences_between(saved.soft, self.soft, is_hard=False)

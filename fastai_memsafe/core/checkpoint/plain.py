@@ -46,11 +46,10 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
         return {to_plain(key, reversible=False): to_plain(part, reversible) for key, part in value.items()}
     if isinstance(value, (Sequence, set)) and not isinstance(value, str):
         parts = [to_plain(part, reversible) for part in value]
-        if isinstance(value, (set, deque)):
-            return {
-                _TAG: "set" if isinstance(value, set) else "deque",
-                "parts": (parts, getattr(value, "maxlen", None)),
-            }
+        if isinstance(value, set):
+            return {_TAG: "set", "parts": (parts, None)}
+        if isinstance(value, deque):
+            return {_TAG: "deque", "parts": (parts, value.maxlen)}
         return tuple(parts) if isinstance(value, tuple) else parts
     raise TypeError(
         f"A {type(value).__name__} cannot go in a checkpoint. Use tensors, arrays, numbers, strings, lists and dicts."
@@ -72,8 +71,10 @@ def from_plain(value: Any, device: torch.device | None = None) -> Any:
         raw, dtype, shape, is_scalar = parts
         array = np.frombuffer(raw.cpu().numpy().tobytes(), dtype).reshape(shape).copy()
         return array[()] if is_scalar else array
-    if kind in ("set", "deque"):
-        return set(parts[0]) if kind == "set" else deque(*parts)
+    if kind == "set":
+        return set(parts[0])
+    if kind == "deque":
+        return deque(*parts)
     return Path(parts) if kind == "path" else bytes.fromhex(parts)
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #d3ac5b53

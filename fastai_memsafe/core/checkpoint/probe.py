@@ -18,7 +18,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,14 +31,14 @@ from ..order.randomness import own_randomness
 _SLOW_SECONDS, _STUCK_SECONDS = 0.04, 10
 
 
-def _shapes(item: Any) -> list[str]:
+def _shapes(item: object) -> list[str]:
     if isinstance(item, (tuple, list)):
         return [shape for part in item[:8] for shape in _shapes(part)]
     shape = getattr(item, "shape", ()) if isinstance(item, (torch.Tensor, np.ndarray)) else ()
     return ["x".join(map(str, shape))] if shape else []
 
 
-def _made(make: Callable[[int], Any], indices: list[int], owned: OwnedGenerators | None) -> str:
+def _made(make: Callable[[int], object], indices: list[int], owned: OwnedGenerators | None) -> str:
     digests = []
     shapes: list[str] = []
     with own_randomness(0), owned.drawing_from(0) if owned is not None else nullcontext():
@@ -47,11 +46,12 @@ def _made(make: Callable[[int], Any], indices: list[int], owned: OwnedGenerators
             item = make(index)
             digests.append(digest([item]))
             shapes = shapes or _shapes(item)
-    return f"{'of shape ' + ', '.join(shapes) if shapes else ''} #{digest(digests)}".strip()
+    contents = f"#{digest(digests)}"
+    return f"of shape {', '.join(shapes)} {contents}" if shapes else contents
 
 
 def describe_items(
-    make: Callable[[int], Any], n: int, name: str, owned: OwnedGenerators | None = None
+    make: Callable[[int], object], n: int, name: str, owned: OwnedGenerators | None = None
 ) -> dict[str, str]:
     "Two of the `n` items that `make` gives by index, and ten more unless they are slow."
     found, indices = {}, evenly_spaced(n, 12)

@@ -15,6 +15,7 @@ import signal
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,10 @@ from .folder import ABOUT, STATE, WEIGHTS, Checkpoint, list_checkpoints
 from .identity import Difference, Identity, listed
 from .lineage import Fit, Lineage, current_cell, is_left_by_training, this_script
 from .plain import to_plain
-from .shelf import Attachments, Shelf
+from .shelf import Attachments, Shelf, is_disk_full
 from .snapshot import Position, Snapshot, load_snapshot, pooled
 from .state import is_healthy
-from ..system.arguments import positive_number, whole_number
+from ..system.arguments import optional_whole_number, positive_number, whole_number
 from ..system.messages import warn
 from ..system.proc import stat_fields
 from ..system.ranks import Ranks
@@ -52,9 +53,11 @@ class SaveOptions:
     allow_changes: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("every_batches", "every_epochs", "every_minutes", "stop_after_minutes"):
-            if (value := getattr(self, name)) is not None:
-                (positive_number if "minutes" in name else whole_number)(value, name)
+        optional_whole_number(self.every_batches, "every_batches")
+        optional_whole_number(self.every_epochs, "every_epochs")
+        for name in ("every_minutes", "stop_after_minutes"):
+            if getattr(self, name) is not None:
+                positive_number(getattr(self, name), name)
         whole_number(self.keep, "keep")
         if not isinstance(self.fname, (str, Path)) or not Path(self.fname).name:
             raise ValueError(f"fname must name a folder for the checkpoints, not {self.fname!r}.")
@@ -106,7 +109,7 @@ class Saver:
         self.signals = HeldSignals()
         self.fit: Fit | None = None
         self.resumed: Checkpoint | None = None
-        self.resumed_from: Path | None = None  # Its first home, if that was another folder
+        self.earlier_models: Path | None = None  # The `parent` of its first home, if that was another folder
         self.differences: list[Difference] = []  # Between that checkpoint and this fit
         self.last_saved_path: Path | None = None
         self.stopped: str | None = None
@@ -114,7 +117,8 @@ class Saver:
         self.attachments: Attachments = {}
         self.first_save_warnings: list[str] = []
         self._shelf: Shelf | None = None
-        self._round, self._has_saved, self._has_diverged = 0, False, False
+        self._round = 0
+        self._has_saved = self._has_diverged = False
         self._clock = time.monotonic()
         limit = options.stop_after_minutes
         self._deadline = math.inf if limit is None else self._clock + 60 * limit - process_age()
@@ -131,7 +135,7 @@ class Saver:
         "Where this fit starts, or None if it has no training to do. `resumed` is then the checkpoint to load, if any."
         repeated = self.lineage.repeated_by(identity, self.home.absolute(), current_cell())
         (is_late,) = self.ranks.highest(time.monotonic() >= self._deadline)
-        if self.lineage.out_of_time and (is_late or self._follows_a_timed_stop(identity, repeated)):
+        if self.lineage.out_of_time and (is_late or self._follows_a_timed_stop(repeated)):
             return self._out_of_time()
         earlier = self._earlier_fits(repeated)
         search = self._search(identity, earlier)
@@ -148,7 +152,7 @@ class Saver:
             return self._already_finished(self.resumed)
         return self._out_of_time() if is_late else self._start()
 
-    def _follows_a_timed_stop(self, identity: Identity, repeated: int | None) -> bool:
+    def _follows_a_timed_stop(self, repeated: int | None) -> bool:
         "Whether this is a later fit, which has no time limit of its own to go by."
         if self.options.stop_after_minutes is not None:
             return False
@@ -176,8 +180,15 @@ class Saver:
             its_run = (fit for fit in script.stopped.values() if checkpoint.fit in (*fit.earlier, fit.id))
             return any(fit.did_move(difference) for fit in its_run)
 
-        used_ids, allow_changes = [fit.id for fit in used], self.options.allow_changes
-        return Search(identity, ids, used_ids, self._round, None, allow_changes, self.advice, is_excused)
+        return Search(
+            identity,
+            earlier_fits=ids,
+            used=[fit.id for fit in used],
+            round=self._round,
+            allow_changes=self.options.allow_changes,
+            advice=self.advice,
+            is_excused=is_excused,
+        )
 
     def _look(self, search: Search) -> _Found:
         self._shelf = shelf = Shelf(self.home, self.options.keep)
@@ -202,19 +213,24 @@ class Saver:
         is_same_fit = checkpoint.is_finished or not match.differences
         if is_same_fit:
             shelf.kept = [one for one in shelf.found if one.fit == checkpoint.fit]
-            shelf.kept += [] if match.checkpoint is checkpoint else [match.checkpoint]
+            if match.checkpoint is not checkpoint:
+                shelf.kept.append(match.checkpoint)
         return _Found(checkpoint.fit if is_same_fit else new_id, match, None if is_here else checkpoint.folder.parent)
 
     def _enter(self, found: _Found, identity: Identity, earlier: list[Fit]) -> None:
         "Take this fit's place in the lineage."
         identity = Identity(dict(identity.hard), dict(identity.soft))
         if found.match is not None:
-            self.resumed, self.resumed_from = found.match.checkpoint, found.first_home
-            self.differences, self.last_saved_path = found.match.differences, self.resumed.folder / WEIGHTS
+            self.resumed = found.match.checkpoint
+            self.differences = found.match.differences
+            self.last_saved_path = self.resumed.folder / WEIGHTS
+            self.earlier_models = found.first_home.parent if found.first_home else None
             for difference in found.match.excused:  # A new process will describe the fit as it was at first.
                 (identity.hard if difference.is_hard else identity.soft)[difference.name] = difference.was
         self.fit = Fit(found.fit, identity, self.home.absolute(), current_cell(), [fit.id for fit in earlier])
-        self.lineage.finished, self.lineage.interrupted, self.lineage.out_of_time = earlier, self.fit, False
+        self.lineage.finished = earlier
+        self.lineage.interrupted = self.fit
+        self.lineage.out_of_time = False
         this_script().note_start(self.fit, self.lineage)
         if self.differences and self.options.allow_changes:
             self.say(f"Going on with these changes:\n{listed(self.differences)}")
@@ -269,16 +285,24 @@ class Saver:
             self._has_diverged = False
             self._save({"position": asdict(position), "finished": finished, "safeguard": is_safeguard}, capture, models)
         except Exception as error:
-            warn(
-                f"The checkpoint at {position} could not be saved, and training goes on. Is the disk full? The last "
-                f"good one is {self.last_saved_path}. The error was {type(error).__name__}: {error}"
-            )
+            self._warn_of_failure(position, error)
             return False
         finally:
             self._clock = time.monotonic()
         while self.first_save_warnings and not finished:
             self.warn(self.first_save_warnings.pop(0))
         return True
+
+    def _warn_of_failure(self, position: Position, error: Exception) -> None:
+        lines = [f"The checkpoint at {position} could not be saved ({type(error).__name__}: {error})."]
+        if is_disk_full(error):
+            lines.append(f"Free some space on the disk of {self.home}.")
+        lines.append("Training goes on, and the next save tries again.")
+        if self.last_saved_path is None:
+            lines.append("There is no good checkpoint yet.")
+        else:
+            lines.append(f"The last good one is {self.last_saved_path}.")
+        warn(" ".join(lines))
 
     def _warn_of_nan(self, position: Position) -> None:
         if self._has_diverged:
@@ -307,9 +331,8 @@ class Saver:
         device = next((parameter.device.type for model in models for parameter in model.parameters()), "cpu")
         about = {"fit": self.fit.id, "earlier_fits": self.fit.earlier, "round": self._round}
         if self.resumed is not None:
-            about["continues"] = self.resumed.continues + (
-                [] if self.resumed.fit == self.fit.id else [self.resumed.fit]
-            )
+            changed_from = [] if self.resumed.fit == self.fit.id else [self.resumed.fit]
+            about["continues"] = self.resumed.continues + changed_from
         about |= progress | {"identity": self.fit.identity.as_saved()}
 
         def write() -> Path:
@@ -340,14 +363,19 @@ class Saver:
             self.signals.pending,
         )
         if is_late or has_error or number:
-            reason = "stop_after_minutes" if is_late else None
-            return self._stop(position, save, "RAM limit" if has_error else reason, number)
+            reason = None  # A signal alone
+            if has_error:
+                reason = "RAM limit"
+            elif is_late:
+                reason = "stop_after_minutes"
+            return self._stop(position, save, reason, number)
         if is_due or is_multiple(steps, options.every_batches) or is_multiple(epochs, options.every_epochs):
             save()
         return False
 
     def _stop(self, position: Position, save: Callable[[], bool], reason: str | None, signal_number: int) -> bool:
-        outcome = f"saved in {self.last_saved_path.parent}" if save() and self.last_saved_path else "not saved"
+        is_saved = save()
+        outcome = f"saved in {self.last_saved_path.parent}" if is_saved and self.last_saved_path else "not saved"
         self.stopped = signal.Signals(signal_number).name if signal_number else reason
         self.say(f"\nStopping for {self.stopped} at {position}: {outcome}. To go on, run again with resume=True.")
         self.lineage.out_of_time = self.stopped == "stop_after_minutes"
@@ -377,7 +405,9 @@ class Saver:
 
     def note_stop(self, describe: Callable[[], Identity]) -> None:
         "Call however the fit has ended. What an unfinished one has changed itself is no difference to a next try."
-        if self.fit is not None and (self.lineage.interrupted is self.fit or self.fit.has_diverged):
+        if self.fit is None or not (self.lineage.interrupted is self.fit or self.fit.has_diverged):
+            return
+        with suppress(Exception):  # Such as a device that has failed. The fit's own error matters more.
             at_start, now = self.fit.identity.texts(), describe().texts()
             # An earlier fit of the same learner may have had other layers frozen.
             moved = (name for name in now if now[name] != at_start.get(name) or name.endswith("frozen layers"))

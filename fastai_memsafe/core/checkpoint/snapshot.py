@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .digests import digest
-from .folder import STATE, WEIGHTS, Checkpoint, read_about
+from .folder import CHECKPOINT_VERSION, STATE, WEIGHTS, Checkpoint, read_about
 from .plain import from_plain, map_tensors
 from ..system.ranks import Ranks
 
@@ -40,7 +40,7 @@ class Snapshot:
     shared: dict[str, Any]  # The same on every rank
     own: dict[str, Any]  # This rank's
     # These are known of one that was loaded:
-    version: int = 2
+    version: int = CHECKPOINT_VERSION
     ranks: int = 1  # How many processes saved it
     moved_to: torch.device | None = None  # The model's device, if nothing says which tensors belong there
 

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['plain_weights', 'weights_of', 'gradient_state', 'restore_gradients', 'module_attributes', 'restore_module_attributes',
-           'is_healthy']
+__all__ = ['Gradients', 'plain_weights', 'weights_of', 'gradient_state', 'restore_gradients', 'module_attributes',
+           'restore_module_attributes', 'is_healthy']
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #570f6b1e
 import math
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from .code import attributes_of, package_of
+from .parts import Stateful
 from .plain import to_plain
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #21e0dda8
@@ -27,7 +28,7 @@ def plain_weights(model: torch.nn.Module) -> dict[str, Any]:
     return weights
 
 
-def weights_of(model: torch.nn.Module, optimizer: Any) -> dict[str, Any]:
+def weights_of(model: torch.nn.Module, optimizer: Stateful) -> dict[str, Any]:
     "What `learn.save` writes, in plain types."
     return {"model": plain_weights(model), "opt": to_plain(optimizer.state_dict(), reversible=False)}
 
@@ -37,18 +38,20 @@ def _is_zero(gradient: torch.Tensor) -> bool:
     return not values.numel() or not any(map(bool, values.aminmax()))
 
 
-def gradient_state(model: torch.nn.Module) -> list[tuple[bool, Any]]:
+Gradients = list[tuple[bool, torch.Tensor | int | None]]
+
+
+def gradient_state(model: torch.nn.Module) -> Gradients:
     "For each parameter: whether it trains, and its gradient, which is None, 0 or a tensor."
-    state = []
+    state: Gradients = []
     for parameter in model.parameters():
-        gradient: Any = parameter.grad
-        if gradient is not None and not gradient.is_sparse and _is_zero(gradient):
-            gradient = 0
-        state.append((parameter.requires_grad, gradient))
+        gradient = parameter.grad
+        is_zero = gradient is not None and not gradient.is_sparse and _is_zero(gradient)
+        state.append((parameter.requires_grad, 0 if is_zero else gradient))
     return state
 
 
-def restore_gradients(model: torch.nn.Module, state: list[tuple[bool, Any]], with_freezing: bool = True) -> None:
+def restore_gradients(model: torch.nn.Module, state: Gradients, with_freezing: bool = True) -> None:
     "Without `with_freezing`, layers stay frozen or not as they are now."
     for parameter, (trains, gradient) in zip(model.parameters(), state, strict=True):
         if with_freezing:
@@ -61,7 +64,7 @@ def restore_gradients(model: torch.nn.Module, state: list[tuple[bool, Any]], wit
             parameter.grad = torch.zeros_like(parameter)
 
 # %% ../../../nbs/core/checkpoint/state.ipynb #4c3b34f6
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return type(value) in (list, tuple) and all(map(_is_numeric, value))
     is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
@@ -74,7 +77,8 @@ def module_attributes(model: torch.nn.Module) -> dict[str, dict[str, Any]]:
     for place, layer in model.named_modules():
         if package_of(type(layer)) == "torch":
             continue
-        known, saved_anyway = attributes_of(type(layer)), layer._buffers.keys() - layer._non_persistent_buffers_set
+        known = attributes_of(type(layer))
+        saved_anyway = layer._buffers.keys() - layer._non_persistent_buffers_set
         held = {name: value for name, value in {**vars(layer), **layer._buffers}.items() if name not in saved_anyway}
         tensors = {name for name, value in vars(layer).items() if isinstance(value, torch.Tensor)} - known.parameters
         names = (known.changing | tensors) - {"training"}

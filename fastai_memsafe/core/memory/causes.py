@@ -10,6 +10,8 @@ __all__ = ['LEAK_MB', 'RECORDER_BYTES', 'format_mb', 'clock', 'main_growth', 'wo
            'find_causes', 'summarise', 'describe_system']
 
 # %% ../../../nbs/core/memory/causes.ipynb #e314e9a4
+from functools import partial
+
 import numpy as np
 
 from . import fixes
@@ -100,8 +102,13 @@ def final_share(held: Copies) -> float:
     return held.get("final_share", 1 if held["share"] is None else held["share"])
 
 
+def _copied_bytes(held: Copies, facts: Facts) -> float:
+    "In all the workers, by the end of the epoch."
+    return final_share(held) * held["bytes"] * facts.num_workers
+
+
 def _describe_copies(held: Copies, facts: Facts) -> str:
-    share, in_all = held["share"], format_size(final_share(held) * held["bytes"] * facts.num_workers)
+    share, in_all = held["share"], format_size(_copied_bytes(held, facts))
     text = f"`{held['name']}` holds {held['count']:,} {held['kind']} objects ({format_size(held['bytes'])})"
     if facts.start_method:
         return f"{text}, and each worker that {facts.start_method} starts is sent a whole copy: {in_all} in all."
@@ -115,9 +122,7 @@ def _describe_copies(held: Copies, facts: Facts) -> str:
 
 
 def _copy_on_write(rows: np.ndarray, facts: Facts) -> Finding | None:
-    def copied_bytes(held: Copies) -> float:
-        return final_share(held) * held["bytes"] * facts.num_workers
-
+    copied_bytes = partial(_copied_bytes, facts=facts)
     measured = f"Copies of inherited pages reached {format_mb(rows['copied_mb'].max())} in the workers."
     large = [held for held in facts.copies or [] if final_share(held) >= 0.05 and copied_bytes(held) >= _COPIES_MB * MB]
     if large:
@@ -221,9 +226,8 @@ def summarise(rows: np.ndarray, facts: Facts) -> list[str]:
 def describe_system(rows: np.ndarray, facts: Facts) -> list[str]:
     limits = facts.rlimits
     sizes = [f"RLIMIT_{name} {format_size(limits[name])}" for name in ("AS", "DATA") if name in limits]
-    return [
-        f"Open files: at most {rows['open_files'].max():,}"
-        + (f" of {limits['NOFILE']:,} (RLIMIT_NOFILE)." if "NOFILE" in limits else "."),
-        *([f"Each process also has a limit on the memory it may reserve: {', '.join(sizes)}."] if sizes else []),
-        f"RAM is {facts.measure or 'measured in an unknown way'}.",
-    ]
+    of_limit = f" of {limits['NOFILE']:,} (RLIMIT_NOFILE)" if "NOFILE" in limits else ""
+    lines = [f"Open files: at most {rows['open_files'].max():,}{of_limit}."]
+    if sizes:
+        lines.append(f"Each process also has a limit on the memory it may reserve: {', '.join(sizes)}.")
+    return [*lines, f"RAM is {facts.measure or 'measured in an unknown way'}."]

@@ -71,9 +71,8 @@ def _projected_copies(trial: Trial, inspected: LoaderFacts) -> list[Copies]:
     samples = {holder.name: len(holder.pages) for holder in inspected.holders}
     for held in last.copies:
         name = held["name"]
-        share = final = max(
-            seen["share"] or 0 for reading in readings for seen in reading.copies if seen["name"] == name
-        )
+        shares = [seen["share"] or 0 for reading in readings for seen in reading.copies if seen["name"] == name]
+        share = final = max(shares)
         before = early_shares.get(name, share)
         if share < 1 and (share - before) * samples[name] >= 5 and last.step > early.step:
             left = (inspected.batches or math.inf) - last.step

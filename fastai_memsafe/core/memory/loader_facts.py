@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['own_attributes', 'unwrap', 'worker_settings', 'is_safe_dl', 'is_fastai_loader', 'LoaderFacts']
+__all__ = ['own_attributes', 'unwrap', 'worker_settings', 'worker_count', 'is_safe_dl', 'is_fastai_loader', 'LoaderFacts']
 
 # %% ../../../nbs/core/memory/loader_facts.ipynb #fc742322
 import multiprocessing
@@ -26,30 +26,34 @@ _LISTED_INT = 40  # Bytes: the object, and the list's pointer to it
 _LISTING_SAMPLERS = (RandomSampler, WeightedRandomSampler, DistributedSampler)
 
 
-def own_attributes(thing: Any) -> dict[str, Any]:
+def own_attributes(thing: object) -> dict[str, Any]:
     "`getattr` will not do: fastai's loaders pass unknown names on to their dataset."
     return getattr(thing, "__dict__", {})
 
 
-def unwrap(loader: Any) -> Any:
+def unwrap(loader: object) -> Any:
     "The loader inside fastai's `DistributedDL` or fastai 1's `DeviceDataLoader`."
     return own_attributes(loader).get("dl", loader)
 
 
-def worker_settings(loader: Any) -> Any:
+def worker_settings(loader: object) -> Any:
     "The object with the real `num_workers`. On a fastai loader itself that attribute means something else."
     return own_attributes(loader).get("fake_l", loader)
 
 
-def is_safe_dl(loader: Any) -> bool:
+def worker_count(loader: object) -> int:
+    return int(getattr(worker_settings(loader), "num_workers", 0) or 0)
+
+
+def is_safe_dl(loader: object) -> bool:
     return isinstance(loader, Placed)
 
 
-def is_fastai_loader(loader: Any) -> bool:
+def is_fastai_loader(loader: object) -> bool:
     return "fake_l" in own_attributes(loader)
 
 
-def _start_method(loader: Any) -> str | None:
+def _start_method(loader: object) -> str | None:
     "How the loader's workers start, unless by a fork."
     if is_safe_dl(loader):
         return None
@@ -59,7 +63,7 @@ def _start_method(loader: Any) -> str | None:
     return None if method == "fork" else method
 
 
-def _application(loader: Any) -> Application | None:
+def _application(loader: object) -> Application | None:
     "Which of fastai's applications made the loader, which decides the loader of ours to advise."
     attributes = own_attributes(loader)
     dataset = attributes.get("dataset")
@@ -81,7 +85,7 @@ def _is_index(holder: Holder) -> bool:
     return holder.kind.startswith("int") and bool(re.search("split|idx|indices|index|sampler", holder.name))
 
 
-def _fastai_shuffle(name: str, loader: Any, workers: int) -> IndexList | None:
+def _fastai_shuffle(name: str, loader: object, workers: int) -> IndexList | None:
     attributes = own_attributes(loader)
     if is_safe_dl(loader) or not attributes.get("indexed") or not attributes.get("n"):
         return None
@@ -93,7 +97,7 @@ def _fastai_shuffle(name: str, loader: Any, workers: int) -> IndexList | None:
     return _index_list(f"{name}.get_idxs()", len(last_result), 1 + workers) if isinstance(last_result, list) else None
 
 
-def _torch_shuffle(name: str, loader: Any) -> IndexList | None:
+def _torch_shuffle(name: str, loader: object) -> IndexList | None:
     attributes = own_attributes(loader)
     sampler: Any = getattr(attributes.get("batch_sampler"), "sampler", attributes.get("sampler"))
     draws_in_chunks = isinstance(sampler, RandomSampler) and sampler.replacement
@@ -107,7 +111,7 @@ class LoaderFacts:
 
     def __init__(self, name: str, loader: Any, samples: int = 1024, budget: int = 2000) -> None:
         loader = unwrap(loader)
-        self.workers = int(getattr(worker_settings(loader), "num_workers", 0) or 0)
+        self.workers = worker_count(loader)
         self.batches: int | None = None
         with suppress(TypeError):  # A stream has no length
             self.batches = len(loader)

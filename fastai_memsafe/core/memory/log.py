@@ -92,7 +92,7 @@ def _lines(path: Path) -> Iterator[list[str] | None]:
                 fields = [""]
             if fields[-1] in _EVENTS and fields[0].isdigit() and int(fields[0]) > LOG_VERSION:
                 raise ValueError(
-                    f"{path} has format {fields[0]}, and we read up to {LOG_VERSION}. Upgrade fastai_memsafe."
+                    f"{path} has format {fields[0]}, and this version reads {LOG_VERSION}. Upgrade fastai_memsafe."
                 )
             if line != _HEADER:  # Two runs that start at once can both write it
                 yield fields if len(fields) == len(COLUMNS) + 4 and fields[-1] in _EVENTS else None
@@ -102,7 +102,7 @@ def read_run(path: Path, run: int) -> LoggedRun:
     "One run of the log, counted as in a list."
     ids = list(dict.fromkeys(fields[1] for fields in _lines(path) if fields))
     if not ids:
-        raise ValueError(f"The RAM log {path} holds no run: its writer ended before the first sample.")
+        raise ValueError(f"The RAM log {path} holds no run: its writer ended before the first sample. Run it again.")
     if not -len(ids) <= run < len(ids):
         raise IndexError(f"run={run} is not in {path}, which holds runs 0 to {len(ids) - 1}.")
     logged = LoggedRun(run % len(ids), len(ids))
@@ -122,5 +122,5 @@ def read_run(path: Path, run: int) -> LoggedRun:
         except (ValueError, TypeError, OverflowError):
             logged.damaged_lines += 1
     if not len(logged.history.rows):
-        raise ValueError(f"Every line of run {run} in the RAM log {path} is damaged.")
+        raise ValueError(f"Every line of run {run} in the RAM log {path} is damaged. Pass run= for another.")
     return logged

@@ -68,10 +68,8 @@ class RAMMonitor(TrackedRAM):
 @contextmanager
 def guarded_by(ram: RAMMonitor, ranks: Ranks) -> Iterator[Tracker]:
     "Run `ram` during the block, if it is not running yet. The tracker's `step` gives all `ranks` the same error."
-    tracker, is_ours = ram._tracker, not ram._tracker.is_running
-    if is_ours:
-        tracker.start(ranks=ranks)
-    with _ended_with_block(tracker) if is_ours else nullcontext():
+    tracker = ram._tracker
+    with nullcontext() if tracker.is_running else _running(tracker, ranks):
         tracker.agree_with(ranks)
         ram._is_guarded = True
         try:
@@ -82,7 +80,8 @@ def guarded_by(ram: RAMMonitor, ranks: Ranks) -> Iterator[Tracker]:
 
 
 @contextmanager
-def _ended_with_block(tracker: Tracker) -> Iterator[None]:
+def _running(tracker: Tracker, ranks: Ranks) -> Iterator[None]:
+    tracker.start(ranks=ranks)
     try:
         yield
     except BaseException as error:

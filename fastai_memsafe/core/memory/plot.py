@@ -29,14 +29,22 @@ def _mark_epochs(ax: Axes, rows: np.ndarray, times: np.ndarray) -> None:
     top.set_xlabel("epoch")
 
 
+def _time_unit(duration: float) -> tuple[int, str]:
+    "Its length in seconds, and its name."
+    if duration > 7200:
+        return 3600, "hours"
+    if duration > 300:
+        return 60, "minutes"
+    return 1, "seconds"
+
+
 def plot_ram(rows: np.ndarray, limit_source: str, ax: Axes | None = None) -> Axes:
     "Draw the rows of a `History`, and return the matplotlib axes."
     if ax is None:
         import matplotlib.pyplot as plt  # Slow to import, and it picks a display
 
         ax = plt.subplots(figsize=(8, 4.2), layout="constrained")[1]
-    duration = rows["seconds"][-1]
-    seconds, unit = (3600, "hours") if duration > 7200 else (60, "minutes") if duration > 300 else (1, "seconds")
+    seconds, unit = _time_unit(rows["seconds"][-1])
     times, peak, limit = rows["seconds"] / seconds, rows["total_mb"].max(), rows["limit_mb"][-1]
     ax.stackplot(times, rows["main_mb"], rows["workers_mb"], labels=["main", "workers"], colors=["#4477aa", "#eeaa55"])
     # A distant limit would flatten the curve into a line, so it is then only named.

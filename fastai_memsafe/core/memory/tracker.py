@@ -17,7 +17,7 @@ import warnings
 from contextlib import nullcontext, suppress
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -70,11 +70,11 @@ class Tracker:
     def start(
         self,
         folder: str | Path = ".",  # What a relative `fname` starts from
-        loader: Any = None,  # The training loader, before it forks
+        loader: object = None,  # The training loader, before it forks
         epochs: int | None = None,
         ranks: Ranks | None = None,
-        roots: dict[str, Any] | None = None,  # Where to look for what a leak keeps, by name
-        recorder: Any = None,  # fastai's, whose growth is expected
+        roots: dict[str, object] | None = None,  # Where to look for what a leak keeps, by name
+        recorder: object = None,  # fastai's, whose growth is expected
     ) -> None:
         self.finish()
         path = None if self.fname is None else Path(folder) / Path(self.fname).expanduser()
@@ -82,11 +82,13 @@ class Tracker:
             path = path.with_name(f"{path.stem}.rank{ranks.rank}{path.suffix}")
         inspected = None if loader is None else LoaderFacts("dls.train", loader)
         self.agree_with(ranks)
-        self._epochs, self._train_batches = epochs or math.inf, (inspected and inspected.batches) or math.inf
+        batches = inspected.batches if inspected else None
+        self._epochs = epochs or math.inf
+        self._train_batches = batches or math.inf
         self._facts = inspected.facts if inspected else Facts()
         self._facts.has_recorder = recorder is not None
-        if epochs and inspected and inspected.batches:
-            self._facts.batches = epochs * inspected.batches
+        if epochs and batches:
+            self._facts.batches = epochs * batches
         # Workers read two batches ahead each, and end when they run out.
         workers = self._facts.num_workers
         self._last_full_batch = self._train_batches - 2 * workers - 1 if workers else None
@@ -138,7 +140,10 @@ class Tracker:
                 self._guard.heal(watch)
             self._review()
         is_over = watch.over is not None
-        if self._has_stopped or not (self._ranks.highest(is_over)[0] if self._ranks else is_over):
+        if self._has_stopped:
+            return None
+        is_any_over = self._ranks.highest(is_over)[0] if self._ranks else is_over
+        if not is_any_over:
             return None
         self._has_stopped = True
         return self._limit_error(watch)

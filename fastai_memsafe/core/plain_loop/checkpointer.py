@@ -171,15 +171,19 @@ class Checkpointer:
         return self._saver
 
     def _loaded(self) -> Snapshot:
+        "Read anew each time that the user's code has run again. Keeping it would hold a second copy of the weights."
         assert self._saver is not None
         return self._saver.load(self._parts.device)
+
+    def _restore_all(self, snapshot: Snapshot) -> None:
+        self._parts.restore_loaders(snapshot)
+        self._parts.restore(snapshot)
 
     def _take_over(self, is_finished: bool) -> None:
         snapshot = self._loaded()
         if snapshot.shared["loop version"] > _STATE_VERSION:
             raise ValueError(f"The checkpoint in {self._home} is from a newer fastai_memsafe. Upgrade to open it.")
-        self._parts.restore_loaders(snapshot)
-        self._parts.restore(snapshot)
+        self._restore_all(snapshot)
         self._steps, self._steps_in_epoch = snapshot.shared["steps"], snapshot.shared["steps in epoch"]
         self._loops = [_Epochs(**loop) for loop in snapshot.shared["loops"]]
         self._is_as_resumed, self._is_finished = True, is_finished
@@ -213,19 +217,24 @@ class Checkpointer:
         assert self._saver is not None
         return self._saver.save(self._position(), self._capture, finished, list(self._parts.models.values()))
 
-    def _save_if_apt(self) -> bool:
-        "A save after an epoch's last batch waits for the epoch's end: few loops expect a `for` without any batch."
+    def _save_or_put_off(self) -> bool:
+        "A save after an epoch's last batch is put off once: few loops expect a resumed `for` without any batch."
         saver = self._running()
         is_at_end = bool(self._calls) and any(passes.is_at_last_batch for passes in self._parts.loaders.values())
         is_at_end, must_stop = map(bool, saver.ranks.highest(is_at_end, saver.must_stop))
-        self._owes_save = is_at_end and not must_stop and not self._owes_save
-        return not self._owes_save and self._save()
+        if is_at_end and not must_stop and not self._owes_save:
+            self._owes_save = True
+            return False
+        self._owes_save = False
+        return self._save()
 
     def _boundary(self, saver: Saver, steps: int = 0) -> None:
+        "Between two steps: make a save that is due or was put off, and leave the block if the run must stop."
         owed_save = self._owes_save
-        if saver.stopped is None and not saver.at_boundary(self._position(), self._save_if_apt, steps):
+        must_leave = saver.stopped is not None or saver.at_boundary(self._position(), self._save_or_put_off, steps)
+        if not must_leave:
             if owed_save and self._owes_save:
-                self._save_if_apt()
+                self._save_or_put_off()
             return
         if self._tracker is not None and saver.stopped == "stop_after_minutes":
             self._tracker.note_stop(saver.stopped)
@@ -233,7 +242,8 @@ class Checkpointer:
 
     def _stop_if_told(self) -> None:
         "While an epoch's only `for` waits for a batch, no step is half done."
-        saver, passes = self._running(), [one for one in self._parts.loaders.values() if one.is_under_way]
+        saver = self._running()
+        passes = [one for one in self._parts.loaders.values() if one.is_under_way]
         is_between_steps = len(passes) == 1 and passes[0].is_epochs_loop and passes[0].is_waited_for and self._calls
         if saver.must_stop and is_between_steps and saver.ranks.size == 1:
             passes[0].note_step()
@@ -254,8 +264,9 @@ class Checkpointer:
         if self._calls == len(self._loops):
             self._leave_last_loop()
             self._loops.append(_Epochs(n_epochs))
-        loop, is_last = self._loops[self._calls], self._calls == len(self._loops) - 1
+        loop = self._loops[self._calls]
         self._calls += 1
+        is_last = self._calls == len(self._loops)
         if loop.planned != n_epochs:
             may_go_on = is_last and not loop.was_left and n_epochs >= loop.done
             outcome = f"goes on to {n_epochs}" if may_go_on else f"keeps the weights of the {loop.done} that it trained"
@@ -276,10 +287,7 @@ class Checkpointer:
 
     def _epochs(self, saver: Saver, loop: _Epochs, n_epochs: int) -> Iterator[int]:
         if self._is_as_resumed and loop is self._loops[-1]:  # The code before the loop has run a second time.
-            snapshot = self._loaded()
-            self._parts.restore_loaders(snapshot)
-            self._parts.restore(snapshot)
-            del snapshot
+            self._restore_all(self._loaded())
         if self._owes_save:  # The loop before this one was left by a `break`.
             self._boundary(saver)
         while loop.done < n_epochs:

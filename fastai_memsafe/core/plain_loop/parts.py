@@ -25,6 +25,7 @@ from fastai_memsafe.core.checkpoint.describe import (
     describe_start,
     in_words,
     seed_in_words,
+    steps_of,
 )
 from ..checkpoint.describe_data import describe_dataset
 from ..checkpoint.identity import Identity
@@ -90,11 +91,11 @@ def _with_counters(value: Any, present: Any) -> Any:
 
 
 def _own_copy(state: Any) -> Any:
-    "A large checkpoint is mapped, and its file is emptied when it is rotated out."
+    "Large state is mapped, and whatever kept a part of it would keep the file on the disk after its rotation."
     return map_tensors(state, torch.clone)
 
 # %% ../../../nbs/core/plain_loop/parts.ipynb #9220a7db
-def _describe_loader(name: str, loader: Any, placed: Placed) -> Identity:
+def _describe_loader(name: str, loader: object, placed: Placed) -> Identity:
     settings = {**settings_of(placed), **order_identity(placed), "bs": batch_size_of(loader)}
     identity = Identity({f"{name}.{key}": in_words(value) for key, value in settings.items()})
     identity.soft[f"{name}.seed"] = seed_in_words(placed.state_dict()["seed"])
@@ -102,11 +103,11 @@ def _describe_loader(name: str, loader: Any, placed: Placed) -> Identity:
     if dataset is None:  # A sampler alone
         return identity
     identity.soft |= in_a_child(lambda: describe_items(dataset.__getitem__, len(dataset), f"{name}'s items"))
-    identity |= describe_dataset(dataset, f"{name}'s data") | describe_code(type(dataset), f"{name}'s dataset", False)
+    identity |= describe_dataset(dataset, f"{name}'s data")
+    identity |= describe_code(type(dataset), f"{name}'s dataset", with_variables=False)
     for hook in ("collate_fn", "after_item", "before_batch", "after_batch"):
-        given = vars(loader).get(hook)
-        for number, step in enumerate(getattr(given, "fs", [given]) if given is not None else []):
-            identity |= describe_object(step, f"{name}.{hook} {number + 1}").softened()
+        for number, step in enumerate(steps_of(vars(loader).get(hook)), 1):
+            identity |= describe_object(step, f"{name}.{hook} {number}").softened()
     return identity
 
 # %% ../../../nbs/core/plain_loop/parts.ipynb #74cc0b12
@@ -192,12 +193,12 @@ class LoopParts:
         restore_generators(snapshot.own["generators"], self.device)
 
     def restore(self, snapshot: Snapshot) -> None:
-        "All but the loaders."
+        "All but the loaders. The optimizers keep the tensors of `snapshot`, so it serves once."
         for name, model in self.models.items():
             model.load_state_dict(snapshot.weights[name])
             _restore_own_state(model, _own_copy(snapshot.own["models"][name]))
         for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(_own_copy(snapshot.weights[name]))
+            optimizer.load_state_dict(snapshot.weights[name])
         for name, part in self.others.items():
             part.load_state_dict(_with_counters(_own_copy(snapshot.own["others"][name]), part.state_dict()))
         self.restore_generators(snapshot)
