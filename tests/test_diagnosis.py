@@ -144,6 +144,10 @@ def test_a_failing_loader_is_an_error_not_a_clean_report(fault, words):
 def test_bad_arguments_are_refused():
     with pytest.raises(TypeError, match="not list"):
         diagnose([1, 2])
+    learn = planted.Run(planted.Rows(32)).learner()
+    learn.dl = learn.dls.valid  # As after a prediction
+    with pytest.raises(TypeError, match=r"Pass `learn\.dls`"):
+        diagnose(learn)
     with pytest.raises(ValueError, match="seconds"):
         diagnose(DataLoader(range(4)), seconds=0)
 

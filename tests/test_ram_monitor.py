@@ -237,6 +237,7 @@ def test_step_needs_the_block_and_stop_at_needs_step():
         ram.step()
     with pytest.warns(RuntimeWarning, match="only `step") as caught, RAMMonitor("2MB", stop_at=0.9):
         wait_until(lambda: len(caught))
+    assert caught[0].filename == __file__
 
 
 def test_a_guarded_monitor_gives_every_rank_the_error_instead_of_raising(tmp_path):

@@ -377,7 +377,8 @@ class Saver:
         is_saved = save()
         outcome = f"saved in {self.last_saved_path.parent}" if is_saved and self.last_saved_path else "not saved"
         self.stopped = signal.Signals(signal_number).name if signal_number else reason
-        self.say(f"\nStopping for {self.stopped} at {position}: {outcome}. To go on, run again with resume=True.")
+        cause = "Ctrl-C (SIGINT)" if signal_number == signal.SIGINT else self.stopped
+        self.say(f"\nStopping for {cause} at {position}: {outcome}. To go on, run again with resume=True.")
         self.lineage.out_of_time = self.stopped == "stop_after_minutes"
         if signal_number:
             try:

@@ -226,8 +226,8 @@ def summarise(rows: np.ndarray, facts: Facts) -> list[str]:
 def describe_system(rows: np.ndarray, facts: Facts) -> list[str]:
     limits = facts.rlimits
     sizes = [f"RLIMIT_{name} {format_size(limits[name])}" for name in ("AS", "DATA") if name in limits]
-    of_limit = f" of {limits['NOFILE']:,} (RLIMIT_NOFILE)" if "NOFILE" in limits else ""
+    of_limit = f" of {limits['NOFILE']:,} (`ulimit -n`)" if "NOFILE" in limits else ""
     lines = [f"Open files: at most {rows['open_files'].max():,}{of_limit}."]
     if sizes:
         lines.append(f"Each process also has a limit on the memory it may reserve: {', '.join(sizes)}.")
-    return [*lines, f"RAM is {facts.measure or 'measured in an unknown way'}."]
+    return [*lines, f"RAM counts this process and its workers. It is {facts.measure or 'measured in an unknown way'}."]

@@ -39,6 +39,8 @@ from ..system.probes import probe_for
 
 # %% ../../../nbs/core/memory/diagnose.ipynb #608886d3
 def _named_loaders(given: Any) -> dict[str, Any]:
+    if hasattr(type(given), "fit"):  # It would pass for a wrapper of the loader that it ran last.
+        raise TypeError("diagnose takes the loaders, not the Learner. Pass `learn.dls`, or in fastai 1 `learn.data`.")
     attributes = own_attributes(given)
     if "loaders" in attributes:
         names = ["dls.train", "dls.valid", *(f"dls[{number}]" for number in range(2, len(given.loaders)))]

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['walk', 'Holder', 'object_holders', 'user_variables', 'Keepers']
+__all__ = ['walk', 'Holder', 'object_holders', 'user_line', 'user_variables', 'Keepers']
 
 # %% ../../../nbs/core/memory/holders.ipynb #ebe8a361
 import dis
@@ -190,14 +190,25 @@ def _local_variables(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
-def user_variables() -> dict[str, Any]:
-    "The variables of the calling code, leaving out that of libraries."
-    variables: dict[str, Any] = {}
+def _user_frames() -> Iterator[FrameType]:
+    "The calling code from the inside out, leaving out that of libraries."
     frame = inspect.currentframe()
     while frame is not None:
         if not _is_library(str(frame.f_globals.get("__name__"))):
-            variables = {**frame.f_globals, **_local_variables(frame), **variables}
+            yield frame
         frame = frame.f_back
+
+
+def user_line() -> tuple[str, int] | None:
+    "The file and the number of the user's line that is running."
+    return next(((frame.f_code.co_filename, frame.f_lineno) for frame in _user_frames()), None)
+
+
+def user_variables() -> dict[str, Any]:
+    "The variables of the calling code."
+    variables: dict[str, Any] = {}
+    for frame in _user_frames():
+        variables = {**frame.f_globals, **_local_variables(frame), **variables}
     # A star import brings a thousand functions and classes, and a notebook keeps its inputs and outputs.
     code = (FunctionType, ModuleType, type)
     return {

@@ -27,7 +27,7 @@ from .facts import Facts
 from .forecast import Forecast, RAMLimitError, forecast
 from .guard import Guard
 from .history import History
-from .holders import Keepers
+from .holders import Keepers, user_line
 from .loader_facts import LoaderFacts
 from .plot import plot_ram
 from .report import Report, format_duration, summarise_error
@@ -100,6 +100,7 @@ class Tracker:
         self._has_warned = self._has_stopped = False
         self._seen: dict[str, float] | None = None
         self._guard = Guard(self.stop_at)
+        self._started_at = user_line() or ("RAMMonitor", 0)
         on_tick = self._review_without_batches if loader is None else lambda: None
         self._watch = RAMWatch(
             self._history, self.limit, self.stop_at, path, self._position, self._facts, inspected, on_tick
@@ -192,7 +193,7 @@ class Tracker:
                 f"RAM is at {format_mb(total)} and growing. At this rate it reaches the limit of "
                 f"{format_mb(sample['limit_mb'])} in {format_duration(coming.seconds_left)}"
                 + (", before the fit ends." if math.isfinite(self._train_batches) else ".")
-                + "".join(f" Likely cause: {f.cause}. {f.evidence} Fix: {f.fix}" for f in findings)
+                + "".join(f" Likely cause: {f.cause}. {f.evidence} Fix, for example: {f.fix}" for f in findings)
                 + ("" if findings else " `diagnose(dl)` can name what grows in a loader.")
             )
 
@@ -207,7 +208,7 @@ class Tracker:
     def _warn_once(self, message: str) -> None:
         self._has_warned = True
         if threading.current_thread().name == THREAD_NAME:  # No line of the user's is running here
-            warnings.warn_explicit(message, RuntimeWarning, filename="RAMMonitor", lineno=0)
+            warnings.warn_explicit(message, RuntimeWarning, *self._started_at)
         else:
             warn(message, RuntimeWarning)
 
@@ -219,7 +220,10 @@ class Tracker:
         text, report = next(filter(None, self._ranks.gather(reason) if self._ranks else [reason]))
         self._facts.guard = text
         watch.log_news()
-        error = RAMLimitError(f"{text}\n\n{report}")
+        advice = (
+            "" if report.findings else " No leak was seen. Raise the limit, or lower the batch size or num_workers."
+        )
+        error = RAMLimitError(f"{text}{advice}\n\n{report}")
         error.report = report
         return error
 

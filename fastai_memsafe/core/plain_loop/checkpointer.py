@@ -37,7 +37,9 @@ from ..workers.waiting import while_waiting
 
 # %% ../../../nbs/core/plain_loop/checkpointer.ipynb #dad21c66
 _STATE_VERSION = 1
-_ADVICE = Advice(afresh="pass another folder or resume=False", further="To train further, ask for more epochs. ")
+_ADVICE = Advice(
+    afresh="pass another folder or resume=False", further="If you ask for more epochs, they go on from there. "
+)
 
 
 class _Stop(BaseException):

@@ -73,7 +73,7 @@ def _placed_in(name: str, part: object) -> Placed | None:
     placed = part if isinstance(part, Placed) else sampler_of(part)
     if placed is None and isinstance(part, DataLoader) and not is_stateful(part):
         raise TypeError(
-            f"parts[{name!r}] is torch's DataLoader, which cannot start in mid-epoch. Replace the word with SafeDL, "
+            f"parts[{name!r}] is torch's DataLoader, which cannot start in mid-epoch. Use SafeDL in its place, "
             "or give it a RandomSamplerWithEpochSize."
         )
     return placed
@@ -138,7 +138,7 @@ class LoopParts:
                 self.others[name] = _Generator(part)
             else:
                 raise TypeError(
-                    f"parts[{name!r}] is a {type(part).__name__}, which has no state_dict and load_state_dict. "
+                    f"parts[{name!r}] ({type(part).__name__}) has no state_dict and load_state_dict. "
                     "Keep it in an object that has both."
                 )
 
