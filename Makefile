@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --disable-warnings
 INSTALL := $(BIN)/python -m pip install -q $(addprefix -c ,$(LOCK))
 COMPILE := $(BIN)/uv pip compile -q --universal --python-version 3.10 --no-annotate --custom-compile-command "make lock"
 
-.PHONY: demo test lint test-main test-kaggle test-fastai1 test-oldest try-newest lock refresh-lock export benchmarks docs
+.PHONY: demo test lint test-main test-notebooks test-package test-kaggle test-fastai1 test-oldest try-newest lock refresh-lock export benchmarks docs
 
 demo: $(VENV)/installed
 	$(BIN)/python -W ignore::FutureWarning -m fastai_memsafe.demo $(ARGS)
@@ -19,8 +19,12 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-main: $(VENV)/installed-dev
+test-main: test-notebooks test-package
+
+test-notebooks: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/nbdev-test --n-workers 2
+
+test-package: $(VENV)/installed-dev
 	$(PYTEST)
 
 test-kaggle test-oldest: test-%: $(OVERLAYS)/%/installed
@@ -31,9 +35,10 @@ test-fastai1: $(OVERLAYS)/fastai1/installed
 	PYTHONPATH=$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
 
 # The newest releases, with no lock and nothing held back, in an environment of their own.
+# Users have no nbdev, so the package is tested even where a release breaks that.
 try-newest:
 	rm -rf $(VENV)/newest
-	$(MAKE) test-main VENV=$(VENV)/newest LOCK=
+	$(MAKE) --keep-going test-main VENV=$(VENV)/newest LOCK=
 
 # Follows a change in settings.ini or requirements/*.in, and keeps every locked version that still fits.
 lock: $(BIN)/uv

@@ -25,6 +25,7 @@ from benchmarks.rows import CLASSES, class_table, dataframe
 from fastai_memsafe import SafeRandomSplitter, SharedFrame, safe_dataloaders
 from fastai_memsafe.core.order.plan import EpochOrder
 from fastai_memsafe.core.storage.table import Table, write_batches
+from fastai_memsafe.core.storage.view import view_of
 from fastai_memsafe.demo import doodle_block
 
 USED = ["drawing", "word"]
@@ -110,7 +111,7 @@ def row_access(df: pd.DataFrame, pickled: PickledRows, hf: Any) -> None:
     runs = {"ours": ours, **{name: _random_batches(n, fetch) for name, fetch in peers.items()}}
     _compare("256 random rows", runs, 400 * 256, dict.fromkeys(peers, 2))
     tables = (class_table(number, 10 * n // CLASSES).select(USED) for number in range(CLASSES))
-    large = SharedFrame._of(Table(write_batches(class_table(0, 1).select(USED).schema, tables)))
+    large = view_of(SharedFrame, Table(write_batches(class_table(0, 1).select(USED).schema, tables)))
     seconds = interleaved({"small": ours, "large": _fetch(large)}, 7)
     growth = median_ratio(seconds["large"], seconds["small"])
     report(f"Cost of a row at {10 * n:,} rows against {n:,}", f"{growth:.2f}x", "at most 1.5x", growth <= 1.5)
