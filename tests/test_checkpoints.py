@@ -97,6 +97,18 @@ def test_a_full_disk_warns_and_training_goes_on():
     assert torch.load("models/checkpoint/000001/model.pth", weights_only=True)["model"]
 
 
+def test_a_state_that_cannot_be_saved_is_named():
+    class Odd(fa.Callback):
+        def state_dict(self):
+            return {"thing": object()}
+
+        def load_state_dict(self, state): ...
+
+    with pytest.warns(UserWarning, match="Odd.*thing: an object cannot go.*no good checkpoint yet") as caught:
+        learner().fit(1, cbs=[saver(), Odd()])
+    assert "disk" not in str(caught[0].message)
+
+
 def test_a_new_run_leaves_earlier_checkpoints_alone():
     learner().fit(1, cbs=saver())
     before = {path: path.read_bytes() for path in Path("models").rglob("*.p*")}

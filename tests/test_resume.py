@@ -54,7 +54,7 @@ def test_several_kills_and_another_worker_count(capfd):
     )
     output = capfd.readouterr().out
     assert "starting afresh" in output and "Resuming at epoch 1, batch 2," in output
-    last_resume = output.split("Resuming at epoch 1, batch 4,")[1].split("starting afresh")[0]
+    last_resume = output.split("Resuming at epoch 1, batch 4,")[1].split("Nothing to resume")[0]
     assert [line.split()[0] for line in last_resume.replace("\r", "\n").splitlines() if line[:1].isdigit()] == list(
         "012"
     )

@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..system.messages import a_type
+
 # %% ../../../nbs/core/checkpoint/plain.ipynb #56081789
 _TAG = "fastai_memsafe.type"
 
@@ -43,7 +45,7 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
     if isinstance(value, bytes):
         return {_TAG: "bytes", "parts": value.hex()}
     if isinstance(value, Mapping):
-        return {to_plain(key, reversible=False): to_plain(part, reversible) for key, part in value.items()}
+        return {to_plain(key, reversible=False): _plain_entry(key, part, reversible) for key, part in value.items()}
     if isinstance(value, (Sequence, set)) and not isinstance(value, str):
         parts = [to_plain(part, reversible) for part in value]
         if isinstance(value, set):
@@ -52,8 +54,17 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
             return {_TAG: "deque", "parts": (parts, value.maxlen)}
         return tuple(parts) if isinstance(value, tuple) else parts
     raise TypeError(
-        f"A {type(value).__name__} cannot go in a checkpoint. Use tensors, arrays, numbers, strings, lists and dicts."
+        f"{a_type(value)} cannot go in a checkpoint. Let `state_dict` give only tensors, arrays, numbers, strings, "
+        "lists and dicts"
     )
+
+
+def _plain_entry(key: object, value: object, reversible: bool) -> Any:
+    "An error gets the keys that lead to the value, which name the callback or the part that gave it."
+    try:
+        return to_plain(value, reversible)
+    except TypeError as error:
+        raise TypeError(f"{key}: {error}") from None
 
 
 def from_plain(value: Any, device: torch.device | None = None) -> Any:

@@ -258,7 +258,8 @@ class Saver:
     def _start(self) -> Position:
         if self.resumed is None:
             if self.options.resume:
-                self.say(f"Nothing to resume for this fit in {self.home}: starting afresh.")
+                how = "training on from the last fit's weights" if self.lineage.finished else "starting afresh"
+                self.say(f"Nothing to resume for this fit in {self.home}: {how}.")
             return Position(0)
         position = Position(**self.resumed.about["position"])
         self.say(f"Resuming at {position}, from {self.resumed.folder}.")

@@ -171,7 +171,7 @@ class LoopParts:
             try:
                 to_plain(part.state_dict())
             except TypeError as error:
-                raise TypeError(f"parts[{name!r}] cannot be saved. {error}") from None
+                raise TypeError(f"parts[{name!r}] cannot be saved: {error}.") from None
 
     def capture(self, has_ranks: bool) -> Snapshot:
         weights = {name: plain_weights(model) for name, model in self.models.items()}
