@@ -218,7 +218,7 @@ def selection_of(key: Any, n: int) -> Selection:
         return key
     if isinstance(key, slice):
         return Span(range(n)[key])
-    if pd.api.types.is_scalar(key):
+    if key is None or np.isscalar(key):  # pandas' `is_scalar` would take a subclass of `Tensor` for one.
         raise TypeError(f"Rows are picked by a slice, a mask or whole numbers, not by {key!r:.60}.")
     if isinstance(key, (pd.Series, pd.api.extensions.ExtensionArray)) and pd.api.types.is_bool_dtype(key.dtype):
         key = key.to_numpy(dtype=bool, na_value=False)
