@@ -77,6 +77,9 @@ def test_links_in_a_folder_are_followed_but_not_in_a_circle():
     os.symlink("../data", "real/back")
     os.mkfifo("data/pipe")
     assert rows("data") == [("linked/a", b"1")]
+    os.symlink("moved", "data/broken")
+    with pytest.raises(FileNotFoundError, match="broken is a link to moved, which is missing"):
+        rows("data")
 
 
 def test_many_files_and_large_ones_with_a_progress_bar(monkeypatch):

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..system.messages import a_type
 
@@ -39,7 +40,7 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
         return value.tolist()
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-        return {_TAG: "numpy", "parts": (raw, value.dtype.str, value.shape, isinstance(value, np.generic))}
+        return {_TAG: "numpy", "parts": (raw, dtype_to_descr(value.dtype), value.shape, isinstance(value, np.generic))}
     if isinstance(value, Path):
         return {_TAG: "path", "parts": str(value)}
     if isinstance(value, bytes):
@@ -80,7 +81,7 @@ def from_plain(value: Any, device: torch.device | None = None) -> Any:
         return parts if device is None else parts.to(device)
     if kind == "numpy":
         raw, dtype, shape, is_scalar = parts
-        array = np.frombuffer(raw.cpu().numpy().tobytes(), dtype).reshape(shape).copy()
+        array = np.frombuffer(raw.cpu().numpy().tobytes(), descr_to_dtype(dtype)).reshape(shape).copy()
         return array[()] if is_scalar else array
     if kind == "set":
         return set(parts[0])

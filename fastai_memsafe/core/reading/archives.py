@@ -121,6 +121,8 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...] = ()) -> Iterator[tup
         if _is_clutter(name) or is_cache_file(name):
             continue
         path = os.path.join(folder, name)
+        if os.path.islink(path) and not os.path.exists(path):
+            raise FileNotFoundError(f"{path} is a link to {os.readlink(path)}, which is missing. Mend or remove it.")
         facts = os.stat(path)
         if stat.S_ISDIR(facts.st_mode):
             yield from _walk(path, f"{prefix}{name}/", (*above, real))
