@@ -62,7 +62,9 @@ def test_a_plain_loop_is_sampled_while_stuck_and_its_leak_is_named():
                 while len(kept) < min(400, 40 * (time.monotonic() - started)):
                     kept.append(filled(1024))
                 time.sleep(0.01)
-        assert not any(thread.name.startswith("memsafe") for thread in threading.enumerate())
+        assert "memsafe-ram" not in [thread.name for thread in threading.enumerate()]
+        # The GPU's thread is told to stop but not waited for, since nvidia-smi may hang.
+        wait_until(lambda: "memsafe-gpu" not in [thread.name for thread in threading.enumerate()])
         return ram.report(), ram.peak_mb, ram.history
 
     report, peak, history = in_child(loop)
