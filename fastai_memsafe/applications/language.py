@@ -21,9 +21,8 @@ from .language_corpus import Corpus, DatasetTexts, Stream, stored_texts, text_at
 from .text_lengths import MeasuringDL
 from ..compat import is_stock
 from ..core.order.orders import Order
-from ..core.storage.columns import Positions
 from ..core.storage.permutation import derive_seed
-from ..core.storage.selection import Selection, as_array
+from ..core.storage.selection import Positions, Selection, as_array
 from ..core.system.arguments import whole_number
 from ..core.workers.worker import NO_ITEM
 from ..data.makers import BatchMaker, Current, Made, PlainMaker

@@ -24,9 +24,8 @@ from .text_tokens import length_column, token_column
 from ..core.frame import SharedFrame
 from ..core.order.orders import Order
 from ..core.storage.access import gather_numpy
-from ..core.storage.columns import Positions
 from ..core.storage.permutation import Permutation, derive_seed
-from ..core.storage.selection import Listed, Selection, as_array
+from ..core.storage.selection import Listed, Positions, Selection, as_array
 from ..core.system.messages import warn
 from ..data.registry import stands_in_for
 from ..data.splits import learns_from_rows

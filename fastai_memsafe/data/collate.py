@@ -21,8 +21,7 @@ from fasttransform import retain_type
 from torch.utils.data import Subset, default_collate
 
 from ..compat import is_stock
-from ..core.storage.columns import Positions
-from ..core.storage.selection import as_array
+from ..core.storage.selection import Positions, as_array
 from ..core.workers.buffers import stacked
 from ..core.workers.worker import NO_ITEM
 from .makers import BatchMaker, Current, Made

@@ -27,9 +27,9 @@ from ..core.exchange import is_hugging_face
 from ..core.frame import SharedFrame, is_table
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
 from ..core.reading.options import brief
+from ..core.storage.rows import Row
 from ..core.storage.selection import Selection, selection_of
 from ..core.storage.shared_list import SharedList
-from ..core.storage.table import Row
 from ..core.storage.view import View
 from .lists import SafeLists
 from .registry import safe_loader_type, set_up

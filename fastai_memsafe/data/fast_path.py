@@ -27,9 +27,8 @@ from fasttransform import Pipeline
 
 from ..compat import can_resolve_dispatch, is_stock, transforms_as_usual
 from ..core.frame import SharedFrame
-from ..core.storage.columns import Positions
-from ..core.storage.selection import as_array
-from ..core.storage.table import Block, Row
+from ..core.storage.rows import Block, Row
+from ..core.storage.selection import Positions, as_array
 from ..core.storage.view import View, items_in, parts_of
 from ..core.system.messages import warn
 from ..core.workers.buffers import stacked

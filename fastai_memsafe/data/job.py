@@ -24,9 +24,8 @@ from torch.utils.data import get_worker_info
 from ..compat import is_stock
 from ..core.order.plan import BatchPlan
 from ..core.order.randomness import own_randomness, seed_generators
-from ..core.storage.columns import Positions
 from ..core.storage.permutation import derive_seed
-from ..core.storage.selection import Span, as_array
+from ..core.storage.selection import Positions, Span, as_array
 from ..core.workers.faults import Judge, skip_cap
 from ..core.workers.outages import Experience, Witnesses
 from ..core.workers.pool import PoolOptions, supervised_batches

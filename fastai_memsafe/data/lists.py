@@ -24,9 +24,9 @@ from fasttransform import Pipeline
 
 from ..compat import HookedLists, can_resolve_dispatch, find_encodes
 from ..core.frame import SharedFrame, is_table
+from ..core.storage.rows import Row
 from ..core.storage.selection import Span
 from ..core.storage.shared_list import SharedList
-from ..core.storage.table import Row
 from ..core.storage.view import View, distinct_values, each_item
 from ..core.workers.faults import skip_cap
 from .fast_path import column_read_by

@@ -14,8 +14,7 @@ from typing import Any, Protocol
 
 from fastai.data.core import TfmdDL
 
-from ..core.storage.columns import Positions
-from ..core.storage.selection import as_array
+from ..core.storage.selection import Positions, as_array
 from ..core.storage.view import View
 from ..core.workers.worker import NO_ITEM
 

@@ -12,8 +12,8 @@ __all__ = ['BatchPositions']
 from collections.abc import Sequence
 
 from ..core.order.plan import BatchPlan
-from ..core.storage.columns import Positions
 from ..core.storage.pages import DiskWatch
+from ..core.storage.selection import Positions
 from ..core.storage.view import View, parts_of
 
 # %% ../../nbs/data/positions.ipynb #042dd9a4

@@ -27,7 +27,10 @@ from .loop import is_inside
 
 # %% ../../nbs/v1/bunch.ipynb #c6c1b19b
 class RandomSamplerWithEpochSize(PlainSampler):
-    "Each training epoch gets the next `epoch_size` indices of an endless chain of shuffles."
+    """Each training epoch gets the next `epoch_size` indices of an endless chain of shuffles.
+
+    A `DataBunch`'s own check, `show_batch`, `normalize`, `validate` and `lr_find` use up no epoch.
+    """
 
     def __iter__(self) -> Iterator[int]:
         if is_inside(DataBunch.sanity_check, DataBunch.one_batch, validate, lr_find):

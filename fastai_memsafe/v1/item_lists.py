@@ -83,18 +83,22 @@ def _refuse_processor(processor: Any) -> None:
 
 
 class SharedItemList(ItemList):
-    "An `ItemList` that keeps no Python object per row."
+    """An `ItemList` that keeps no Python object per row.
+
+    Make one with `from_df`, then split and label it as in fastai. It gives the same rows, classes and values. Its
+    `databunch` also takes `epoch_size`, the rows in a training epoch.
+    """
 
     _bunch: type = SharedDataBunch
 
     def __init__(
         self,
-        items: Iterable[Any],
-        path: str | Path = ".",
+        items: Iterable[Any],  # They move to a mapped file
+        path: str | Path = ".",  # Where the learner keeps its files
         open_fn: Callable[[Any], Any] | None = None,  # Opens or draws an item, each time that it is read
-        inner_df: pd.DataFrame | SharedFrame | None = None,
-        processor: Any = None,
-        **kwargs: Any,
+        inner_df: pd.DataFrame | SharedFrame | None = None,  # A row for each item, to split and label by
+        processor: Any = None,  # Not supported
+        **kwargs: Any,  # As for `ItemList`
     ) -> None:
         _refuse_processor(processor)
         if open_fn is not None and not callable(open_fn):
@@ -107,7 +111,11 @@ class SharedItemList(ItemList):
 
     @classmethod
     def from_df(
-        cls, df: pd.DataFrame | SharedFrame, path: str | Path = ".", cols: Any = 0, **kwargs: Any
+        cls,
+        df: pd.DataFrame | SharedFrame,  # A row for each item
+        path: str | Path = ".",  # Where the learner keeps its files
+        cols: Any = 0,  # The label or position of a column, or a list of them
+        **kwargs: Any,  # As for the class, such as `open_fn`
     ) -> SharedItemList:
         "A list of the values in `cols`. A DataFrame is converted; delete it afterwards to free its RAM."
         frame = SharedFrame(df)
@@ -225,19 +233,23 @@ class SharedItemList(ItemList):
 
 # %% ../../nbs/v1/item_lists.ipynb #734c83b9
 class SharedImageList(SharedItemList, ImageList):
-    "An `ImageList` that keeps no Python object per row. Without `open_fn`, its items are image files."
+    """An `ImageList` that keeps no Python object per row, and otherwise works as `SharedItemList` does.
+
+    Without `open_fn`, its items are image files. An `open_fn` returns a PIL image, a `uint8` array, a float tensor of
+    shape (channels, height, width) or a fastai `Image`.
+    """
 
     _bunch = SharedImageDataBunch
 
     @classmethod
     def from_df(
         cls,
-        df: pd.DataFrame | SharedFrame,
-        path: str | Path = ".",
-        cols: Any = 0,
-        folder: str | Path | None = None,
-        suffix: str = "",
-        **kwargs: Any,
+        df: pd.DataFrame | SharedFrame,  # A row for each image
+        path: str | Path = ".",  # Holds the images, and the learner's files
+        cols: Any = 0,  # The label or position of the column that names or holds the image
+        folder: str | Path | None = None,  # The folder of the images, under `path`
+        suffix: str = "",  # Added to each name, such as ".png"
+        **kwargs: Any,  # Such as `open_fn`, `convert_mode` and `after_open`
     ) -> SharedItemList:
         "The files `path/folder/{value}{suffix}`. With `open_fn` and neither `folder` nor `suffix`, the plain values."
         images = super().from_df(df, path, cols, **kwargs)

@@ -19,9 +19,9 @@ import numpy as np
 
 from ..core.frame import SharedFrame
 from ..core.storage.permutation import BLOCK
+from ..core.storage.rows import Row
 from ..core.storage.selection import is_position
 from ..core.storage.shared_list import SharedList
-from ..core.storage.table import Row
 from ..core.storage.view import parts_of, view_of
 
 # %% ../../nbs/v1/items.ipynb #a773955a

@@ -172,16 +172,20 @@ class _SavedFit:
 
 # %% ../../nbs/v1/periodic_save.ipynb #6b618187
 class PeriodicSaveCallback(FitCallback):
-    "Save checkpoints in mid-epoch and at the end of a fit. With `resume`, go on from the newest."
+    """Save checkpoints in mid-epoch and at the end of a fit. With `resume`, go on from the newest.
+
+    A checkpoint holds the weights, the optimizer, the schedule, the random generators, the place in the epoch and the
+    Recorder's history. A fit resumes only from a checkpoint of the same experiment.
+    """
 
     _order = 1000  # After the schedule and mixed precision have been set up
 
     def __init__(
         self,
-        learn: Learner,
-        every_batches: int | None = None,
-        every_minutes: float | None = None,  # 10 if no interval is given
-        every_epochs: int | None = None,
+        learn: Learner,  # The learner to save
+        every_batches: int | None = None,  # Save after this many training batches
+        every_minutes: float | None = None,  # Save this often; 10 if no interval is given
+        every_epochs: int | None = None,  # Save after this many epochs
         fname: str | Path = "checkpoint",  # The folder for the checkpoints, in `learn.path/learn.model_dir`
         keep: int = 3,  # How many checkpoints of each fit to keep
         resume: bool | str | Path = False,  # True, or a further folder to look in, which may be read-only

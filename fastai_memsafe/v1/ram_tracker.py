@@ -27,13 +27,17 @@ from .periodic_save import PeriodicSaveCallback, save_and_raise
 
 # %% ../../nbs/v1/ram_tracker.ipynb #ff0df233
 class RAMTrackerCallback(TrackedRAM, FitCallback):
-    "Adds each epoch's peak RAM, workers included, to the table, and saves and stops before RAM runs out."
+    """Adds each epoch's peak RAM, workers included, to the table, and saves and stops before RAM runs out.
+
+    At the limit it raises `RAMLimitError`, after a checkpoint if there is a `PeriodicSaveCallback`, or else after
+    saving the model and optimizer. The results of all its fits are `history`, `peak_mb`, `plot` and `report`.
+    """
 
     _order = Recorder._order - 1  # The last to add a column before the Recorder prints it
 
     def __init__(
         self,
-        learn: Learner,
+        learn: Learner,  # The learner to track
         limit: int | str | None = None,  # A limit of your own, such as "12GB". The tightest of all limits applies
         stop_at: float | None = 0.95,  # Past this share of the limit, save and raise. `None` only tracks
         fname: str | Path | None = "ram.csv",  # The log under `learn.path` that runs append to. `None` keeps no log

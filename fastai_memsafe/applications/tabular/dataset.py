@@ -28,8 +28,7 @@ from .encoding import Encoder, Records, encode
 from .procs import fastai_table, proc_name
 from ...core.checkpoint.digests import digest
 from ...core.frame import SharedFrame
-from ...core.storage.columns import Positions
-from ...core.storage.selection import Selection, Span, checked_position
+from ...core.storage.selection import Positions, Selection, Span, checked_position
 from ...data.splits import SplitRows
 
 # %% ../../../nbs/applications/tabular/dataset.ipynb #60143380

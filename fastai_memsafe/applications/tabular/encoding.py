@@ -23,7 +23,8 @@ from .procs import CategorifyStep, CustomStep, Roles, Step, step_for
 from .splits import RowSet
 from ...core.frame import SharedFrame
 from ...core.reading.options import brief
-from ...core.storage.columns import PandasArray, Positions
+from ...core.storage.columns import PandasArray
+from ...core.storage.selection import Positions
 from ...core.storage.table import Table, write_batches
 from ...core.storage.view import column_of, view_of
 

@@ -30,7 +30,7 @@ from .splits import RowSet, Splits, split_by_chance, split_by_index
 from ...core.frame import SharedFrame
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.reading.options import brief
-from ...core.storage.columns import Positions
+from ...core.storage.selection import Positions
 from ...data.collate import makes_batches_as_usual
 from ...data.loader import SafeDL
 from ...data.makers import BatchMaker, Current, Made

@@ -22,7 +22,7 @@ import pandas as pd
 import torch
 import xxhash
 
-from ..storage.table import Row
+from ..storage.rows import Row
 
 # %% ../../../nbs/core/checkpoint/digests.ipynb #6a6542f8
 _PATH = re.compile(r"(?:[/~]|[A-Za-z]:\\)\S[^\n]*|[^\n]*/[^/\n]*\.\w{1,5}")

@@ -21,8 +21,8 @@ import pandas as pd
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..storage.rows import Row
 from ..storage.selection import Selection, Shuffled, as_array
-from ..storage.table import Row
 from ..storage.view import View
 
 # %% ../../../nbs/core/checkpoint/released.ipynb #d6dd411d

@@ -22,8 +22,7 @@ import pandas as pd
 import pyarrow as pa
 
 from .arrays import StoredArray
-from .selection import Positions as Positions
-from .selection import Selection, as_array
+from .selection import Positions, Selection, as_array
 from .store import Store
 from ..system.arguments import MB
 
