@@ -16,7 +16,7 @@ import mmap
 import os
 import sys
 import sysconfig
-from collections import Counter, deque
+from collections import ChainMap, Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -206,9 +206,7 @@ def user_line() -> tuple[str, int] | None:
 
 def user_variables() -> dict[str, Any]:
     "The variables of the calling code."
-    variables: dict[str, Any] = {}
-    for frame in _user_frames():
-        variables = {**frame.f_globals, **_local_variables(frame), **variables}
+    variables = ChainMap(*[frame.f_globals | _local_variables(frame) for frame in _user_frames()])
     # A star import brings a thousand functions and classes, and a notebook keeps its inputs and outputs.
     code = (FunctionType, ModuleType, type)
     return {
