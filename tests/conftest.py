@@ -4,6 +4,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,14 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def frozen_heap():
+    """For tests that plant a growth of RAM. Earlier tests' garbage would hide it, if collected meanwhile."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ from fastai_memsafe import SafeDL, diagnose
 from fastai_memsafe.core.memory import diagnose as diagnosis
 from fastai_memsafe.core.memory import loader_facts
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):

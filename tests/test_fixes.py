@@ -28,6 +28,8 @@ from benchmarks.planted import EachBatch, Rows, Run, filled
 from fastai_memsafe.core.memory import diagnose as diagnosis
 from fastai_memsafe.core.memory import loader_facts
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 NAMES = {
     **{name: getattr(fastai_memsafe, name) for name in fastai_memsafe.__all__},
     **{"np": np, "pd": pd, "torch": torch, "collections": collections, "functools": functools, "planted": planted},

@@ -24,6 +24,8 @@ from fastai_memsafe.core.system import limits, probes
 from fastai_memsafe.core.system.arguments import MB
 from fastai_memsafe.core.workers.relief import most_workers
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 
 def limit_with_room(megabytes):
     """Workers raise the level by taking a share of the pages that pytest holds, so it is found with workers."""

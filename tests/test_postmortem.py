@@ -19,6 +19,8 @@ from fastai_memsafe.core.memory.log import LogWriter, read_run
 from fastai_memsafe.core.system import limits
 from fastai_memsafe.core.system.arguments import MB
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 SAMPLE = Path(__file__).parent / "formats" / "ram_log_v1.csv"
 
 

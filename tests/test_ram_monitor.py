@@ -31,6 +31,8 @@ from fastai_memsafe.core.system.arguments import MB
 from fastai_memsafe.core.system.heap import trim_heap
 from fastai_memsafe.core.system.ranks import Ranks
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 
 def test_the_probe_agrees_with_an_independent_reading_and_leaves_mapped_files_out():
     def read():

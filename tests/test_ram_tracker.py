@@ -24,6 +24,8 @@ from fastai_memsafe import PeriodicSaveCallback, RAMLimitError, RAMTrackerCallba
 from fastai_memsafe.core.system import limits
 from fastai_memsafe.core.system.arguments import MB
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 
 def ram_now():
     return tree_memory(os.getpid())["ram"]
