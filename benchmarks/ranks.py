@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import multiprocessing
 import os
@@ -21,6 +22,8 @@ from fastai_memsafe import SharedFrame
 def _rank(rank: int, size: int, port: int, pattern: str, cache: str, barrier: Any) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    # A full collection copies the objects of the imports. One comes sooner or later, so each run counts it.
+    gc.collect()
 
     def pause_to_be_measured(callback: Any) -> None:
         if callback.training and callback.iter == 500:
