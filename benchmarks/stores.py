@@ -7,7 +7,7 @@ import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from pathlib import Path
@@ -147,6 +147,14 @@ def _page_tables(marks: dict[str, Any], name: str) -> str:
     return f"{marks[name]['page_tables'] - marks[f'{name}, closed']['page_tables']:.2f} MB"
 
 
+def _medians(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The marks of one side, with each figure's median over its runs."""
+    return {
+        name: {key: statistics.median_low(run[name][key] for run in runs) for key in marked.keys() - {"private"}}
+        for name, marked in runs[0].items()
+    }
+
+
 def main(quick: bool = False) -> None:
     n, n_pixels = (100_000, 2000) if quick else (1_000_000, PIXELS)
     with workspace(n * 1200 / 2**30) as folder, released_root() as released:
@@ -154,7 +162,8 @@ def main(quick: bool = False) -> None:
         def marks_of(root: Path) -> dict[str, Any]:
             return watch(__name__, "measure", str(folder), n, n_pixels, root != ROOT, every=5, root=root)[0]
 
-        release, ours = marks_of(released), marks_of(ROOT)
+        rounds = [(marks_of(released), marks_of(ROOT)) for _ in range(1 if quick else 3)]
+    release, ours = (_medians(runs) for runs in zip(*rounds, strict=True))
     _report_warm(f"{n:,} rows", ours["store"], release["large store"], 0.95)
     _report_cold(ours["cold"], release["cold"])
     _report_warm("Read as a store over 4 GB is", ours["large store"], release["large store"], 0.8)
