@@ -24,8 +24,9 @@ from ..core.order.orders import Order
 from ..core.storage.permutation import derive_seed
 from ..core.storage.selection import Positions, Selection, as_array
 from ..core.system.arguments import whole_number
+from ..core.workers.failures import Current
 from ..core.workers.worker import NO_ITEM
-from ..data.makers import BatchMaker, Current, Made, PlainMaker
+from ..data.makers import BatchMaker, Made, PlainMaker
 from ..data.registry import stands_in_for
 
 # %% ../../nbs/applications/language.ipynb #79ef5ad8

@@ -29,8 +29,8 @@ from ..core.storage.access import arrow_blocks
 from ..core.storage.selection import Listed, Selection, Shuffled, Span, as_array
 from ..core.storage.shared_list import SharedList
 from ..core.storage.view import column_of, parts_of
+from ..core.workers.failures import Current
 from ..data.fast_path import column_given_by
-from ..data.makers import Current
 
 # %% ../../nbs/applications/language_corpus.ipynb #4b69ba80
 class Pieces(NamedTuple):

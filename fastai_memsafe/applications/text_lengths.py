@@ -19,12 +19,12 @@ from fastai.data.load import SkipItemException
 
 from ..core.order.randomness import own_randomness
 from ..core.storage.selection import Listed
+from ..core.workers.failures import Current
 from ..core.workers.faults import Judge, skip_cap
 from ..core.workers.pool import supervised_batches
 from ..core.workers.worker import NO_ITEM
 from ..data.job import preview_item
 from ..data.loader import SafeDL
-from ..data.makers import Current
 from ..data.splits import split_parts
 
 # %% ../../nbs/applications/text_lengths.ipynb #e43615bc

@@ -23,8 +23,9 @@ from torch.utils.data import Subset, default_collate
 from ..compat import is_stock
 from ..core.storage.selection import Positions, as_array
 from ..core.workers.buffers import stacked
+from ..core.workers.failures import Current
 from ..core.workers.worker import NO_ITEM
-from .makers import BatchMaker, Current, Made
+from .makers import BatchMaker, Made
 
 # %% ../../nbs/data/collate.ipynb #841203b4
 def collated(samples: Sequence[Any]) -> Any:

@@ -32,8 +32,9 @@ from ..core.storage.selection import Positions, as_array
 from ..core.storage.view import View, items_in, parts_of
 from ..core.system.messages import warn
 from ..core.workers.buffers import stacked
+from ..core.workers.failures import Current
 from ..core.workers.worker import NO_ITEM
-from .makers import BatchMaker, Current, Made, PlainMaker
+from .makers import BatchMaker, Made, PlainMaker
 from .splits import SplitRows
 from .steps import Route, Step, class_numbers
 

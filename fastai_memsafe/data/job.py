@@ -26,13 +26,14 @@ from ..core.order.plan import BatchPlan
 from ..core.order.randomness import own_randomness, seed_generators
 from ..core.storage.permutation import derive_seed
 from ..core.storage.selection import Positions, Span, as_array
+from ..core.workers.failures import Current
 from ..core.workers.faults import Judge, skip_cap
 from ..core.workers.outages import Experience, Witnesses
 from ..core.workers.pool import PoolOptions, supervised_batches
 from ..core.workers.settling import set_worker_info
 from .delivery import reads_into_pinned
 from .holdings import item_holdings
-from .makers import BatchMaker, Current, Made
+from .makers import BatchMaker, Made
 from .positions import BatchPositions
 from .splits import origin_of
 

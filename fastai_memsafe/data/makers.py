@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Made', 'Current', 'BatchMaker', 'PlainMaker']
+__all__ = ['Made', 'BatchMaker', 'PlainMaker']
 
 # %% ../../nbs/data/makers.ipynb #cd3c474f
 from collections.abc import Sequence
@@ -16,16 +16,11 @@ from fastai.data.core import TfmdDL
 
 from ..core.storage.selection import Positions, as_array
 from ..core.storage.view import View
+from ..core.workers.failures import Current
 from ..core.workers.worker import NO_ITEM
 
 # %% ../../nbs/data/makers.ipynb #1a32fb44
 Made = tuple[Any, list[int]]  # The batch, or None if no item is left, and the places in it that were skipped
-
-
-class Current(Protocol):
-    "`current[0]` holds the index being loaded, so that a crash or a hang can be blamed on its item."
-
-    def __setitem__(self, place: int, index: int, /) -> None: ...
 
 
 class BatchMaker(Protocol):

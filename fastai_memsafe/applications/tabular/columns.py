@@ -20,6 +20,7 @@ from fastai.tabular.core import df_shrink_dtypes
 from .statistics import ValueCounts
 from ...core.frame import SharedFrame
 from ...core.storage.columns import PandasArray, series_of
+from ...core.storage.selection import slices
 from ...core.storage.view import column_of, parts_of
 
 # %% ../../../nbs/applications/tabular/columns.ipynb #6b1ab5e3
@@ -34,7 +35,7 @@ _MOST_BLOCK_ROWS = 131_072
 def block_ranges(frame: SharedFrame, width: int) -> Iterator[range]:
     "The rows of `frame`, in stretches of which `width` columns take a few megabytes."
     size = min(_MOST_BLOCK_ROWS, max(1024, _BLOCK_CELLS // max(width, 1)))
-    return (range(start, min(start + size, len(frame))) for start in range(0, len(frame), size))
+    return (range(part.start, part.stop) for part in slices(len(frame), size))
 
 
 def read_column(frame: SharedFrame, rows: range, label: Label) -> PandasArray:

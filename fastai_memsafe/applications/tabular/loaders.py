@@ -31,9 +31,10 @@ from ...core.frame import SharedFrame
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.reading.options import brief
 from ...core.storage.selection import Positions
+from ...core.workers.failures import Current
 from ...data.collate import makes_batches_as_usual
 from ...data.loader import SafeDL
-from ...data.makers import BatchMaker, Current, Made
+from ...data.makers import BatchMaker, Made
 from ...data.row_choice import weights_from_wgts
 
 # %% ../../../nbs/applications/tabular/loaders.ipynb #e56d09d2

@@ -25,9 +25,9 @@ from fastai.tabular.core import Categorify, FillMissing, FillStrategy, TabularPa
 from fasttransform import Pipeline, Transform
 
 from .columns import Block, Label, as_numbers, codes_in
-from .statistics import Moments, ValueCounts, bare, median, mode
+from .statistics import Moments, ValueCounts, median, mode
 from ...compat import is_stock
-from ...core.storage.columns import PandasArray, series_of
+from ...core.storage.columns import PandasArray, series_of, values_of
 from ...core.storage.store import writing_store
 from ...core.system.messages import warn
 
@@ -163,7 +163,7 @@ def _distinct_values(training: TrainingBlocks, labels: Sequence[Label]) -> Block
     for block in training(labels):
         for label in labels:
             seen[label].add(block[label])
-    return {label: bare(counts.counts().index.to_series()) for label, counts in seen.items()}
+    return {label: values_of(counts.counts().index.to_series()) for label, counts in seen.items()}
 
 
 def _plain(value: Any) -> Any:
@@ -190,10 +190,10 @@ class _Lookup:
         if isinstance(values, pd.Categorical):
             if values.categories is not self._last_categories:
                 self._last_categories = values.categories
-                self._places = np.append(self.codes(bare(values.categories.to_series()), label), -1)
+                self._places = np.append(self.codes(values_of(values.categories.to_series()), label), -1)
             return self._places[values.codes]
         if values.dtype == object:
-            values = bare(series_of(values).infer_objects())
+            values = values_of(series_of(values).infer_objects())
         if self._are_float32 and pd.api.types.is_numeric_dtype(values.dtype):
             values = as_numbers(values, label).astype(np.float32)  # As the training rows were rounded
         codes = codes_in(self.classes, values)
@@ -306,7 +306,7 @@ class CustomStep(Step):
         return table
 
     def encode(self, block: Block) -> Block:
-        return {label: bare(values) for label, values in self._applied(_as_frame(block)).items.items()}
+        return {label: values_of(values) for label, values in self._applied(_as_frame(block)).items.items()}
 
 
 def proc_name(proc: Any) -> str:

@@ -24,7 +24,7 @@ from ...core.frame import SharedFrame
 from ...core.order.randomness import seed_or_drawn
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.storage.permutation import BLOCK
-from ...core.storage.selection import Listed, Selection, Shuffled, as_array, selection_of
+from ...core.storage.selection import Listed, Selection, Shuffled, as_array, selection_of, slices
 from ...core.system.files import explain_full_disk, scratch_file, scratch_folder
 from ...core.system.messages import warn
 
@@ -46,7 +46,7 @@ class RowSet:
         return bits[rows.start % 8 :][: len(rows)] == 0
 
     def others(self) -> Selection:
-        stretches = (range(self.n)[start : start + BLOCK] for start in range(0, self.n, BLOCK))
+        stretches = (range(part.start, part.stop) for part in slices(self.n))
         return Listed.from_blocks(np.flatnonzero(self.lacks(rows)) + rows.start for rows in stretches)
 
 

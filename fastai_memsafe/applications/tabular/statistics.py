@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['ValueCounts', 'bare', 'Moments', 'median', 'mode']
+__all__ = ['ValueCounts', 'Moments', 'median', 'mode']
 
 # %% ../../../nbs/applications/tabular/statistics.ipynb #38410749
 from collections.abc import Iterator
@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...core.storage.columns import PandasArray, series_of
+from ...core.storage.columns import PandasArray, series_of, values_of
+from ...core.storage.selection import slices
 
 # %% ../../../nbs/applications/tabular/statistics.ipynb #653d4da5
 _BLOCK = 262_144
@@ -42,7 +43,7 @@ class ValueCounts:
             self._merge()
 
     def _merge(self) -> None:
-        codes, distinct = pd.factorize(bare(pd.concat([series_of(values) for values, _ in self._parts])))
+        codes, distinct = pd.factorize(values_of(pd.concat([series_of(values) for values, _ in self._parts])))
         counts = np.bincount(codes, np.concatenate([counts for _, counts in self._parts]), len(distinct))
         self._parts, self._unmerged = [(distinct, counts.astype(np.int64))], 0
 
@@ -51,11 +52,6 @@ class ValueCounts:
         self._merge()
         distinct, counts = self._parts[0]
         return pd.Series(counts, pd.Index(distinct, dtype=distinct.dtype, tupleize_cols=False))
-
-
-def bare(series: pd.Series) -> PandasArray:
-    "The array of `series`: numpy's, where it has a type of numpy's."
-    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
 
 # %% ../../../nbs/applications/tabular/statistics.ipynb #c26995e9
 class Moments:
@@ -89,7 +85,7 @@ def _without_nan(values: np.ndarray) -> np.ndarray:
 
 
 def _blocks(values: np.ndarray) -> Iterator[np.ndarray]:
-    return (_without_nan(values[start : start + _BLOCK]) for start in range(0, len(values), _BLOCK))
+    return (_without_nan(values[part]) for part in slices(len(values), _BLOCK))
 
 # %% ../../../nbs/applications/tabular/statistics.ipynb #85f984e2
 def _sortable_bits(values: np.ndarray) -> np.ndarray:

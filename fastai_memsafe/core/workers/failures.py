@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Current', 'Try', 'Request', 'Kind', 'Failure', 'failure_from', 'cause_of_death']
+__all__ = ['Try', 'Request', 'Current', 'Kind', 'Failure', 'failure_from', 'cause_of_death']
 
 # %% ../../../nbs/core/workers/failures.ipynb #2a663e8f
 import errno
@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..storage.pages import StoreError
 
@@ -30,7 +30,14 @@ class Request(NamedTuple):
     witness: int | None = None  # The item to load in place of the batch
 
 
-Current = list[int] | memoryview  # Its first entry is the item being loaded, which a failure is blamed on
+class Current(Protocol):
+    "`current[0]` holds the index being loaded, so that a crash or a hang can be blamed on its item."
+
+    def __getitem__(self, place: int, /) -> int: ...
+
+    def __setitem__(self, place: int, index: int, /) -> None: ...
+
+
 Try = Callable[[Request], Any]  # Gives what was made, or a `Failure`
 
 
