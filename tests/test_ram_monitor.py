@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from benchmarks.measure import tree_memory
 from benchmarks.planted import Rows, filled
 from fastai_memsafe import RAMLimitError, RAMMonitor, postmortem
-from fastai_memsafe.core.memory.causes import find_causes
+from fastai_memsafe.core.memory.causes import find_causes, main_growth
 from fastai_memsafe.core.memory.facts import Facts
 from fastai_memsafe.core.memory.history import History, steady_growth
 from fastai_memsafe.core.memory.monitor import guarded_by
@@ -256,3 +256,11 @@ def test_a_guarded_monitor_gives_every_rank_the_error_instead_of_raising(tmp_pat
     first, second = (child.result() for child in [Child(loop, 0), Child(loop, 1)])
     assert first[0] == second[0] and "on rank 1" in first[0] and second[1] == 1
     assert all("The guard ended" in str(postmortem(name)) for name in ("ram.csv", "ram.rank1.csv"))
+
+
+def test_a_late_reading_of_freed_memory_does_not_hide_a_leak():
+    history = History()
+    for step in [*range(21), 22, 24, 26, 28, 30, 33, 36, 39, 42, 46, 50, 55, 60, 66, 72, 79, 81, 81, 81]:
+        freed = {46: 7, 50: 7, 81: 7}.get(step, 0)
+        history.append({"step": step, "train_step": step, "main_mb": 320 + 0.6 * step, "free_heap_mb": freed})
+    assert main_growth(history.rows, Facts()).rate == pytest.approx(0.6)

@@ -51,8 +51,11 @@ def main_growth(rows: np.ndarray, facts: Facts, least: float = LEAK_MB, in_use: 
         ram = part["main_mb"] - (2 * RECORDER_BYTES / MB * part["train_step"] if facts.has_recorder else 0)
         if np.ptp(ram) < least:
             continue
+        freed = part["free_heap_mb"] if in_use else np.zeros(len(part))
         for axis in ("train_step", "step") if clock(rows) == "step" else ("seconds",):
-            if growth := steady_growth(part[axis], ram - part["free_heap_mb"] if in_use else ram, least):
+            growth = steady_growth(part[axis], ram - freed, least)
+            # Freed memory is read only now and then, so its steps can break a trend that it is too small to explain.
+            if growth := growth or steady_growth(part[axis], ram, least + np.ptp(freed)):
                 return growth
     return None
 
