@@ -39,15 +39,15 @@ _CORE = {
 _FASTAI_2 = {
     "SafeDL": ("data.loader", "SharedItemList"),
     "safe_dataloaders": ("data.datablock", "SharedItemList"),
-    "SafeImageDataLoaders": ("applications.vision", "SharedImageList"),
-    "SafeTextDataLoaders": ("applications.text_loaders", "SharedItemList"),
+    "SafeImageDataLoaders": ("applications.images.loaders", "SharedImageList"),
+    "SafeTextDataLoaders": ("applications.text.loaders", "SharedItemList"),
     "SafeTabularDataLoaders": ("applications.tabular.loaders", None),
     "SafeCollabDataLoaders": ("applications.tabular.collab", None),
     "RAMTrackerCallback": ("callbacks.ram_tracker", "RAMTrackerCallback"),
     "PeriodicSaveCallback": ("callbacks.periodic_save", "PeriodicSaveCallback"),
     "HardMiningCallback": ("callbacks.hard_mining", None),
-    "write_preds": ("applications.predictions", None),
-    "SafeInterpretation": ("applications.interpretation", None),
+    "write_preds": ("applications.predictions.writing", None),
+    "SafeInterpretation": ("applications.predictions.interpretation", None),
 }
 
 

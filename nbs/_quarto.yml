@@ -62,12 +62,12 @@ website:
           - {text: WorkerError, href: core/workers/faults.ipynb}
           - {text: RandomSamplerWithEpochSize, href: core/order/sampler.ipynb}
           - {text: HardMiningCallback, href: callbacks/hard_mining.ipynb}
-          - {text: SafeImageDataLoaders, href: applications/vision.ipynb}
-          - {text: SafeTextDataLoaders, href: applications/text_loaders.ipynb}
+          - {text: SafeImageDataLoaders, href: applications/images/loaders.ipynb}
+          - {text: SafeTextDataLoaders, href: applications/text/loaders.ipynb}
           - {text: SafeTabularDataLoaders, href: applications/tabular/loaders.ipynb}
           - {text: SafeCollabDataLoaders, href: applications/tabular/collab.ipynb}
-          - {text: write_preds, href: applications/predictions.ipynb}
-          - {text: SafeInterpretation, href: applications/interpretation.ipynb}
+          - {text: write_preds, href: applications/predictions/writing.ipynb}
+          - {text: SafeInterpretation, href: applications/predictions/interpretation.ipynb}
           - {text: PeriodicSaveCallback, href: callbacks/periodic_save.ipynb}
           - {text: Checkpointer, href: core/plain_loop/checkpointer.ipynb}
           - {text: RAMTrackerCallback, href: callbacks/ram_tracker.ipynb}
@@ -96,7 +96,9 @@ website:
           - {section: core.plain_loop, contents: core/plain_loop/*.ipynb}
           - {section: core.memory, contents: core/memory/*.ipynb}
           - {section: data, contents: data/*.ipynb}
-          - {section: applications, contents: applications/*.ipynb}
+          - {section: applications.images, contents: applications/images/*.ipynb}
+          - {section: applications.text, contents: applications/text/*.ipynb}
+          - {section: applications.predictions, contents: applications/predictions/*.ipynb}
           - {section: applications.tabular, contents: applications/tabular/*.ipynb}
           - {section: callbacks, contents: callbacks/*.ipynb}
           - {section: v1, contents: v1/*.ipynb}

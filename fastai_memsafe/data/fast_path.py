@@ -203,7 +203,7 @@ def default_maker(dl: TfmdDL) -> BatchMaker:
     is_usual = _reads_datasets_as_usual(dl)
     obstacle = "this loader does not make its items from an ImageBlock in fastai's usual way. Leave it out."
     if is_usual and "fastai.vision.core" in sys.modules:  # Otherwise there is no image, and importing it patches PIL.
-        from fastai_memsafe.data.image_route import ImageRoute, has_images, obstacle_for_images
+        from fastai_memsafe.applications.images.route import ImageRoute, has_images, obstacle_for_images
 
         if has_images(dl):
             obstacle = obstacle_for_images(dl)

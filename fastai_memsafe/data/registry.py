@@ -23,8 +23,8 @@ from .loader import SafeDL
 
 # %% ../../nbs/data/registry.ipynb #baee1022
 _COUNTERPARTS = {
-    "fastai.text.core": ["applications.text_tokens"],
-    "fastai.text.data": ["applications.text", "applications.language"],
+    "fastai.text.core": ["applications.text.tokens"],
+    "fastai.text.data": ["applications.text.classifier", "applications.text.language"],
 }
 
 

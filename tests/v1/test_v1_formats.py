@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from fastai.vision import load_learner
-from signatures import breaks
 from v1_doodles import label_lists, quiet, table
 
 from fastai_memsafe import v1
@@ -26,7 +25,3 @@ def test_pickled_objects_of_version_1():
     things = pickle.loads((FORMATS / "objects-v1.pkl").read_bytes())
     assert list(things["sampler"]) == [19, 39, 25, 35, 31, 11]
     assert [things["items"][i] for i in range(5)] == table(5)["score"].tolist()
-
-
-def test_released_calls_still_fit():
-    assert breaks(v1, FORMATS / "signatures-v1.json") == []

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from processes import in_child
 from v1_doodles import classic_bunch, draw, label_lists, learner, quiet, table
 
-from benchmarks.measure import proc_mb
+from benchmarks.support.measure import proc_mb
 from fastai_memsafe import SafeRandomSplitter
 from fastai_memsafe.v1 import SharedFrame, SharedImageList, SharedItemList
 

@@ -1,0 +1,179 @@
+"""Files that earlier releases wrote must open whole. Never regenerate one: add a file for each new version."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import sample_runs
+import torch
+from fastai.vision import all as fa
+from places import FORMATS
+from released_runs import fine_tune, table_learner
+
+import fastai_memsafe
+from fastai_memsafe import (
+    HardMiningCallback,
+    PeriodicSaveCallback,
+    RandomSamplerWithEpochSize,
+    SafeDL,
+    SafeRandomSplitter,
+    SharedFrame,
+    SharedList,
+)
+from fastai_memsafe.core.storage.digests import column_digests
+
+
+def stored_table():
+    return pd.DataFrame(
+        {
+            "word": pd.Series(["cat", None, "é"], dtype=object),
+            "count": np.array([1, 2, 3], np.int16),
+            "gaps": pd.array([1, None, 3], dtype="Int64"),
+            "kind": pd.Categorical([7, 5, 7]),
+            "when": pd.to_datetime(["2017-03-08", None, "2020-01-01"]).as_unit("us"),
+            "file": [Path("a/b.png")] * 3,
+            "tags": [["a"], [], ["b", "c"]],
+            "anything": [{"a": 1}, (2.5,), None],
+        },
+        index=[10, 5, 7],
+    )
+
+
+def test_store_version_1():
+    pd.testing.assert_frame_equal(SharedFrame.open(FORMATS / "frame-v1.frame").to_pandas(), stored_table())
+    pd.testing.assert_frame_equal(pickle.loads((FORMATS / "frame-v1.pkl").read_bytes()).to_pandas(), stored_table())
+    assert list(SharedList.open(FORMATS / "list-v1.frame")) == [Path("a.png"), Path("b.png")]
+
+
+def test_store_version_2():
+    frame = SharedFrame.open(FORMATS / "frame-v2.frame")
+    pd.testing.assert_frame_equal(frame.to_pandas(), stored_table())
+    # Checkpoints keep these digests, so the same values must give them for ever.
+    kept, fresh = column_digests(frame), column_digests(SharedFrame(stored_table()))
+    assert all(kept[label] == fresh[label] for label in kept if not kept[label].is_pickled)
+    assert [vector.dtype for vector in SharedFrame.open(FORMATS / "vectors-v2.frame")["e"]] == [np.float32] * 2
+
+
+def test_checkpoint_version_1(capsys):
+    shutil.copytree(FORMATS / "checkpoint-v1", "models/checkpoint")
+    learn = table_learner()
+    learn.fit_one_cycle(2, 0.1, cbs=[PeriodicSaveCallback(resume=True), steps := Steps()])
+    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 2
+    assert learn.model.weight.flatten().tolist() == pytest.approx([-0.138199, 0.342, -0.8804, -0.731714], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*pickle")
+def test_export_version_1():
+    label, _, scores = fa.load_learner(FORMATS / "export-v1.pkl").predict(pd.Series({"x": 0.9}))
+    assert (label, scores[0].item()) == ("high", pytest.approx(0.723543, abs=1e-5))
+
+
+def test_seeds_keep_their_meaning():
+    assert list(RandomSamplerWithEpochSize(range(10), 5, seed=0)) == [5, 7, 8, 2, 9]
+    assert list(RandomSamplerWithEpochSize(range(10**9), 3, seed=0)) == [523941553, 621333118, 53046118]
+    assert list(SafeRandomSplitter(0.0005, seed=0)(range(6000))[1]) == [5651, 3139, 4331]
+
+
+class Steps(fa.Callback):
+    count = 0
+
+    def identity(self):
+        return {}
+
+    def after_step(self):
+        self.count += 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_unfinished_fine_tune(version, capsys):
+    shutil.copytree(FORMATS / f"fine-tune-v{version}", "models/checkpoint")
+    steps = Steps()
+    assert fine_tune(steps) == pytest.approx([0.354784, 0.233491, -0.431175, 0.510658], abs=1e-5)
+    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*pickle")
+def test_an_export_with_both_callbacks_of_version_1():
+    learn = fa.load_learner(FORMATS / "export-with-callbacks-v1.pkl")
+    assert learn.predict(pd.Series({"x": 0.9}))[2].tolist() == pytest.approx([0.7919, 0.2081], abs=1e-4)
+    learn.dls = table_learner().dls
+    learn.fit(1)
+    assert list(Path("models/checkpoint").glob("*/model.pth")) and len(pd.read_csv("ram.csv", comment="#"))
+
+
+@pytest.mark.filterwarnings("ignore:.*pickle")
+def test_a_text_export_of_version_1():
+    label, _, scores = fa.load_learner(FORMATS / "export-text-v1.pkl").predict("a b b")
+    assert (label, scores[0].item()) == ("p", pytest.approx(0.5058, abs=1e-4))
+
+
+def test_pickled_objects_of_version_1():
+    things = pickle.loads((FORMATS / "objects-v1.pkl").read_bytes())
+    assert {name: list(things[name]) for name in ("list", "span", "shuffled", "listed", "nested", "sampler")} == {
+        "list": ["b", "c"],
+        "span": [2, 5, 8],
+        "shuffled": [1887, 2579, 2707, 7858, 5424],
+        "listed": [4, 1],
+        "nested": [0, 8],
+        "sampler": [19, 39, 25, 35, 31, 11],
+    }
+    assert things["permutation"](np.arange(3)).tolist() == [2581, 7956, 1590]
+    assert list(things["random splitter"](range(10))[1]) == [1, 0, 3]
+    assert list(things["column splitter"](pd.DataFrame({"fold": [0, 1, 2, 1]}))[1]) == [1, 3]
+    assert [batch.tolist() for batch in things["loader"]] == [[14, 7, 9, 3], [18, 16, 17, 6]]
+    assert [batch.tolist() for batch in things["image loaders"].train] == [[2, 4, 7, 0], [6, 5, 3, 1]]
+    assert type(things["worker error"]) is fastai_memsafe.WorkerError
+    assert type(things["limit error"]) is fastai_memsafe.RAMLimitError
+    with things["monitor"] as monitor:
+        pass
+    assert len(monitor.history) > 0
+
+
+def test_states_of_version_1():
+    things = pickle.loads((FORMATS / "objects-v1.pkl").read_bytes())
+    sampler, loader = RandomSamplerWithEpochSize(range(50), 6), SafeDL(list(range(20)), 4, True, 0, epoch_size=8)
+    sampler.load_state_dict(things["sampler state"])
+    loader.load_state_dict(things["loader state"])
+    assert list(sampler) == [19, 39, 25, 35, 31, 11]
+    assert [batch.tolist() for batch in loader] == [[14, 7, 9, 3], [18, 16, 17, 6]]
+
+
+def test_an_unfinished_plain_loop_of_version_1():
+    shutil.copytree(FORMATS / "plain-loop-v1", "run")
+    taken, weights = sample_runs.plain_loop(crashes=[])
+    assert taken == [5, 6, 7, 8] and weights == pytest.approx([-0.454205, -0.158209, -0.13307, 0.017144], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name, build, passes",
+    [
+        ("changed weights", sample_runs.weighted_loader, [[[1, 3, 4]], [[8, 6, 7], [9, 8, 11]]]),
+        ("sampler", sample_runs.sampled_loader, [[[3, 4, 0]], [[2, 5, 1], [0, 4, 3]]]),
+    ],
+)
+def test_loader_states_of_version_2(name, build, passes):
+    dl = build(seed=1)  # The states are those of seed 0.
+    dl.load_state_dict(torch.load(FORMATS / "states-v2.pt", weights_only=True)[name])
+    assert sample_runs.two_passes(dl) == passes
+
+
+def test_a_hard_mining_state_of_version_1():
+    states = torch.load(FORMATS / "states-v2.pt", weights_only=True)
+    learn = sample_runs.mining_learner(miner := HardMiningCallback())
+    miner.load_state_dict(states["mining"])
+    learn.dls.train.load_state_dict(states["mined loader"])
+    learn.fit(2, cbs=(rows := sample_runs.Rows()))
+    assert rows.seen == [[7, 4, 1, 4], [1, 4, 3, 6], [4, 4, 10, 6], [0, 0, 6, 11], [9, 8, 6, 8]]
+
+
+@pytest.mark.filterwarnings("ignore:.*pickle")
+def test_an_export_with_all_callbacks_of_version_2():
+    learn = fa.load_learner(FORMATS / "export-v2.pkl")
+    assert learn.predict(pd.Series({"x": 0.9}))[2][0].item() == pytest.approx(0.31123, abs=1e-4)
+    learn.dls = table_learner().dls
+    learn.fit(1)
+    assert learn.hard_mining.uniform_share == 0.5 and not learn.hard_mining.state_dict()["losses"].isnan().any()
