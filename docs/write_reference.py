@@ -18,6 +18,7 @@ from fastcore.docments import docments
 from nbdev.showdoc import show_doc
 
 import fastai_memsafe
+from fastai_memsafe.core.order.place import Placed
 
 SECTIONS = {
     ("Frames and lists", "frames.md"): ["SharedFrame", "SharedList"],
@@ -43,6 +44,9 @@ INHERITED = {
     "SafeTextDataLoaders": ["from_df"],
     "SafeInterpretation": ["most_confused", "plot_confusion_matrix", "show_results"],
 }
+
+# What the savers ask of a loader is not for users.
+FOR_SAVERS = vars(Placed).keys() - {"state_dict", "load_state_dict"}
 
 # A name is taught in the notebook that defines it, unless it is listed here.
 LESSONS = {"RAMLimitError": "core.memory.monitor"}
@@ -117,7 +121,7 @@ class Entry:
 def method_entries(cls: type, events: Collection[str], level: int) -> Iterator[str]:
     """The methods that this package defines and describes. A callback's `events` are fastai's to call."""
     for name in dict.fromkeys(name for base in cls.__mro__ if is_ours(base) for name in vars(base)):
-        if name.startswith("_") or name in events:
+        if name.startswith("_") or name in events or name in FOR_SAVERS:
             continue
         member = getattr(cls, name)
         function = member.fget if isinstance(member, property) else member

@@ -19,7 +19,7 @@ from ..core.checkpoint.describe import has_seed
 from ..core.checkpoint.identity import Changes, Identity
 from ..core.checkpoint.saver import Saver
 from ..core.checkpoint.snapshot import Position, Snapshot
-from ..core.order.place import Placed, go_on_from, upcoming_state
+from ..core.order.place import Placed
 from ..core.order.sampler import batch_size_of, sampler_of
 from ..data.chance import chance_warning
 from ..data.held_out import count_trained_on, held_out_file, held_out_state, leak_warning
@@ -90,16 +90,16 @@ class SavedData:
 
     def note_start_of_training(self) -> None:
         sampler = None if isinstance(self.learn.dls.train, Placed) else sampler_of(self.learn.dls.train)
-        self._sampler_at_start = None if sampler is None else upcoming_state(sampler)
+        self._sampler_at_start = None if sampler is None else sampler.upcoming_state()
 
     def add_to(self, snapshot: Snapshot, position: Position, is_training: bool) -> None:
         # An iteration that a callback cut short is over, so only the running one is saved part-way.
         dls = self.learn.dls
-        states = [upcoming_state(dl) if isinstance(dl, SafeDL) else None for dl in dls.loaders]
+        states = [dl.upcoming_state() if isinstance(dl, SafeDL) else None for dl in dls.loaders]
         if isinstance(dls.train, SafeDL):
             states[0] = dls.train.state_dict() if is_training else states[0]
         elif (sampler := sampler_of(dls.train)) is not None:
-            states[0] = upcoming_state(sampler)
+            states[0] = sampler.upcoming_state()
             if is_training and self._sampler_at_start and position.batch < len(dls.train):
                 # torch's workers have drawn ahead of the batches that were trained on.
                 states[0] = {**self._sampler_at_start, "offset": position.batch * (batch_size_of(dls.train) or 1)}
@@ -114,7 +114,7 @@ class SavedData:
         for number, (dl, state) in enumerate(zip(self.learn.dls.loaders, snapshot.own["loaders"], strict=False)):
             placed = dl if isinstance(dl, SafeDL) else sampler_of(dl)
             if state is not None and placed is not None and _was_safe(snapshot, number) == isinstance(dl, SafeDL):
-                go_on_from(placed, state, snapshot.ranks)
+                placed.go_on_from(state, snapshot.ranks)
 
     def rest_of_epoch(self, snapshot: Snapshot, done: int, changes: Changes) -> tuple[int, Iterable[Any]]:
         "The number of the next batch, and the batches from there, of an epoch that was saved after `done`."

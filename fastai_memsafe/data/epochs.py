@@ -93,7 +93,7 @@ class EpochLoader(TypedLoader, Placed):
         "Draw the rows by `weights`, with replacement, from the next epoch on. They become part of `state_dict`."
         choice = self._row_choice("set_weights")
         place = self._unfinished or self._next
-        is_in_run = self._watcher is not None or calling_learner() is not None
+        is_in_run = self.watcher is not None or calling_learner() is not None
         choice.weighting.change(choice.read(weights), place.row if place.is_in_epoch else None, is_in_run)
 
     @property
@@ -221,27 +221,27 @@ class EpochLoader(TypedLoader, Placed):
             )
         copy._choice = self._choice.copy()
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"items": self.n, **{name: getattr(self, name) for name in ("bs", "epoch_size", "shuffle", "drop_last")}}
 
     def _stateful_order(self) -> Order | UserSampler:
         return self._user_sampler() or self._order()
 
-    def _order_identity(self) -> dict[str, str]:
+    def order_identity(self) -> dict[str, str]:
         return self._stateful_order().identity()
 
-    def _upcoming_place(self) -> dict[str, int]:
+    def upcoming_place(self) -> dict[str, int]:
         return self._next._asdict()
 
     def _epoch_after(self, place: Place) -> Place:
         return Place(place.epoch + 1, 0, place.row + self._epoch_rows())
 
-    def _end_pass(self) -> None:
+    def end_pass(self) -> None:
         if self._next.is_in_epoch:
             self._next = self._epoch_after(self._next)
 
-    def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
-        adapted = {**state, **self._settings()}
+    def adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
+        adapted = {**state, **self.settings()}
         if self.batch_sampler is None:
             rows_done = state["batch"] * (state["bs"] or 1) * ranks_then + state.get("lead", 0)
             batch, lead = place_after(rows_done, self._step_rows(), self._epoch_rows(), self._ranks().size)
@@ -251,7 +251,7 @@ class EpochLoader(TypedLoader, Placed):
             adapted["row"] = state["epoch"] * self._epoch_rows()
         if has_other_rows:
             adapted["skipped"] = []  # They would mean other rows.
-        if has_other_rows or state.get("chosen by", {}) != self._order_identity():
+        if has_other_rows or state.get("chosen by", {}) != self.order_identity():
             adapted.update(version=2, order=self._stateful_order().state_dict(), lead=adapted.get("lead", 0))
         return adapted
 
@@ -260,17 +260,17 @@ class EpochLoader(TypedLoader, Placed):
         place = self._unfinished or self._next
         return {
             "version": 2,
-            **self._settings(),
+            **self.settings(),
             "seed": self.seed,
             **place._asdict(),
             "skipped": self.skipped,
-            "chosen by": self._order_identity(),
+            "chosen by": self.order_identity(),
             "order": self._stateful_order().state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next iteration go on from `state`, without loading the batches before it."
-        check_state(state, self._settings(), "loader")
+        check_state(state, self.settings(), "loader")
         if state["version"] == 1:
             state = {**state, "lead": state.get("lead", 0), "order": {}}
         if ("now" in state["order"]) != (self._user_sampler() is not None):

@@ -38,7 +38,7 @@ from ..core.checkpoint.identity import Identity
 from ..core.checkpoint.parts import own_identity
 from ..core.checkpoint.probe import describe_items, in_a_child
 from ..core.memory.loader_facts import own_attributes, unwrap, worker_count
-from ..core.order.place import Placed, order_identity, settings_of
+from ..core.order.place import Placed
 from ..core.order.sampler import batch_size_of, sampler_of
 from ..core.storage.selection import Span
 from .holdings import item_holdings
@@ -119,7 +119,7 @@ def describe_as_released(dls: Any) -> dict[str, str]:
         "validation rows": held_out,
         "vocabulary": ", ".join(vocabularies) or "none",
         "batch size": str(batch_size_of(train)),
-        "epoch": f"{len(train):,} batches" + (f" of {settings_of(train)}" if isinstance(train, Placed) else ""),
+        "epoch": f"{len(train):,} batches" + (f" of {train.settings()}" if isinstance(train, Placed) else ""),
     }
 
 # %% ../../nbs/data/identity.ipynb #2f69af30
@@ -145,8 +145,8 @@ def _describe_epochs(dls: Any, processes: int) -> Identity:
     identity = Identity({"batch size": str(rows_in_a_step(dls, processes))})
     placed = train if isinstance(train, Placed) else sampler_of(train)
     if placed is not None:
-        settings = settings_of(placed)
-        identity.hard |= order_identity(placed)
+        settings = placed.settings()
+        identity.hard |= placed.order_identity()
         identity.soft["loader's seed"] = seed_in_words(placed.state_dict()["seed"])
     elif isinstance(train, DataLoader):
         sampler = train.sampler if train.batch_sampler is None else train.batch_sampler

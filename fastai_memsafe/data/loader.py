@@ -195,7 +195,7 @@ class SafeDL(EpochLoader):
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._iterate()
-        return batches if self._watcher is None or self._watcher.begins_pass(batches) else iter(())
+        return batches if self.watcher is None or self.watcher.begins_pass(batches) else iter(())
 
     def _iterate(self) -> Iterator[Any]:
         self._cover_validation()
@@ -213,8 +213,8 @@ class SafeDL(EpochLoader):
         try:
             for number, batch in self._batches(plan, derive_seed(self.seed, start.epoch, 1), n_workers):
                 self._unfinished = Place(start.epoch, number + 1, start.row) if number + 1 < len(plan) else None
-                if self._watcher is not None:
-                    self._watcher.note_batch()
+                if self.watcher is not None:
+                    self.watcher.note_batch()
                 yield batch
                 upkeep.after_batch(number)
         finally:
@@ -291,7 +291,7 @@ class SafeDL(EpochLoader):
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = dict.fromkeys(("_unfinished", "_served", "_watcher", "_running_count", "_listed_ahead"))
+        passing = dict.fromkeys(("_unfinished", "_served", "watcher", "_running_count", "_listed_ahead"))
         return {**vars(self), **passing, "_next": tuple(self._next), "_export_version": _EXPORT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -18,7 +18,6 @@ from fastai.basic_train import Learner, validate
 from fastai.train import lr_find
 from fastai.vision.data import ImageDataBunch
 
-from ..core.order.place import settings_of
 from ..core.order.randomness import seed_or_drawn
 from ..core.order.sampler import RandomSamplerWithEpochSize as PlainSampler
 from ..core.order.sampler import sampler_of
@@ -53,9 +52,9 @@ class _EpochLoader(DeviceDataLoader):
         return loader
 
     def __iter__(self) -> Iterator[Any]:
-        if (sampler := sampler_of(self.dl)) is not None and settings_of(sampler)["items"] != len(self.dl.dataset):
+        if (sampler := sampler_of(self.dl)) is not None and sampler.settings()["items"] != len(self.dl.dataset):
             raise ValueError(
-                f"The training set had {settings_of(sampler)['items']:,} rows when the DataBunch was made, and has "
+                f"The training set had {sampler.settings()['items']:,} rows when the DataBunch was made, and has "
                 f"{len(self.dl.dataset):,} now. Call `databunch` again after filtering."
             )
         return super().__iter__()

@@ -22,7 +22,6 @@ from fastai.callback import CallbackHandler
 from ..core.checkpoint.lineage import lineage_of
 from ..core.checkpoint.saver import SaveOptions, Saver
 from ..core.checkpoint.snapshot import Position, Snapshot
-from ..core.order.place import upcoming_state
 from ..core.order.randomness import generator_states, restore_generators
 from ..core.order.sampler import batch_size_of, sampler_of
 from ..core.system.messages import warn
@@ -95,7 +94,7 @@ class _SavedFit:
             return {**self.sampler_at_start, "offset": self.position.batch * (batch_size_of(self.dl) or 0)}
         if self.position.validating:
             return {**self.sampler_at_start, "epoch": self.sampler_at_start["epoch"] + 1, "offset": 0}
-        return upcoming_state(self.sampler)
+        return self.sampler.upcoming_state()
 
     def _capture(self) -> Snapshot:
         snapshot = self.state.capture()
@@ -117,7 +116,7 @@ class _SavedFit:
         if position.batch or position.validating:
             self._restore()  # The epoch's opening events reset some of the state.
         if self.sampler is not None:
-            self.sampler_at_start = upcoming_state(self.sampler)
+            self.sampler_at_start = self.sampler.upcoming_state()
             self.sampler_at_start["epoch"] -= position.validating
         if position.validating:
             self.before_validation = self.state.own()

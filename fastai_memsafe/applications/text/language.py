@@ -198,15 +198,15 @@ class SafeLMDL(MeasuringDL):
     def _epoch_rows(self) -> int:
         return len(self) * self._step_rows()  # No slot may fall behind the others.
 
-    def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "items": len(self.dataset), "seq_len": self.seq_len}
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "items": len(self.dataset), "seq_len": self.seq_len}
 
-    def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
+    def adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         # Other strips hold other stretches, so what carries over is how much of the epoch is done.
         tokens_done = state["batch"] * state["bs"] * ranks_then * state["seq_len"]
         batch = min(tokens_done // (self._step_rows() * self.seq_len), max(len(self) - 1, 0))
         skipped = state["skipped"] if state["items"] == len(self.dataset) else []
-        return {**state, **self._settings(), "batch": batch, "lead": 0, "skipped": skipped}
+        return {**state, **self.settings(), "batch": batch, "lead": 0, "skipped": skipped}
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         if cls is None or issubclass(cls, SafeLMDL):

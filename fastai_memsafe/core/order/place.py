@@ -6,8 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Place', 'place_after', 'Watcher', 'Placed', 'settings_of', 'order_identity', 'set_watcher', 'end_pass',
-           'has_rows_left', 'upcoming_state', 'go_on_from', 'check_state']
+__all__ = ['Place', 'place_after', 'Watcher', 'Placed', 'check_state']
 
 # %% ../../../nbs/core/order/place.ipynb #f27ef15c
 from collections.abc import Mapping
@@ -53,7 +52,7 @@ class Watcher(Protocol):
 class Placed:
     "The base of what walks through the rows. A subclass may add keys to `state_dict`, and they are kept."
 
-    _watcher: Watcher | None = None
+    watcher: Watcher | None = None
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -61,62 +60,43 @@ class Placed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         raise NotImplementedError
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         "What `load_state_dict` wants unchanged. Version 1 checkpoints hold this as text, so it takes no new key."
         raise NotImplementedError
 
-    def _order_identity(self) -> dict[str, str]:
+    def order_identity(self) -> dict[str, str]:
+        "How the rows are chosen, in words, where `settings` does not tell: the weights, or a user's sampler."
         raise NotImplementedError
 
-    def _upcoming_place(self) -> dict[str, int]:
-        "The entries of `state_dict` that say where the next iteration starts."
-        raise NotImplementedError
-
-    def _end_pass(self) -> None:
+    def end_pass(self) -> None:
         "If the next iteration would start in mid-epoch, make it the next epoch."
         raise NotImplementedError
 
-    def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
+    def upcoming_place(self) -> dict[str, int]:
+        "The entries of `state_dict` that say where the next iteration starts."
+        raise NotImplementedError
+
+    def adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         "`state` as it would be under today's settings."
         raise NotImplementedError
 
-# %% ../../../nbs/core/order/place.ipynb #b0954f09
-def settings_of(placed: Placed) -> dict[str, Any]:
-    return placed._settings()
+    def has_rows_left(self) -> bool:
+        "Whether the latest iteration has not served its last batch."
+        state = self.state_dict()
+        return any(state[name] != value for name, value in self.upcoming_place().items())
 
+    def upcoming_state(self) -> dict[str, Any]:
+        "The `state_dict` for when the iteration that is under way, or was cut short, counts as over."
+        return {**self.state_dict(), **self.upcoming_place()}
 
-def order_identity(placed: Placed) -> dict[str, str]:
-    "How the rows are chosen, in words, where `settings_of` does not tell: the weights, or a user's sampler."
-    return placed._order_identity()
+    def go_on_from(self, state: Mapping[str, Any], ranks_then: int = 1) -> dict[str, Any]:
+        """Load a `state` that `ranks_then` processes saved, perhaps with another batch size, epoch size or row count.
 
-
-def set_watcher(placed: Placed, watcher: Watcher | None) -> None:
-    placed._watcher = watcher
-
-
-def end_pass(placed: Placed) -> None:
-    placed._end_pass()
-
-
-def has_rows_left(placed: Placed) -> bool:
-    "Whether the latest iteration has not served its last batch."
-    state = placed.state_dict()
-    return any(state[name] != value for name, value in placed._upcoming_place().items())
-
-
-def upcoming_state(placed: Placed) -> dict[str, Any]:
-    "The `state_dict` for when the iteration that is under way, or was cut short, counts as over."
-    return {**placed.state_dict(), **placed._upcoming_place()}
-
-
-def go_on_from(placed: Placed, state: Mapping[str, Any], ranks_then: int = 1) -> dict[str, Any]:
-    """Load a `state` that `ranks_then` processes saved, perhaps with another batch size, epoch size or row count.
-
-    The next iteration starts after the rows of its epoch that were served. Gives the state as it was loaded.
-    """
-    adapted = placed._adapted(state, ranks_then)
-    placed.load_state_dict(adapted)
-    return adapted
+        The next iteration starts after the rows of its epoch that were served. Gives the state as it was loaded.
+        """
+        adapted = self.adapted(state, ranks_then)
+        self.load_state_dict(adapted)
+        return adapted
 
 # %% ../../../nbs/core/order/place.ipynb #4854646d
 def check_state(state: Mapping[str, Any], ours: Mapping[str, Any], owner: str) -> None:

@@ -88,7 +88,7 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
     def __iter__(self) -> Iterator[int]:
         # A generator's body starts at the first draw. torch may ask for an iterator that it never reads.
         iterator, marker = drawing_iterator(), _Marker()
-        if self._watcher is not None and not self._watcher.begins_pass(marker if iterator is None else iterator):
+        if self.watcher is not None and not self.watcher.begins_pass(marker if iterator is None else iterator):
             return
         epoch, offset, stride = self._epoch, self._offset, self._world_size
         self.set_epoch(epoch + 1)
@@ -103,23 +103,23 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
             self._drawing = (epoch, stop, block)
             yield from block
 
-    def _settings(self) -> dict[str, int]:
+    def settings(self) -> dict[str, int]:
         return {"items": self._n, "epoch_size": self._epoch_size, "world_size": self._world_size}
 
-    def _order_identity(self) -> dict[str, str]:
+    def order_identity(self) -> dict[str, str]:
         return {} if self._weights is None else {"choice of rows": self._weights.description}
 
-    def _upcoming_place(self) -> dict[str, int]:
+    def upcoming_place(self) -> dict[str, int]:
         return {"epoch": self._epoch, "offset": self._offset}
 
-    def _end_pass(self) -> None:
+    def end_pass(self) -> None:
         if self._offset:
             self.set_epoch(self._epoch + 1)
 
-    def _adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
+    def adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         rows_done = state["offset"] * state["world_size"]
         offset = min(rows_done // self._world_size, len(self))
-        return {**state, **self._settings(), "offset": offset, "choice of rows": None, **self._order_identity()}
+        return {**state, **self.settings(), "offset": offset, "choice of rows": None, **self.order_identity()}
 
     def _rows_done(self, drawn: int) -> int:
         "How many of the `drawn` indices of this epoch the loop has seen."
@@ -138,10 +138,10 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         "The seed and the first index that your loop has not seen, also after a `break`, and with torch's workers."
         state = {
             "version": 1,
-            **self._settings(),
+            **self.settings(),
             "seed": self._seed,
-            **self._upcoming_place(),
-            **self._order_identity(),
+            **self.upcoming_place(),
+            **self.order_identity(),
         }
         if self._drawing is not None:
             epoch, stop, block = self._drawing
@@ -152,14 +152,14 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next iteration go on from `state`."
-        check_state(state, self._settings(), "sampler")
-        if state.get("choice of rows") != self._order_identity().get("choice of rows"):
+        check_state(state, self.settings(), "sampler")
+        if state.get("choice of rows") != self.order_identity().get("choice of rows"):
             raise ValueError("The state was saved with other weights. Build the sampler as it was built then.")
         self.set_epoch(state["epoch"])
         self._seed, self._offset = state["seed"], state["offset"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_served": None, "_watcher": None}
+        return {**vars(self), "_served": None, "watcher": None}
 
 
 class _Marker:

@@ -23,7 +23,7 @@ from ..checkpoint.code import functions_in, is_users
 from ..checkpoint.describe import describe_code, describe_object, in_words
 from ..checkpoint.digests import digest
 from ..checkpoint.identity import Identity
-from ..order.place import Placed, order_identity, settings_of
+from ..order.place import Placed
 from ..order.sampler import sampler_of
 
 # %% ../../../nbs/core/plain_loop/block.ipynb #8ea3712d
@@ -66,7 +66,7 @@ def _is_trained(value: object) -> bool:
 
 def _is_shuffled(value: object) -> bool:
     if isinstance(value, Placed):
-        return bool(settings_of(value).get("shuffle") or order_identity(value))
+        return bool(value.settings().get("shuffle") or value.order_identity())
     return isinstance(value, DataLoader) and not isinstance(value.sampler, SequentialSampler)
 
 # %% ../../../nbs/core/plain_loop/block.ipynb #6f63d5b4

@@ -25,7 +25,6 @@ from ..checkpoint.saver import SaveOptions, Saver, is_multiple
 from ..checkpoint.snapshot import Position, Snapshot
 from ..memory.monitor import RAMMonitor, guarded_by
 from ..memory.tracker import Tracker
-from ..order.place import set_watcher
 from ..order.sampler import RandomSamplerWithEpochSize
 from .block import Block
 from .parts import LoopParts
@@ -128,8 +127,8 @@ class Checkpointer:
             exits.callback(saver.note_stop, self._parts.describe_settings)
             for passes in self._parts.loaders.values():
                 passes.end_epoch()
-                set_watcher(passes.placed, passes)
-                exits.callback(set_watcher, passes.placed, None)
+                passes.placed.watcher = passes
+                exits.callback(setattr, passes.placed, "watcher", None)
             parts = list(self._parts.given.values())
             if saver.resumed is not None:
                 self._take_over(saver.resumed.is_finished)

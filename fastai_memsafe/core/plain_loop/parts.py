@@ -41,7 +41,7 @@ from fastai_memsafe.core.checkpoint.state import (
     restore_module_attributes,
 )
 from ..order.owned import is_generator, source_of
-from ..order.place import Placed, order_identity, settings_of
+from ..order.place import Placed
 from ..order.randomness import generator_states, restore_generators
 from ..order.sampler import batch_size_of, sampler_of
 from .passes import Passes
@@ -96,7 +96,7 @@ def _own_copy(state: Any) -> Any:
 
 # %% ../../../nbs/core/plain_loop/parts.ipynb #9220a7db
 def _describe_loader(name: str, loader: object, placed: Placed) -> Identity:
-    settings = {**settings_of(placed), **order_identity(placed), "bs": batch_size_of(loader)}
+    settings = {**placed.settings(), **placed.order_identity(), "bs": batch_size_of(loader)}
     identity = Identity({f"{name}.{key}": in_words(value) for key, value in settings.items()})
     identity.soft[f"{name}.seed"] = seed_in_words(placed.state_dict()["seed"])
     dataset = getattr(loader, "dataset", None)

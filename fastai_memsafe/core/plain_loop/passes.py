@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from types import GeneratorType
 from typing import Any
 
-from ..order.place import Placed, Watcher, end_pass, has_rows_left, upcoming_state
+from ..order.place import Placed, Watcher
 from ..system.messages import warn
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #9d2b17f0
@@ -62,7 +62,7 @@ class Passes(Watcher):
     @property
     def is_at_last_batch(self) -> bool:
         "Whether the epoch's `for` has nothing more to get."
-        return self.is_epochs_loop and self.is_under_way and not has_rows_left(self.placed)
+        return self.is_epochs_loop and self.is_under_way and not self.placed.has_rows_left()
 
     def begins_pass(self, iterator: object) -> bool:
         is_direct = _is_asked_by_the_loop()
@@ -92,12 +92,12 @@ class Passes(Watcher):
 
     def end_epoch(self) -> None:
         if self._ends_with_epoch and not self.is_under_way:
-            end_pass(self.placed)  # `zip` leaves a pass unread if the loader before it has run out.
+            self.placed.end_pass()  # `zip` leaves a pass unread if the loader before it has run out.
         self.is_epochs_loop = self._has_trained = self._is_spent = self._is_resumed = self._ends_with_epoch = False
 
     def state_dict(self) -> dict[str, Any]:
-        is_open = self.is_under_way and has_rows_left(self.placed)
-        place = self.placed.state_dict() if is_open else upcoming_state(self.placed)
+        is_open = self.is_under_way and self.placed.has_rows_left()
+        place = self.placed.state_dict() if is_open else self.placed.upcoming_state()
         is_awaited = self._is_resumed and not self._is_spent
         return {
             "place": place,

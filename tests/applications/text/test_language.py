@@ -16,7 +16,6 @@ from texts import SPACES, language_learner, queries, write_folder
 from fastai_memsafe import SafeTextDataLoaders, SharedFrame, WorkerError, safe_dataloaders
 from fastai_memsafe.applications.text import corpus as language_corpus
 from fastai_memsafe.applications.text.language import SafeLMDL
-from fastai_memsafe.core.order.place import go_on_from
 from fastai_memsafe.core.storage.selection import Span
 
 OPTIONS = {"is_lm": True, "tok_tfm": SPACES, "seed": 0, "bs": 4, "seq_len": 7, "num_workers": 0}
@@ -111,7 +110,7 @@ def test_a_state_seeks_to_its_batch_also_with_another_batch_size():
     batches = iter(dl)
     list(islice(batches, 6))
     restored.load_state_dict(dl.state_dict())
-    go_on_from(wider, dl.state_dict())
+    wider.go_on_from(dl.state_dict())
     assert epoch_of(restored) == epoch_of(batches) and epoch_of(restored) == epoch_of(dl)
     assert len(list(wider)) == len(wider) - 3 and len(set(strips(list(wider)).flatten().tolist())) == 160
     with pytest.raises(ValueError, match="seq_len=5"):
