@@ -17,6 +17,7 @@ from torch.utils.data import Subset
 
 from ..core.storage.selection import Selection, Span, selection_of
 from ..core.storage.view import View
+from ..core.system.authors import package_of
 
 # %% ../../nbs/data/splits.ipynb #55cfd22a
 class SplitRows:
@@ -44,7 +45,7 @@ class SplitRows:
 @singledispatch
 def learns_from_rows(tfm: object, rows: object) -> bool:
     "Whether the set-up of `tfm` may depend on which rows are trained on. Of fastai's own, few do."
-    return hasattr(tfm, "setups") and not type(tfm).__module__.startswith("fastai.")
+    return hasattr(tfm, "setups") and package_of(type(tfm)) != "fastai"
 
 
 def split_parts(dataset: object) -> list[SplitRows]:

@@ -6,50 +6,24 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['package_of', 'is_users', 'functions_in', 'Attributes', 'attributes_of', 'entries_through_self', 'outer_variables',
-           'users_functions', 'code_digest']
+__all__ = ['functions_in', 'Attributes', 'attributes_of', 'entries_through_self', 'outer_variables', 'users_functions',
+           'code_digest']
 
 # %% ../../../nbs/core/checkpoint/code.ipynb #332a42e6
 import dis
 import inspect
-import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .digests import Digest, is_path
+from ..system.authors import is_users, package_of
 
-# %% ../../../nbs/core/checkpoint/code.ipynb #9bf83559
-def package_of(thing: object) -> str:
-    "The top-level package that defines a class or a function."
-    return str(getattr(thing, "__module__", "")).partition(".")[0]
-
-
-_LIBRARIES = {"fastai_memsafe", "fastai", "fastcore", "fasttransform", "plum", "torch"}  # Wherever they are installed
-
-
-@cache
-def _is_installed(file: str) -> bool:
-    "Whether a top-level module lies where an installer put it."
-    path = Path(file)
-    folder = path.parents[1] if path.stem == "__init__" else path.parent
-    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
-
-
-def is_users(thing: object) -> bool:
-    "Whether a class or a function is the user's own, and not an installed library's."
-    package = package_of(thing)
-    if package in _LIBRARIES or package in sys.stdlib_module_names:
-        return False
-    file = getattr(sys.modules.get(package), "__file__", None)
-    return package == "__main__" or file is None or not _is_installed(file)
-
-
+# %% ../../../nbs/core/checkpoint/code.ipynb #0bfdca93
 def functions_in(value: object) -> list[FunctionType]:
     "The plain functions behind a method, a property, a `partial` or a dispatcher."
     if isinstance(value, FunctionType):

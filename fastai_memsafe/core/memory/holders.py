@@ -15,12 +15,11 @@ import inspect
 import mmap
 import os
 import sys
-import sysconfig
 from collections import ChainMap, Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -29,19 +28,12 @@ import numpy as np
 
 from .facts import Keeper
 from ..system.arguments import MB, format_size
+from ..system.authors import is_users
 
 # %% ../../../nbs/core/memory/holders.ipynb #76e341e2
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _MAPPED_EXCLUSIVELY = np.uint64(1 << 56)  # A bit of a page's entry in /proc/PID/pagemap
 _SMALL = 32  # A container up to this size is walked through
-
-
-@cache
-def _is_library(module: str) -> bool:
-    if module.partition(".")[0] in ("fastai_memsafe", "builtins"):
-        return True
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module != "__main__" and ("-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
 
 
 def _is_a(thing: Any, module: str, name: str) -> bool:
@@ -82,11 +74,11 @@ def _members(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     elif kind is partial:
         yield from ((name, thing.func), (f"{name}.args", thing.args), (f"{name}.keywords", thing.keywords))
     elif kind is FunctionType:
-        if not _is_library(str(thing.__globals__.get("__name__"))):
+        if is_users(thing):
             yield from ((used, thing.__globals__.get(used)) for used in thing.__code__.co_names)
             yield from zip(thing.__code__.co_freevars, (c.cell_contents for c in thing.__closure__ or ()), strict=True)
     elif issubclass(kind, type):
-        if not _is_library(thing.__module__):
+        if is_users(thing):
             yield from ((f"{thing.__name__}.{key}", value) for key, value in vars(thing).items())
     elif kind is not ModuleType and not _is_a(thing, "torch", "Tensor"):
         yield f"type({name})", kind
@@ -194,7 +186,7 @@ def _user_frames() -> Iterator[FrameType]:
     "The calling code from the inside out, leaving out that of libraries."
     frame = inspect.currentframe()
     while frame is not None:
-        if not _is_library(str(frame.f_globals.get("__name__"))):
+        if is_users(frame):
             yield frame
         frame = frame.f_back
 

@@ -20,6 +20,8 @@ from typing import Any
 
 import torch
 
+from ..system.authors import is_users, package_of
+
 # %% ../../../nbs/core/order/reach.ipynb #3e9c6450
 Part = tuple[str, object]  # A value, and the name that it goes by where it was found
 
@@ -31,10 +33,6 @@ _DATA_PACKAGES = {"numpy", "pandas", "pyarrow", "PIL", "plum", "pathlib", "loggi
 # Their code draws only from the global generators. Their objects may still hold the user's.
 _KNOWN_CODE = {"fastai", "fastai_memsafe", "fastcore", "fasttransform", "torch", "torchvision"}
 _KNOWN_CODE |= _DATA_PACKAGES | sys.stdlib_module_names
-
-
-def _package(thing: type | FunctionType) -> str:
-    return str(thing.__module__).partition(".")[0]
 
 
 def _attributes(thing: object) -> dict[str, object]:
@@ -66,7 +64,7 @@ def _named(namespace: dict[str, object], names: list[str], depth: int = 3) -> It
             yield name, value
         elif depth:
             inner = object.__getattribute__(value, "__dict__")
-            if str(inner.get("__name__")).partition(".")[0] not in _KNOWN_CODE:
+            if package_of(value) not in _KNOWN_CODE:
                 yield from _named(inner, names, depth - 1)
 
 
@@ -114,11 +112,11 @@ class Search:
             yield from self._function_parts(thing)  # type: ignore[arg-type]
         elif issubclass(kind, type):
             for cls in thing.__mro__:  # type: ignore[attr-defined]
-                if _package(cls) not in _KNOWN_CODE:
+                if package_of(cls) not in _KNOWN_CODE:
                     yield from list(vars(cls).items())
         elif kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
             yield from ((name, getattr(thing, link, None)) for link in ("__self__", "__func__", "fget"))
-        elif not issubclass(kind, (ModuleType, torch.Tensor)) and _package(kind) not in _DATA_PACKAGES:
+        elif not issubclass(kind, (ModuleType, torch.Tensor)) and package_of(kind) not in _DATA_PACKAGES:
             if issubclass(kind, partial):
                 yield from ((name, getattr(thing, link)) for link in ("func", "args", "keywords"))
             yield from self._container_parts(name, thing)
@@ -142,8 +140,7 @@ class Search:
                 yield name, cell.cell_contents
         yield from ((function.__name__, default) for default in function.__defaults__ or ())
         yield from {**(function.__kwdefaults__ or {}), **vars(function)}.items()
-        if _package(function) not in _KNOWN_CODE:
+        if package_of(function) not in _KNOWN_CODE:
             named = _named(function.__globals__, list(dict.fromkeys(_names_in(code))))
             # Following an installed library's names any further would lead through all of it.
-            is_installed = "site-packages" in code.co_filename or "dist-packages" in code.co_filename
-            yield from (part for part in named if not is_installed or self._is_wanted(part[1]))
+            yield from (part for part in named if is_users(function) or self._is_wanted(part[1]))

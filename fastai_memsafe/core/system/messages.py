@@ -8,23 +8,17 @@ from __future__ import annotations
 # %% auto #0
 __all__ = ['warn', 'a_type']
 
-# %% ../../../nbs/core/system/messages.ipynb #204bbdfa
+# %% ../../../nbs/core/system/messages.ipynb #1d2017c0
 import inspect
 import warnings
-from types import FrameType
 
-# %% ../../../nbs/core/system/messages.ipynb #cfeaa6cc
-_LIBRARIES = {"fastai_memsafe", "fastai", "fastcore", "fasttransform", "fastprogress", "plum", "torch", "contextlib"}
+from .authors import is_users
 
-
-def _is_in_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-
-
+# %% ../../../nbs/core/system/messages.ipynb #9a8d3011
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     "Warn at the innermost line that is the user's."
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_back is not None and _is_in_library(frame):
+    while frame is not None and frame.f_back is not None and not is_users(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
