@@ -95,6 +95,7 @@ website:
           - {section: core.checkpoint, contents: core/checkpoint/*.ipynb}
           - {section: core.plain_loop, contents: core/plain_loop/*.ipynb}
           - {section: core.memory, contents: core/memory/*.ipynb}
+          - {section: core.migrations, contents: core/migrations/*.ipynb}
           - {section: data, contents: data/*.ipynb}
           - {section: applications.images, contents: applications/images/*.ipynb}
           - {section: applications.text, contents: applications/text/*.ipynb}

@@ -6,26 +6,22 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_missing', 'labels_of_column', 'warn_of_empty_label']
+__all__ = ['labels_of_column', 'warn_of_empty_label']
 
 # %% ../../nbs/data/labels.ipynb #71b176f4
 from collections.abc import Iterable
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.storage.access import arrow_blocks
 from ..core.storage.selection import Span
 from ..core.storage.view import View, column_of
+from ..core.system.arguments import is_missing
 from ..core.system.messages import warn
 
-# %% ../../nbs/data/labels.ipynb #4ace18db
-def is_missing(value: object) -> bool:
-    return value is None or value is pd.NA or (isinstance(value, float) and value != value)
-
-
+# %% ../../nbs/data/labels.ipynb #6a0d76be
 def _labels_in(cells: pa.Array, delimiter: str | None) -> pa.Array:
     if delimiter is not None:
         labelled = cells.filter(pc.greater(pc.binary_length(cells), 0))  # An empty cell has no label, not an empty one.

@@ -24,14 +24,16 @@ from fasttransform import Pipeline
 
 from ..compat import HookedLists, can_resolve_dispatch, find_encodes
 from ..core.frame import SharedFrame, is_table
+from ..core.migrations.stores import current_list_state
 from ..core.storage.rows import Row
 from ..core.storage.selection import Span
 from ..core.storage.shared_list import SharedList
 from ..core.storage.view import View, distinct_values, each_item
+from ..core.system.arguments import is_missing
 from ..core.workers.faults import skip_cap
 from .fast_path import column_read_by
 from .job import preview_item
-from .labels import is_missing, labels_of_column, warn_of_empty_label
+from .labels import labels_of_column, warn_of_empty_label
 from .splits import SplitRows, learns_from_rows, origin_of
 from .steps import resolved_steps
 
@@ -68,9 +70,6 @@ def _check_label_list(labels: Any) -> None:
 # `table[0]`, by which fastai tells the kind of a Dataset's or Table's rows
 _ENTRIES_OF_TABLES = (dict, pa.ChunkedArray)
 
-# Exports of version 1 hold these attributes with an underscore.
-_RELEASED_NAMES = {f"_{name}": name for name in ("source", "wants_series", "split_is_unseeded", "skips_bad_items")}
-
 
 class SafeLists(SplitRows, HookedLists):
     "A `TfmdLists` whose items and splits are views. Call `setup` on it yourself."
@@ -90,7 +89,7 @@ class SafeLists(SplitRows, HookedLists):
         return new
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({_RELEASED_NAMES.get(name, name): value for name, value in state.items()})
+        self.__dict__.update(current_list_state(state))
 
     def subset(self, i: int) -> SafeLists:
         subset = self._with_items(self.items.iloc[self.splits[i]], split_idx=i, splits=self.splits)

@@ -22,13 +22,13 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from .code import attributes_of
-from .digests import Digest, digest, is_missing, is_path, parts_in
+from .digests import Digest, digest, is_path, parts_in
 from .identity import Identity
 from ..storage.digests import column_digests
 from ..storage.selection import BLOCK, Selection, Shuffled, Span, as_array
 from ..storage.store import StoreError
 from ..storage.view import View, parts_of
-from ..system.arguments import MB
+from ..system.arguments import MB, is_missing
 from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #94179cb3

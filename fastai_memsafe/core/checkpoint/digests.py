@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_path', 'is_missing', 'Digest', 'parts_in', 'digest']
+__all__ = ['is_path', 'Digest', 'parts_in', 'digest']
 
 # %% ../../../nbs/core/checkpoint/digests.ipynb #dffcdd27
 import re
@@ -23,6 +23,7 @@ import torch
 import xxhash
 
 from ..storage.rows import Row
+from ..system.arguments import is_missing
 
 # %% ../../../nbs/core/checkpoint/digests.ipynb #6a6542f8
 _PATH = re.compile(r"(?:[/~]|[A-Za-z]:\\)\S[^\n]*|[^\n]*/[^/\n]*\.\w{1,5}")
@@ -35,10 +36,6 @@ def is_path(value: object) -> bool:
     if isinstance(value, str):
         return len(value) < 1024 and _PATH.fullmatch(value) is not None
     return isinstance(value, PurePath)
-
-
-def is_missing(value: object) -> bool:
-    return value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and value != value)
 
 
 class Digest:

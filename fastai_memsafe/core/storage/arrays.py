@@ -59,7 +59,7 @@ class _Node:
             raise self.file.damaged() from error
 
     def _check_offsets(self, offsets: np.ndarray, lengths: np.ndarray) -> None:
-        "A store of version 1 has no checksums, but at least a damaged offset must not be followed."
+        "Whatever the checksums say, an offset that leads out of its array must not be followed."
         limit = self.children[0].length if self.data is None else self.data.size
         if offsets.min() < 0 or offsets.max() > limit or (lengths < 0).any():
             raise self.file.damaged()
@@ -78,10 +78,9 @@ class _Node:
             first = self.offsets.start + 8 * start
             self.file.verify(first, first + 8 * (stop - start + 1))
             offsets = np.frombuffer(self.file.in_order, np.int64, stop - start + 1, first)
-            if not self.file.body_size:
-                for done in range(0, len(offsets), MB // 8):
-                    some = offsets[done : done + MB // 8 + 1]
-                    self._check_offsets(some, np.diff(some))
+            for done in range(0, len(offsets), MB // 8):
+                some = offsets[done : done + MB // 8 + 1]
+                self._check_offsets(some, np.diff(some))
             start, stop = int(offsets[0]), int(offsets[-1])
         if self.data:
             self.file.verify(*self._data_bytes(self.data, start, stop))
@@ -136,7 +135,7 @@ class _Node:
             return self.copy(rows, rows + 1, is_cold)
         bounds = self.file.read_cells(self.offsets.start + 8 * rows, 16, is_cold).view(np.int64)
         lengths = bounds[1::2] - bounds[::2]
-        if not self.file.body_size:
+        if not self.file.is_trusted:
             self._check_offsets(bounds, lengths)
         bounds += self.data.start
         offsets = np.zeros(len(rows) + 1, np.int64)

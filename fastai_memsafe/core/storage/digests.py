@@ -53,7 +53,7 @@ def _digest(column: Column, rows_digest: str) -> ColumnDigest | None:
 
 
 def column_digests(view: View) -> dict[Hashable, ColumnDigest | None]:
-    "A digest of each column, over all rows of the view's table. A store of version 1 has none."
+    "A digest of each column, over all rows of the view's table. None where the store keeps none."
     table, _, labels = parts_of(view)
     rows_digest = cache(_rows_digest)  # Columns that `assign` kept from a view share their rows.
     columns = {label: table.columns[label] for label in labels}

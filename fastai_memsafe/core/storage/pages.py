@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['STORE_VERSION', 'MAGIC', 'HEAD', 'TAIL', 'PAGE', 'LARGE_STORE', 'StoreError', 'page_checksums', 'spread', 'DiskWatch',
-           'StoreFile']
+__all__ = ['STORE_VERSION', 'MAGIC', 'HEAD', 'TAIL', 'PAGE', 'LARGE_STORE', 'StoreError', 'first_bytes', 'page_checksums',
+           'spread', 'DiskWatch', 'StoreFile']
 
 # %% ../../../nbs/core/storage/pages.ipynb #d8a6cec1
 import json
@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
+from .mapping import mapped_file, start_reading
 from ..system.arguments import GB
 
 if sys.platform != "win32":
@@ -44,6 +44,12 @@ _PAGES_AT_ONCE = 1024
 
 class StoreError(ValueError):
     "A store is damaged, or was changed while it was open. Trying again, or skipping a row, does not help."
+
+
+def first_bytes(descriptor: int) -> bytes:
+    "As much of the head as the file has."
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return os.read(descriptor, HEAD.size)
 
 
 def page_checksums(content: memoryview) -> np.ndarray:
@@ -105,19 +111,22 @@ class StoreFile:
         self._stamp = self._current_stamp()
         self.size = self._stamp[0]
         if self.size < HEAD.size + TAIL.size:
-            raise self.damaged() if MAGIC.startswith(os.read(descriptor, len(MAGIC))) else self._not_a_store()
+            raise self.damaged() if MAGIC.startswith(first_bytes(descriptor)[: len(MAGIC)]) else self._not_a_store()
         self.is_large = self.size > LARGE_STORE
-        self.in_order = pa.py_buffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
-        self._mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        if hasattr(mmap, "MADV_RANDOM"):
-            self._mapping.madvise(mmap.MADV_RANDOM)
-        self.at_random = pa.py_buffer(self._mapping)
+        self.in_order = mapped_file(descriptor, self.size)
+        self.at_random = mapped_file(descriptor, self.size, at_random=True)
         self._tail = self._read(self.size - TAIL.size, self.size)
         self.footer = self._read_footer()
-        self.body_size: int = self.footer.get("checksums_at", 0)  # Version 1 has no checksums.
+        self.body_size = self._checked_size()
         self._checksums = np.frombuffer(self.in_order, "<u8", self.body_size // PAGE, self.body_size)
         # A bit for each page, shared with forked workers. If two set bits at once, a page is just verified again.
         self._verified = np.frombuffer(mmap.mmap(-1, len(self._checksums) // 8 + 1), np.uint8)
+
+    def _checked_size(self) -> int:
+        "How many bytes have checksums."
+        if "checksums_at" not in self.footer:
+            raise self.damaged()
+        return self.footer["checksums_at"]
 
     def damaged(self) -> StoreError:
         name = "in a pickle" if self.path is None else self.path
@@ -159,6 +168,10 @@ class StoreFile:
         facts = os.fstat(self.descriptor)
         return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
+    def _is_intact(self, stamp: tuple[int, int, int]) -> bool:
+        # `touch` changes the times alone. The tail covers the digest of every array, so it tells another store apart.
+        return stamp[0] == self.size and self._read(self.size - TAIL.size, self.size) == self._tail
+
     def check_unchanged(self) -> None:
         "Raise if the file no longer holds what it held when it was opened."
         if self.path is None:
@@ -166,10 +179,7 @@ class StoreFile:
         stamp = self._current_stamp()
         if stamp == self._stamp:
             return
-        # `touch` changes the times alone. The tail covers the digest of every array, so it tells another store apart.
-        if stamp[0] != self.size or self._read(self.size - TAIL.size, self.size) != self._tail:
-            raise self._overwritten()
-        if not self.body_size and stamp[1] != self._stamp[1]:
+        if not self._is_intact(stamp):
             raise self._overwritten()
         self._stamp = stamp
         self._verified[:] = 0
@@ -184,7 +194,7 @@ class StoreFile:
         if hasattr(os, "pread"):
             content = b"".join(map(os.pread, repeat(self.descriptor), lengths.tolist(), starts.tolist()))
         else:  # On Windows, which lets nobody truncate a mapped file
-            content = b"".join(map(self._mapping.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+            content = b"".join(map(memoryview(self.at_random).__getitem__, map(slice, starts.tolist(), stops.tolist())))
         if len(content) != lengths.sum():
             raise self._overwritten()
         return content
@@ -193,17 +203,16 @@ class StoreFile:
         "Have the disk start on all these ranges, without waiting for it."
         pages = np.sort(_pages_under(starts, stops, mmap.PAGESIZE))
         pages = pages[pages * mmap.PAGESIZE < self.size]
-        if len(pages) and hasattr(mmap, "MADV_WILLNEED"):
+        if len(pages):
             starts, stops = _runs(pages, mmap.PAGESIZE)
-            madvise = self._mapping.madvise
-            for start, length in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
-                madvise(mmap.MADV_WILLNEED, start, length)
+            start_reading(self.at_random, starts.tolist(), (stops - starts).tolist())
 
     def _verify_pages(self, pages: np.ndarray) -> None:
+        pages = pages[pages < len(self._checksums)]  # An empty range can start at the body's end.
         pages = pages[(self._verified[pages >> 3] >> (pages & 7)) & 1 == 0]
         if not len(pages):
             return
-        pages = np.unique(pages[pages < len(self._checksums)])  # An empty range can start at the body's end.
+        pages = np.unique(pages)
         for first in range(0, len(pages), _PAGES_AT_ONCE):
             some = pages[first : first + _PAGES_AT_ONCE]
             starts, stops = _runs(some, PAGE)
@@ -222,12 +231,12 @@ class StoreFile:
 
     def verify_all(self) -> None:
         self.verify(0, self.body_size)
-        self.is_trusted = self.is_trusted or self.body_size > 0
+        self.is_trusted = True
 
     def _prepare(self, starts: np.ndarray, width: int | np.ndarray, is_cold: bool) -> None:
         if is_cold:
             self.ask_for(starts, starts + width)
-        if self.body_size and not self.is_trusted:
+        if not self.is_trusted:
             self._verify_pages(_pages_under(starts, starts + width, PAGE))
 
     def read(self, starts: np.ndarray, stops: np.ndarray, is_cold: bool) -> bytes:
@@ -239,5 +248,5 @@ class StoreFile:
         "The verified `width` bytes from each of `starts`, through the mapping, since a call for each would cost more."
         self._prepare(starts, width, is_cold)
         dtype = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
-        from_each_byte = np.ndarray(self.size - width + 1, dtype, self._mapping, strides=(1,))
+        from_each_byte = np.ndarray(self.size - width + 1, dtype, self.at_random, strides=(1,))
         return from_each_byte[starts]

@@ -20,9 +20,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..migrations.stores import file_class
 from .arrays import Layout, StoredArray
 from .pages import StoreError as StoreError
-from .pages import StoreFile
 from .writer import ArraysWriter
 from ..system.arguments import MB
 from ..system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
@@ -33,7 +33,7 @@ class Store:
 
     def __init__(self, descriptor: int, path: Path | None, is_trusted: bool = False) -> None:
         self.descriptor, self.path = descriptor, path
-        self.file = StoreFile(descriptor, path, is_trusted)
+        self.file = file_class(descriptor)(descriptor, path, is_trusted)
         footer = self.file.footer
         self.meta: dict[str, Any] = footer["meta"]
         self.types: list[pa.DataType] = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(footer["types"]))).types

@@ -20,8 +20,6 @@ import pyarrow as pa
 from .columns import Column, Spec
 from .encoding import spec_of_field, write_series
 from .header import Header, check_unique
-from .rows import Block as Block  # The release's `core.table` had these two.
-from .rows import Row as Row
 from .selection import Listed, Positions, Selection, Span, as_array
 from .store import Store, StoreWriter, writing_store
 

@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['MB', 'GB', 'parse_size', 'format_size', 'whole_number', 'optional_whole_number', 'positive_number']
+__all__ = ['MB', 'GB', 'parse_size', 'format_size', 'whole_number', 'optional_whole_number', 'positive_number', 'is_missing']
 
-# %% ../../../nbs/core/system/arguments.ipynb #9c086ff2
+# %% ../../../nbs/core/system/arguments.ipynb #1a7888a0
 import math
 import re
+import sys
 from numbers import Integral, Real
 
 # %% ../../../nbs/core/system/arguments.ipynb #b378e91e
@@ -59,3 +60,10 @@ def positive_number(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
     return float(value)
+
+# %% ../../../nbs/core/system/arguments.ipynb #d72ed7dc
+def is_missing(value: object) -> bool:
+    if value is None or (isinstance(value, float) and value != value):
+        return True
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (value is pandas.NA or value is pandas.NaT)

@@ -1,6 +1,7 @@
 import copy
 import datetime
 import decimal
+import gc
 import os
 import pickle
 import resource
@@ -257,6 +258,27 @@ def test_dropped_frames_hold_no_descriptors():
     for _ in range(20):
         copy.deepcopy(SharedFrame(pd.DataFrame({"a": ["x"]})).head().iloc[0]["a"])
     assert psutil.Process().num_fds() <= before
+
+
+def test_hundreds_of_frames_fit_in_the_usual_open_files():
+    SharedFrame(pd.DataFrame({"a": ["x", "y"]})).save("rows")
+
+    def hold_and_join():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        frames = [SharedFrame.open("rows").iloc[1:] for _ in range(800)]
+        assert SharedFrame.concat(frames)["a"].tolist() == ["y"] * 800
+
+    in_child(hold_and_join)
+
+
+def test_a_column_outlives_its_frame_and_then_frees_the_mapping():
+    SharedFrame(pd.DataFrame({"a": [1, 2]})).save("rows")
+    column = SharedFrame.open("rows")["a"]
+    gc.collect()
+    assert column.tolist() == [1, 2]
+    del column
+    gc.collect()
+    assert os.path.abspath("rows") not in [part.path for part in psutil.Process().memory_maps()]
 
 
 class Words(Dataset):
