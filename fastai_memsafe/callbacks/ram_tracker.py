@@ -22,7 +22,7 @@ from ..core.memory.forecast import RAMLimitError, rescue_weights
 from ..core.memory.tracker import TrackedRAM, Tracker
 
 # %% ../../nbs/callbacks/ram_tracker.ipynb #3a9a1d1d
-_EVENTS = frozenset(["before_fit", "before_train", "after_validate", "after_fit"])
+_EVENTS = frozenset(["before_fit", "before_train", "after_validate", "after_epoch", "after_fit"])
 _SEPARATOR = " | "
 
 
@@ -35,7 +35,7 @@ class RAMTrackerCallback(TrackedRAM, LoopCallback):
     `history`, `peak_mb`, `plot` and `report`. It does nothing in `lr_find`, `validate`, `get_preds` and `tta`.
     """
 
-    order = Recorder.order + 5  # After the Recorder names the columns, and before anything prints them
+    order = Recorder.order + 9  # After all that name a column, and before anything prints the names
 
     def __init__(
         self,
@@ -123,6 +123,14 @@ class RAMTrackerCallback(TrackedRAM, LoopCallback):
             row += [None] * (column - len(row))  # A cancelled stage leaves its cells out
             row.insert(column, self._tracker.end_epoch())
             self.learn.recorder.log = row
+
+    def after_epoch(self) -> None:
+        "Take our cell out of `final_record`, which is also the last of `recorder.values`: scripts read its last entry."
+        if self._is_in_fit() and (column := self._column()) is not None:
+            cells = self.learn.final_record.items  # It has no cell for the epoch.
+            del cells[column - 1 : column]
+            while cells and cells[-1] is None:
+                cells.pop()
 
     def after_fit(self) -> None:
         if is_real_fit(self.learn):

@@ -19,6 +19,7 @@ from fastai.callback.core import CancelEpochException, CancelFitException, Cance
 from fastai.learner import Learner
 from fastcore.basics import noop
 
+from ..applications.predictions.weights import note_untrained
 from fastai_memsafe.callbacks.learner_identity import (
     describe_fit,
     describe_learner,
@@ -111,6 +112,8 @@ class SavedFit:
             spare_best_models(learn, always=True)
             if saver.resumed is None and saver.ranks.rank == 0:
                 restore_csv(learn, saver.lineage.logs)
+            if saver.resumed is None and not saver.lineage.fits()[: -1 if saver.fit else None]:
+                note_untrained(learn)
         self.data.begin(identity, is_resuming=self.start is not None and saver.resumed is not None)
         saver.first_save_warnings += [
             f"A checkpoint does not hold what {type(cb).__name__} collects, so a resumed run has only later "

@@ -41,7 +41,8 @@ def test_the_column_leaves_the_other_metrics_and_monitors_right():
     learn.fit(3, cbs=[CSVLogger(), ram, best])
     table = pd.read_csv("history.csv")
     assert list(table) == ["epoch", "train_loss", "valid_loss", "mae", "ram_mb", "time"]
-    assert np.allclose(table.iloc[:, 1:-1], [list(row) for row in learn.recorder.values])
+    assert np.allclose(table.iloc[:, 1:-2], [list(row) for row in learn.recorder.values])
+    assert learn.final_record[-1] == pytest.approx(table.mae.iloc[-1])
     assert best.best == pytest.approx(table.mae.max()) and table.ram_mb.max() == pytest.approx(ram.peak_mb, abs=5)
     assert set(ram.history.epoch) == {0, 1, 2} and not is_tracking()
 
@@ -67,7 +68,7 @@ def test_a_cancelled_validation_keeps_the_column_in_place():
 
     learn = synth_learner(cbs=[RAMTrackerCallback(), type("Skip", (Callback,), {"before_validate": cancel})()])
     learn.fit(1)
-    assert learn.recorder.values[0][1] is None and learn.recorder.values[0][2] > 10
+    assert learn.recorder.log[2] is None and learn.recorder.log[3] > 10 and len(learn.recorder.values[0]) == 1
 
 
 def test_it_stands_down_outside_fits_and_lasts_over_several():

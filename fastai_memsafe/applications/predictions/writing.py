@@ -31,6 +31,7 @@ from .columns import Columns, Ids, ids_of
 from .files import check_file_name, writing
 from .passes import target_of, unshuffled
 from .record import Record, discard_record, record_path
+from .weights import is_untrained
 from ...compat import ranks_of
 from ...core.checkpoint.describe import describe_model, name_of
 from ...core.checkpoint.describe_data import describe_dataset
@@ -44,6 +45,12 @@ def _checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:
     learners = list(learn) if isinstance(learn, Sequence) else [learn]
     if not learners or not all(isinstance(each, Learner) for each in learners):
         raise TypeError(f"write_preds takes a Learner first, or a list of them, not {type(learn).__name__}.")
+    for number, each in enumerate(learners):
+        if len(learners) > 1 and is_untrained(each):
+            raise ValueError(
+                f"Time was up before the fit of learner {number} began, so its scores would spoil the mean. Run the "
+                "script again to train it, or leave it out of the list."
+            )
     targets = [target_of(each) for each in learners]
     classes = [[] if target.vocab is None else list(target.vocab) for target in targets]
     for number, own in enumerate(classes):
