@@ -20,6 +20,7 @@ import pandas as pd
 from .exchange import is_hugging_face, is_stream, read_hugging_face, read_stream, stream_of
 from .reading.archives import read_archives
 from .reading.convert import read_files
+from .reading.options import TextOptions
 from .storage.access import as_dataframe
 from .storage.assigning import new_column, rows_where
 from .storage.columns import series_of
@@ -110,7 +111,8 @@ class SharedFrame(View):
         The files may be compressed, and in different formats. A column gets the one type that holds all its values
         unchanged. A file that can be read in two ways gives an error that names the line and the argument to pass.
         """
-        return view_of(cls, Table(read_files(paths, columns, dtypes, cache, path_col, sep, names, encoding)))
+        options = TextOptions.checked(sep, names, encoding)
+        return view_of(cls, Table(read_files(paths, options, columns, dtypes, cache, path_col)))
 
     @classmethod
     def from_archives(

@@ -1,7 +1,5 @@
 """Vocabularies, and labels that are empty or missing."""
 
-from pathlib import Path
-
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -77,8 +75,7 @@ def test_a_missing_label_is_no_class_and_names_its_row():
 @pytest.mark.parametrize("get_y", [fa.ColReader("label"), lambda row: row["label"]])
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_an_empty_label_gets_a_warning_whose_advice_works(get_y):
-    Path("labels.csv").write_text("id,label\n1,cat\n2,dog\n3,\n4,cat\n")
-    rows = SharedFrame.from_files("labels.csv")
+    rows = SharedFrame(pa.table({"label": ["cat", "dog", "", "cat"]}))
     with pytest.warns(UserWarning, match="empty label '' has become a class") as caught:
         assert vocab(block(fa.CategoryBlock, get_y), rows) == ["", "cat", "dog"]
     assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]

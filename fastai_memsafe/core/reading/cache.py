@@ -20,17 +20,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from filelock import BaseFileLock, FileLock, Timeout
 
-from ..storage.columns import is_number
+from ..migrations.conversions import upgrade_conversion
 from ..storage.store import Store
+from ..system.arguments import GB
 from ..system.files import is_in_ram, scratch_file
 from ..system.messages import warn
 
-# %% ../../../nbs/core/reading/cache.ipynb #7b64f82a
-CACHE_VERSION = 1  # Raise it whenever the same files would give other rows.
+# %% ../../../nbs/core/reading/cache.ipynb #83f675ff
+CACHE_VERSION = 2  # Raise it whenever the same files would give other rows.
 _SAMPLE_BYTES = 65_536
+_VERIFIED_AT_ONCE = GB  # That takes about a second. A larger store's pages are verified as they are read.
 
 
 def is_cache_file(path: str) -> bool:
@@ -52,22 +53,29 @@ def fingerprint(path: str) -> list[Any]:
     return [os.path.abspath(path), facts.st_size, facts.st_mtime_ns, zlib.crc32(start + end)]
 
 
-def _with_vectors(store: Store) -> Store:
-    "A cache from version 0.1.0 has the right bytes, but describes a list of numbers as it does any other list."
-    for spec in store.meta["columns"]:
-        kind = store.types[spec["array"]]
-        if spec["kind"] == "arrow" and pa.types.is_large_list(kind) and is_number(kind.value_type):
-            spec["kind"] = "vector"
-    return store
+def _has_only_plain_columns(store: Store) -> bool:
+    "Anybody may have written to the folder. No conversion has what a saved frame may, and reading that runs code."
+    is_plain = all(
+        spec["kind"] in ("arrow", "json", "vector") and spec.keys() <= {"kind", "array", "missing"}
+        for spec in store.meta["columns"]
+    )
+    return is_plain and store.meta["index"].keys() == {"names", "range"}
 
 
-def open_if_fresh(path: Path, note: dict[str, Any]) -> Store | None:
+def open_if_fresh(path: Path, request: object, sources: list[Any]) -> Store | None:
     "The store at `path`, unless it is missing, damaged or made from something else."
-    with suppress(FileNotFoundError, ValueError):
+    with suppress(FileNotFoundError, PermissionError, ValueError, LookupError, TypeError, AttributeError):
         store = Store.open(path)
-        if store.meta.get("note") == note:
-            return _with_vectors(store)
+        upgrade_conversion(store, request)
+        if store.meta["note"] == _note(sources) and _has_only_plain_columns(store):
+            if store.file.size <= _VERIFIED_AT_ONCE:
+                store.file.verify_all()
+            return store
     return None
+
+
+def _note(sources: list[Any]) -> dict[str, Any]:
+    return {"cache_version": CACHE_VERSION, "sources": sources}
 
 
 def _acquire(lock: BaseFileLock, folder: Path) -> None:
@@ -109,14 +117,14 @@ def cached_store(
 ) -> Store:
     "The store for `request`, converted now only if its `sources` have changed."
     folder = Path(folder).expanduser()
-    key = hashlib.sha256(json.dumps([CACHE_VERSION, request]).encode()).hexdigest()[:20]
+    # The name is the same in every version, so that a new conversion replaces an old one.
+    key = hashlib.sha256(json.dumps([1, request]).encode()).hexdigest()[:20]
     path = folder / f"rows-{key}.frame"
-    note = {"cache_version": CACHE_VERSION, "sources": sources}
-    if (store := open_if_fresh(path, note)) is not None:
+    if (store := open_if_fresh(path, request, sources)) is not None:
         return store
     with _locked(path):
-        if (store := open_if_fresh(path, note)) is not None:
+        if (store := open_if_fresh(path, request, sources)) is not None:
             return store
         if is_in_ram(str(folder.absolute())):
             warn(f"The cache {folder} is in RAM (tmpfs). Choose a folder on a disk.")
-        return convert(path, note)
+        return convert(path, _note(sources))

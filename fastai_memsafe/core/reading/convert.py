@@ -21,7 +21,7 @@ import pyarrow as pa
 from .arrow_files import read_arrow
 from .cache import cached_store, check_cache_argument, fingerprint, is_cache_file
 from .csv_files import read_csv
-from .guess_cells import Guess, guess_columns
+from .guess_cells import Guess, guess_as_pandas, guess_columns
 from fastai_memsafe.core.reading.infer_types import (
     JSON,
     MAX_WARNINGS,
@@ -33,6 +33,7 @@ from fastai_memsafe.core.reading.infer_types import (
 )
 from .json_files import read_json
 from .options import TextOptions, brief, check_width, checked_names
+from .parse_cells import MISSING_WORDS, without_words
 from .progress import Progress
 from .sources import Batch, find_files, open_sources, patterns_of, table_suffix
 from ..storage.store import Store
@@ -44,6 +45,7 @@ from ..system.messages import warn
 # %% ../../../nbs/core/reading/convert.ipynb #35a74377
 _READERS = {"csv": read_csv, "json": read_json, "arrow": read_arrow}
 _NO_HEADER_FIX = "If the files have no header, pass `names`."
+_PANDAS_GAPS = ("", *MISSING_WORDS, "nan", "NaN", "-nan", "-NaN")
 _FORMATS_OF_OPTION = {"sep": {"csv"}, "names": {"csv"}, "encoding": {"csv", "json"}}
 
 
@@ -68,7 +70,7 @@ def _read_all(
 
 
 def _check_options_apply(options: TextOptions, files: list[str], formats: set[str]) -> None:
-    for option in options.given():
+    for option in options.given().keys() & _FORMATS_OF_OPTION:
         if not formats & _FORMATS_OF_OPTION[option]:
             meant_for = " and ".join(sorted(_FORMATS_OF_OPTION[option])).upper().replace("AND", "and")
             raise ValueError(f"`{option}` is for {meant_for} files, and {brief(files)} has none. Leave it out.")
@@ -78,10 +80,12 @@ class _TypesChanged(Exception):
     "The rows written so far have the wrong types."
 
 
-def _field(name: str, kind: pa.DataType) -> pa.Field:
-    "JSON values come back as `json.loads` gives them, and the lists of typed files as pandas does."
+def _field(name: str, kind: pa.DataType, has_csv: bool) -> pa.Field:
+    "JSON values come back as `json.loads` gives them, and the gaps of CSV files and lists of typed ones as in pandas."
     if kind == JSON:
         return pa.field(name, TEXT, metadata={"codec": "json"})
+    if kind == TEXT and has_csv:
+        return pa.field(name, TEXT, metadata={"codec": "csv"})
     return pa.field(name, kind, metadata={"codec": "numpy"} if kind.num_fields else None)
 
 
@@ -120,7 +124,8 @@ class _Conversion:
         for name in names:
             if name not in self.columns:
                 kind = self.dtypes.get(name)
-                self.columns[name] = InferredType(name, self.warnings) if kind is None else GivenType(name, kind)
+                warnings = None if self.options.as_pandas else self.warnings
+                self.columns[name] = InferredType(name, warnings) if kind is None else GivenType(name, kind)
 
     def _types(self) -> dict[str, pa.DataType]:
         types = {name: column.type for name, column in self.columns.items()}
@@ -152,6 +157,8 @@ class _Conversion:
         if batch.format != "csv":
             return {}
         names = [name for name in batch.columns if self.columns[name].wants_guess]
+        if self.options.as_pandas:
+            return {name: guess_as_pandas(batch.columns[name]) for name in names}
         return dict(zip(names, guess_columns([batch.columns[name] for name in names]), strict=True))
 
     def _convert(self, batch: Batch) -> dict[str, pa.Array]:
@@ -163,6 +170,8 @@ class _Conversion:
         check_width(batch.source, len(self.columns))
         if batch.format == "csv" and not batch.n:
             return {}
+        if self.options.as_pandas:
+            batch.columns = {name: without_words(cells, _PANDAS_GAPS) for name, cells in batch.columns.items()}
         guesses = self._guesses(batch)
         arrays = {name: self.columns[name].convert(batch, guesses.get(name)) for name in batch.columns}
         if self.path_col is not None:
@@ -190,7 +199,7 @@ class _Conversion:
         with closing(self._converted(comment)) as batches:
             first = next(batches, None)
             types = self._types()
-            schema = pa.schema(map(_field, types, types.values()))
+            schema = pa.schema([_field(name, kind, "csv" in self.formats) for name, kind in types.items()])
 
             def while_types_hold() -> Iterator[pa.RecordBatch]:
                 for n, arrays in chain([] if first is None else [first], batches):
@@ -219,20 +228,17 @@ class _Conversion:
             warn(warning if number < MAX_WARNINGS else f"{warning} Further columns were not checked for this.")
         return store
 
-# %% ../../../nbs/core/reading/convert.ipynb #05c9019e
+# %% ../../../nbs/core/reading/convert.ipynb #f746c0c6
 def read_files(
     paths: object,
-    columns: object,
-    dtypes: object,
-    cache: str | Path | None,
-    path_col: str | None,
-    sep: str | None = None,
-    names: object = None,
-    encoding: str | None = None,
+    options: TextOptions,
+    columns: object = None,
+    dtypes: object = None,
+    cache: str | Path | None = None,
+    path_col: str | None = None,
 ) -> Store:
     "Stream files into a store. The arguments are those of `SharedFrame.from_files`."
     patterns, wanted = patterns_of(paths), checked_names(columns, "columns")
-    options = TextOptions.checked(sep, names, encoding)
     if dtypes is not None and not isinstance(dtypes, Mapping):
         raise TypeError(f'`dtypes` must map names to types, such as {{"key_id": str}}, not {brief(dtypes)}.')
     if path_col is not None and not isinstance(path_col, str):

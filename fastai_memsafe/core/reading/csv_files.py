@@ -160,9 +160,14 @@ def _parse_carefully(text: Text, end: int, dialect: Dialect, chosen: list[int]) 
     return _Rows([pa.array([record.cells[i] for record in records], pa.large_string()) for i in chosen], stop)
 
 
+def _has_padding(data: bytes, separator: str) -> bool:
+    return data.startswith(b" ") or any(f"{before} ".encode() in data for before in (separator, "\n", "\r"))
+
+
 def _parse(text: Text, dialect: Dialect, chosen: list[int]) -> _Rows:
     end = text.last_line_end()
-    is_plain = dialect.options.keys() == {"delimiter", "strict"} and dialect.separator.isascii()
+    skips_spaces = dialect.options.get("skipinitialspace") and _has_padding(text.data, dialect.separator)
+    is_plain = not skips_spaces and "quoting" not in dialect.options and dialect.separator.isascii()
     if is_plain and (rows := _parse_quickly(text.data, end, dialect, chosen)):
         return rows
     return _parse_carefully(text, end, dialect, chosen)

@@ -173,10 +173,27 @@ def _check_names(text: Text, reading: _Reading, wanted: list[str] | None) -> Non
         )
 
 
+def _pandas_dialect(text: Text) -> Dialect:
+    "Commas, and the names in the first row."
+    options = {"delimiter": ",", "strict": True, "skipinitialspace": text.source.options.skipinitialspace}
+    records = parse_records(text.data, text.last_line_end(), options, 1).records
+    if not records or len(records[0].cells) == 1:
+        raise ValueError(
+            f"{text.source.name} is not a comma-separated table with a header. Read it with SharedFrame.from_files, "
+            "which knows more kinds of file, and pass that to from_df."
+        )
+    cells, start, end = records[0]
+    place = text.where(start)
+    text.drop(end)
+    return Dialect([name or f"Unnamed: {i}" for i, name in enumerate(cells)], place, options, 1)
+
+
 def read_header(text: Text, wanted: list[str] | None) -> Dialect:
     "Work out the dialect, and move `text` to the first row of data."
     while not text.ended and not text.last_line_end():
         text.grow("Check that this is a CSV file.")
+    if text.source.options.as_pandas:
+        return _pandas_dialect(text)
     given_names = text.source.options.names
     separators = _likely_separators(text, given_names or wanted)
     if not wanted:

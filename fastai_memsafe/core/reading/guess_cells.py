@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['EXACT_IN_FLOAT', 'Guesses', 'Guess', 'guess_columns']
+__all__ = ['EXACT_IN_FLOAT', 'Guesses', 'Guess', 'guess_columns', 'guess_as_pandas']
 
 # %% ../../../nbs/core/reading/guess_cells.ipynb #5a79b115
 import math
@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .parse_cells import WHOLE, decimal_pattern, matches, trimmed
+from .parse_cells import WHOLE, decimal_pattern, matches, trimmed, without_words
 
 # %% ../../../nbs/core/reading/guess_cells.ipynb #7312715c
 EXACT_IN_FLOAT = 2**53
@@ -215,7 +215,7 @@ def _guess_together(columns: list[pa.Array]) -> list[Guess | None]:
     found: dict[int, Guess | None] = {}
     rest = settle(_Grid(pa.concat_arrays(columns), np.arange(len(columns)), len(columns[0])), _USUAL_STEPS)
     if len(rest.numbers):
-        settle(_Grid(trimmed(rest.cells), rest.numbers, rest.n_rows), _STEPS)
+        settle(_Grid(without_words(trimmed(rest.cells)), rest.numbers, rest.n_rows), _STEPS)
     return [found.get(number) for number in range(len(columns))]
 
 
@@ -224,3 +224,14 @@ def guess_columns(columns: list[pa.Array]) -> list[Guess | None]:
     at_once = max(_CELLS_AT_ONCE // len(columns[0]), 1) if columns else 1
     groups = (columns[start : start + at_once] for start in range(0, len(columns), at_once))
     return [guess for group in groups for guess in _guess_together(group)]
+
+# %% ../../../nbs/core/reading/guess_cells.ipynb #33914f81
+def guess_as_pandas(cells: pa.Array) -> Guess | None:
+    "`cells`, in which gaps are missing already, as booleans, integers or floats, or `None` for text."
+    numbers = pc.ascii_ltrim(pc.ascii_trim(cells, " \t"), "+")
+    if not matches(numbers, r"-?\d+").false_count:
+        return _long_integers(numbers)
+    with suppress(pa.ArrowInvalid):
+        return Guess.of(numbers.cast(pa.float64()))
+    is_boolean = not matches(cells, "(?i:true|false)").false_count
+    return Guess(pc.equal(pc.ascii_lower(cells), _TRUE)) if is_boolean else None

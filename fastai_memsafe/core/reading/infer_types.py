@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from .guess_cells import EXACT_IN_FLOAT, Guess
 from .options import brief
-from .parse_cells import count_infinite, decimal_mark, parse_cells, stray_cell
+from .parse_cells import count_infinite, decimal_mark, parse_cells, stray_cell, without_empty
 from .sources import Batch
 from ..storage.writer import storable_type
 
@@ -112,7 +112,9 @@ class GivenType:
             self._source, self._mark = batch.source, ""
         if guess is not None and (numbers := self._from_guess(guess)) is not None:
             return numbers
-        if batch.format == "csv" and self.type != TEXT:
+        if batch.format == "csv":
+            if self.type == TEXT:
+                return without_empty(values)
             self._mark = self._mark or decimal_mark(values, batch.separator) or ""
         try:
             return self._convert(values)
@@ -146,12 +148,12 @@ class GivenType:
 class InferredType:
     "A column whose `type` widens as batches come in."
 
-    def __init__(self, name: str, warnings: list[str]) -> None:
+    def __init__(self, name: str, warnings: list[str] | None) -> None:
         self.name, self.type = name, TEXT
-        self.warnings = warnings  # Of all columns
+        self.warnings = warnings  # Of all columns, or `None` where nobody could act on them
         self.wants_guess = True  # Until a CSV cell is text
         self._seen: dict[tuple[str, pa.DataType], str] = {}  # Each format and type, and the first source with them
-        self._declared: pa.DataType | None = None  # The type of a typed column that so far has only gaps
+        self._declared: pa.DataType | None = None  # The type of a column that so far has only gaps
         self._last_format = ""
         self._lowest = self._highest = 0
         self._has_number = False
@@ -178,6 +180,10 @@ class InferredType:
             elif origin == "arrow" and self._declared is None and not pa.types.is_null(array.type):
                 self._declared = array.type
                 self.type = self._common_type(batch)
+            elif origin == "csv" and not self._seen and self._declared != TEXT:
+                # With no number beside it, `NA` is a word. A column of nothing at all is floats, as in pandas.
+                self._declared = TEXT if without_empty(values).null_count < len(values) else pa.float64()
+                self.type = self._declared
         return self._in_own_type(batch, origin, None if found is None else found.values)
 
     def _widen(self, batch: Batch, origin: str, kind: pa.DataType) -> None:
@@ -190,7 +196,7 @@ class InferredType:
         if self.type == JSON and origin == "json":
             return pa.array([None if value is None else _encode(value) for value in values], TEXT)
         if self.type == TEXT and origin == "csv":
-            return values
+            return without_empty(values)
         if array is None or array.null_count == len(array):
             return pa.nulls(batch.n, self.type)
         try:
@@ -209,19 +215,22 @@ class InferredType:
         cells = batch.columns[self.name]
         if guess is not None and (not guess.mark or self._accept_mark(batch, guess)):
             return guess
-        is_news = guess is None and self.wants_guess and len(self.warnings) < MAX_WARNINGS
-        if is_news and (row := stray_cell(cells, self._has_number)) is not None:
-            self.warnings.append(self._stray_cell_warning(batch, row))
+        if guess is None and self.wants_guess:
+            self._warn_of_stray_cell(batch)
         self.wants_guess = False
-        return Guess(cells)
+        return Guess(without_empty(cells))
 
-    def _stray_cell_warning(self, batch: Batch, row: int) -> str:
+    def _warn_of_stray_cell(self, batch: Batch) -> None:
+        if self.warnings is None or len(self.warnings) >= MAX_WARNINGS:
+            return
+        if (row := stray_cell(batch.columns[self.name], self._has_number)) is None:
+            return
         try:
             GivenType(self.name, pa.float64()).convert(batch)
-            fix = f"Pass dtypes={{{self.name!r}: float}} for numbers, with NA and the like as missing values, or"
+            fix = f"Pass dtypes={{{self.name!r}: float}} for numbers, with ?, - and the like as missing values, or"
         except ValueError:  # Such as a unit, or a row of totals
             fix = "For numbers, mend or remove such cells in the file. Pass"
-        return (
+        self.warnings.append(
             f"{batch.where(row)}: the column {self.name!r} is read as text because of "
             f"{brief(batch.columns[self.name][row].as_py())}. {fix} dtypes={{{self.name!r}: str}} to confirm text."
         )

@@ -49,13 +49,15 @@ class TextOptions(NamedTuple):
     sep: str | None = None
     names: list[str] | None = None
     encoding: str | None = None  # By Python's own name for it
+    as_pandas: bool = False  # Infer nothing but the types, and those as `pd.read_csv` does
+    skipinitialspace: bool = False  # With `as_pandas`
 
     @classmethod
     def checked(cls, sep: object, names: object, encoding: object) -> TextOptions:
         return cls(_checked_separator(sep), checked_names(names, "names"), _checked_encoding(encoding))
 
     def given(self) -> dict[str, object]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        return {name: value for name, value in self._asdict().items() if value is not self._field_defaults[name]}
 
 
 def _checked_separator(sep: object) -> str | None:

@@ -6,15 +6,21 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['WHOLE', 'decimal_pattern', 'matches', 'trimmed', 'stray_cell', 'decimal_mark', 'count_infinite', 'parse_cells']
+__all__ = ['WHOLE', 'MISSING_WORDS', 'decimal_pattern', 'matches', 'without_empty', 'without_words', 'trimmed', 'stray_cell',
+           'decimal_mark', 'count_infinite', 'parse_cells']
 
-# %% ../../../nbs/core/reading/parse_cells.ipynb #33240cb9
+# %% ../../../nbs/core/reading/parse_cells.ipynb #f6419942
+from collections.abc import Sequence
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 # %% ../../../nbs/core/reading/parse_cells.ipynb #aec29b5c
 WHOLE = r"(0|[1-9]\d*)"
 _NOT_FINITE = r"(?i:[+-]?(nan|inf|infinity))"
+# What pandas takes for a missing value. `nan` is left out, since it is read as the float that it spells.
+MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None")
+MISSING_WORDS += ("1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN")
 _GAP = r"(?i:n/?a|nan|null|none|<na>|#n/a|#[a-z/0]+[!?]|\\n|[-?.])"
 
 
@@ -34,17 +40,26 @@ def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
     return pc.if_else(gaps, pa.scalar(None, cells.type), cells) if gaps.true_count else cells
 
 
+def without_empty(cells: pa.Array) -> pa.Array:
+    "`cells`, with the empty ones missing."
+    return _without(cells, pc.invert(pc.binary_length(cells).cast(pa.bool_())))
+
+
+def without_words(cells: pa.Array, words: Sequence[str] = MISSING_WORDS) -> pa.Array:
+    "`cells`, with those that are one of the `words` missing."
+    return _without(cells, pc.is_in(cells, pa.array(words, cells.type)))
+
+
 def trimmed(cells: pa.Array) -> pa.Array:
     "`cells` without the spaces round them, and missing where that leaves nothing."
-    cells = pc.ascii_trim(cells, " \t")
-    return _without(cells, pc.invert(pc.binary_length(cells).cast(pa.bool_())))
+    return without_empty(pc.ascii_trim(cells, " \t"))
 
 # %% ../../../nbs/core/reading/parse_cells.ipynb #ab8f318f
 def stray_cell(cells: pa.Array, numbers_before: bool) -> int | None:
     "The position of the cell that keeps a column of numbers from being one, if that is what `cells` look like."
     if not numbers_before and not pc.match_substring_regex(cells, r"\d").true_count:
         return None
-    cells = trimmed(cells)
+    cells = without_words(trimmed(cells))
     numbers = matches(cells, decimal_pattern(".,", r"\d+"))
     others = cells.filter(pc.invert(numbers))
     dressed_up = r"[(−$€£]?[+-]?(\d+|\d{1,3}([,.'\x{a0}\x{202f} ]\d{3})+)([.,]\d+)?(\)|-| ?[%€$£])?"  # noqa: RUF001
@@ -83,7 +98,7 @@ def count_infinite(numbers: pa.Array) -> int:
 
 def parse_cells(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
     "`cells` as `kind`. Raises a `ValueError` if one of them is not."
-    cells = trimmed(cells)
+    cells = without_words(trimmed(cells))
     cells = _without(cells, matches(cells, _GAP))
     if pa.types.is_boolean(kind):
         found = pc.index_in(pc.ascii_lower(cells), pa.array(_BOOLEANS, cells.type))

@@ -160,6 +160,8 @@ def spec_of_field(field: pa.Field, writer: StoreWriter) -> Spec:
     kind = writer.arrays[number].type
     if codec == b"json":
         return {"kind": "json", "array": number}
+    if codec == b"csv":
+        return {"kind": "arrow", "array": number, "missing": "nan"}
     if codec == b"numpy" and pa.types.is_large_list(kind) and is_number(kind.value_type):
         return {"kind": "vector", "array": number}
     return {"kind": "arrow", "array": number}

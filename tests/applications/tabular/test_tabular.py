@@ -270,11 +270,10 @@ def test_nullable_columns_and_files():
         assert_same_as_stock(adult_loaders(rows, **names), stock)
 
 
-def test_from_csv_reads_what_pandas_reads(monkeypatch):
-    monkeypatch.setattr(csv_files, "_CHUNK_CELLS", 1)
+def test_from_csv_reads_what_pandas_reads():
     late = {"text": "x", "float": "0.5", "hole": "NA", "flag": "", "big": str(2**63), "empty": "7", "words": "n/a"}
     early = {"text": "007", "float": "1", "hole": "2", "flag": "True", "big": "3", "empty": "", "words": '"a,\nb"'}
-    lines = [early, *[early.values()] * 600, late.values()]
+    lines = [early, *[early.values()] * 60_000, late.values()]
     text = "\ufeff" + "\r\n".join(", ".join(line) for line in lines)
     expected = pd.read_csv(io.BytesIO(text.encode()), skipinitialspace=True, low_memory=False)
     found = csv_files.read_csv(io.BytesIO(text.encode()), skipinitialspace=True).to_pandas()
@@ -283,9 +282,8 @@ def test_from_csv_reads_what_pandas_reads(monkeypatch):
         assert found[label].isna().tolist() == values.isna().tolist()
 
 
-@pytest.mark.parametrize("content", [b"a;b\n1;2\n", b"a,b\n1,2,\n", b"a,b\n\xe9t\xe9,2\n"])
-def test_from_csv_points_to_from_files(content):
-    Path("rows.csv").write_bytes(content)
+def test_from_csv_points_to_from_files():
+    Path("rows.csv").write_bytes(b"a;b\n1;2\n")
     with pytest.raises(ValueError, match=r"rows\.csv is not .* SharedFrame\.from_files"):
         SafeTabularDataLoaders.from_csv("rows.csv", y_names="b")
     assert list(SharedFrame.from_files("rows.csv")) == ["a", "b"]

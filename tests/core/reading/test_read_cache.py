@@ -19,6 +19,7 @@ from test_read_files import CLEAN, MANY, ROWS, read, save, values
 from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import cache as conversion_cache
 from fastai_memsafe.core.reading import convert as readers
+from fastai_memsafe.core.storage.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tmpfs")
 
@@ -137,28 +138,28 @@ def test_a_cache_in_ram_warns(monkeypatch):
         assert read(CLEAN, cache="cache") == ROWS
 
 
-def test_version_1_opens():
-    path = FORMATS / "conversion-v1.frame"
-    note = {"cache_version": 1, "sources": [["/data/a.csv", 66, 1_700_000_000_000_000_000, 1]]}
-    assert conversion_cache.open_if_fresh(path, note) is not None
-    assert conversion_cache.open_if_fresh(path, {**note, "cache_version": 2}) is None
-    assert values(SharedFrame.open(path)) == ROWS
+def as_released(monkeypatch, sample, request_key, source):
+    """Put a cache that a release wrote where it put it, and let `source` pass for the file that it was made of."""
+    path = save(f"cache/rows-{request_key}.frame", (FORMATS / sample).read_bytes())
+    (noted,) = Store.open(path).meta["note"]["sources"]
+    monkeypatch.setattr(readers, "fingerprint", lambda path: noted)
+    monkeypatch.setattr(readers, "find_files", lambda pattern: [source])
+    return noted[0]
 
 
-def test_a_released_cache_is_found_and_used(monkeypatch):
-    save(
-        "cache/rows-26e4642d807f3d93141e.frame",
-        (FORMATS / "conversion-v1.frame").read_bytes(),
-    )
-    monkeypatch.setattr(readers, "find_files", lambda pattern: [pattern])
-    monkeypatch.setattr(readers, "fingerprint", lambda path: [path, 66, 1_700_000_000_000_000_000, 1])
-    assert values(SharedFrame.from_files("/data/a.csv", cache="cache")) == ROWS
+def test_a_released_cache_of_a_csv_file_opens_and_is_replaced(monkeypatch, reads):
+    assert values(SharedFrame.open(FORMATS / "conversion-v1.frame")) == ROWS
+    source = as_released(monkeypatch, "conversion-v1.frame", "26e4642d807f3d93141e", save("a.csv", "a,b\n1,\n2,x\n"))
+    for _ in range(2):
+        assert values(SharedFrame.from_files(source, cache="cache")) == {"a": [1, 2], "b": [None, "x"]}
+    assert reads() == 1 and len(list(Path("cache").glob("*.frame"))) == 1
 
 
-def test_embeddings_in_a_released_cache_are_arrays_as_in_a_new_one(monkeypatch, reads):
+def test_a_released_cache_of_a_parquet_file_is_used(monkeypatch, reads):
     pd.DataFrame({"e": [np.ones(2, np.float32)]}).to_parquet("a.parquet")
     with monkeypatch.context() as released:
-        released.setattr(readers, "_field", pa.field)
+        released.setattr(readers, "_field", lambda name, kind, _: pa.field(name, kind))
+        released.setattr(conversion_cache, "CACHE_VERSION", 1)
         assert SharedFrame.from_files("a.parquet", cache="cache").iloc[0].e == [1, 1]
     assert SharedFrame.from_files("a.parquet", cache="cache").iloc[0].e.dtype == np.float32 and reads() == 1
 

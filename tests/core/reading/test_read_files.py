@@ -113,7 +113,13 @@ def test_same_rows_as_a_clean_file(name):
         (["9007199254740993", ""], [9007199254740993, None]),
         (["18446744073709551615", "1"], [2**64 - 1, 1]),
         (["1.000000000000000056e-01", "0.30000000000000004"], [0.1, 0.1 + 0.2]),
-        (["True", "false", ""], [True, False, None]),
+        (["True", "false", "", "NA"], [True, False, None, None]),
+        (["NA", "9007199254740993", "#N/A", " null "], [None, 9007199254740993, None, None]),
+        (["None", "", "2.5", "n/a", "nan"], [None, None, 2.5, None, None]),
+        (["NA", "", '""', "DE"], ["NA", None, None, "DE"]),
+        (["", "NA", "007"], [None, "NA", "007"]),
+        (["", "NA"], [None, "NA"]),
+        (["", ""], [None, None]),
         *(
             (cells, cells)
             for cells in [
@@ -125,11 +131,10 @@ def test_same_rows_as_a_clean_file(name):
                 ["0.12345678901234567890123"],
                 ["1e999", "1e-999"],
                 ["0x10", "1_0"],
-                ["NA", "null", "None", "", " x "],
+                ["NA", "null", "None", " x "],
                 ["nan", "inf"],
                 ["True", "maybe"],
                 ["2024-01-02", "2024-01-03 10:00:00"],
-                ["", ""],
             ]
         ),
     ],
@@ -145,7 +150,7 @@ def test_no_value_changes(cells, expected, spread):
     ("content", "expected"),
     [
         ("a,b\n", {"a": [], "b": []}),
-        ('a\nx\n""\ny;z\nw\n', {"a": ["x", "", "y;z", "w"]}),
+        ('a\nx\n""\ny;z\nw\n', {"a": ["x", None, "y;z", "w"]}),
         ("price\n1,5\n2,25\n", {"price": [1.5, 2.25]}),
         (",a\n0,x\n", {"Unnamed: 0": [0], "a": ["x"]}),
         ("a,,c\r\r\nx,y,z\r\r\nu,v,w\r\r\n", {"a": ["x", "u"], "Unnamed: 1": ["y", "v"], "c": ["z", "w"]}),
@@ -158,6 +163,13 @@ def test_no_value_changes(cells, expected, spread):
 )
 def test_unusual_tables(content, expected):
     assert read(content) == expected
+
+
+def test_gaps_are_those_of_pandas():
+    save("a.csv", "price,label,nothing,n\n1.5,cat,,1\nNA,,,2\n")
+    frame, df = SharedFrame.from_files("a.csv"), pd.read_csv("a.csv")
+    pd.testing.assert_frame_equal(frame.to_pandas(), df)
+    assert np.isnan(frame.iloc[1].label) and len(frame[frame["label"].notna()]) == 1
 
 
 def test_cells_of_several_megabytes():
@@ -225,8 +237,8 @@ def test_options_settle_what_is_ambiguous():
 def test_doubtful_readings_warn():
     with pytest.warns(UserWarning, match=r"a\.csv, line 2 is read as the header"):
         assert read("Prices\n" + CLEAN) == ROWS
-    with pytest.warns(UserWarning, match=r"a\.csv, line 3.*because of 'n/a'.*dtypes"):
-        assert read("a\n1.5\nn/a\n") == {"a": ["1.5", "n/a"]}
+    with pytest.warns(UserWarning, match=r"a\.csv, line 3.*because of '-'.*dtypes"):
+        assert read("a\n1.5\n-\nNA\n") == {"a": ["1.5", "-", "NA"]}
 
 
 def test_prices_with_units_stay_text_with_a_warning():
@@ -237,7 +249,7 @@ def test_prices_with_units_stay_text_with_a_warning():
 def test_dtypes():
     dtypes = {"a": "Int8", "b": np.float32, "c": str, "d": bool, "e": "datetime64[ms]"}
     frame = SharedFrame.from_files(save("a.csv", "a,b,c,d,e\n007,1.5,1.0,1,2024-01-02\nNA,,,no,\n"), dtypes=dtypes)
-    assert values(frame[list("abcd")]) == {"a": [7, None], "b": [1.5, None], "c": ["1.0", ""], "d": [True, False]}
+    assert values(frame[list("abcd")]) == {"a": [7, None], "b": [1.5, None], "c": ["1.0", None], "d": [True, False]}
     assert (frame["a"].dtype, frame["b"].dtype, frame.iloc[0].e) == ("Int8", np.float32, pd.Timestamp("2024-01-02"))
     assert read('{"a": "12", "b": [1]}\n{"a": 5, "b": "x"}', "a.jsonl", dtypes={"a": int, "b": str}) == {
         "a": [12, 5],

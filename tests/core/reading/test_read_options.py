@@ -237,7 +237,7 @@ def test_json_rows_that_share_no_keys():
 def test_many_columns_with_one_fault_give_few_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        read(",".join(f"c{i}" for i in range(50)) + "\n" + "1," * 49 + "1\n" + "n/a," * 49 + "n/a\n")
+        read(",".join(f"c{i}" for i in range(50)) + "\n" + "1," * 49 + "1\n" + "?," * 49 + "?\n")
     assert len(caught) == 20 and "Further columns" in str(caught[-1].message)
 
 
@@ -251,7 +251,7 @@ def test_lines_are_counted_across_tidy_blocks(ending):
 
 @pytest.mark.parametrize(
     ("cell", "number"),
-    [("1,234.5", 1234.5), ("\N{MINUS SIGN}7.5", -7.5), ("n/a", None), ("$7", "mend"), ("Total", "mend")],
+    [("1,234.5", 1234.5), ("\N{MINUS SIGN}7.5", -7.5), ("?", None), ("$7", "mend"), ("Total", "mend")],
 )
 def test_the_advice_for_a_stray_cell_works(cell, number):
     content = f'a\n1.5\n2\n3\n"{cell}"\n'

@@ -46,6 +46,10 @@ def tables(draw, text, more=()):
     return table
 
 
+def with_gaps(table):
+    return {name: [None if cell == "" else cell for cell in cells] for name, cells in table.items()}
+
+
 def blocks_of(size):
     stack = ExitStack()
     for module in (text_blocks, read_csv_files, read_json_files):
@@ -75,7 +79,7 @@ def test_csv(data, separator, ending, block):
     )
     pack = data.draw(st.sampled_from([bytes, gzip.compress, lambda content: zipped({"a.csv": content})]))
     with blocks_of(block):
-        assert read(pack(content)) == table
+        assert read(pack(content)) == with_gaps(table)
 
 
 @given(tables(ANY_TEXT), st.randoms())
@@ -121,4 +125,5 @@ def test_formats_mix(table):
         save("b.json", json.dumps(rows)),
         save("c.parquet", written(pa.parquet.write_table, pa.table(backwards))),
     ]
-    assert values(SharedFrame.from_files(paths)) == {name: 3 * cells for name, cells in table.items()}
+    expected = {name: with_gaps(table)[name] + 2 * cells for name, cells in table.items()}
+    assert values(SharedFrame.from_files(paths)) == expected
