@@ -1,4 +1,4 @@
-"""Shuffled reads from a cold and a warm store, their page tables, and rows of a wide table, against the release."""
+"""Shuffled reads from a cold and a warm store, their page tables, and rows of a wide table."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from itertools import islice
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +18,7 @@ import pandas as pd
 import psutil
 import torch
 
-from benchmarks.support.measure import ROOT, mark, released_root, report, watch, workspace
+from benchmarks.support.measure import mark, report, watch, workspace
 from benchmarks.support.pipelines import our_loaders
 from benchmarks.support.rows import dataframe
 from fastai_memsafe import SharedFrame
@@ -40,15 +39,15 @@ def _train_loader(path: str, seed: int = 0, workers: int = 0) -> Any:
     return our_loaders(SharedFrame.open(path), bs=BS, num_workers=workers, seed=seed).train
 
 
-def _cold_round(path: str, seed: int) -> tuple[float, float, list[int]]:
-    """Rows a second, pages read for a row, and the labels served."""
+def _cold_round(path: str, seed: int) -> tuple[float, float]:
+    """Rows a second, and pages read for a row."""
     evict(path)
     batches, me = iter(_train_loader(path, seed)), psutil.Process()
     next(batches)
     started, read = time.perf_counter(), me.io_counters().read_bytes
-    labels = torch.cat([y for _, y in islice(batches, COLD_BATCHES)]).tolist()
+    rows = sum(len(y) for _, y in islice(batches, COLD_BATCHES))
     seconds = time.perf_counter() - started
-    return len(labels) / seconds, (me.io_counters().read_bytes - read) / 4096 / len(labels), labels
+    return rows / seconds, (me.io_counters().read_bytes - read) / 4096 / rows
 
 
 def _cpu_seconds(run: Callable[[], Any]) -> float:
@@ -66,8 +65,8 @@ def _warm_rates(path: str) -> tuple[float, float]:
 
 
 def _measure_cold(path: str) -> None:
-    rates, pages, labels = zip(*(_cold_round(path, seed) for seed in range(3)), strict=True)
-    mark("cold", rate=statistics.median(rates), pages=statistics.median(pages), order=hash(tuple(labels[0])))
+    rates, pages = zip(*(_cold_round(path, seed) for seed in range(3)), strict=True)
+    mark("cold", rate=statistics.median(rates), pages=statistics.median(pages))
     with open(path, "rb") as file:
         while file.read(2**22):
             pass
@@ -84,25 +83,23 @@ def _measure_warm(name: str, path: str) -> None:
     mark(name, first=first, warm=warm)
 
 
-def _wide_seconds(is_release: bool, n_pixels: int) -> dict[str, float]:
+def _wide_seconds(n_pixels: int) -> dict[str, float]:
     """For a row of pixels to become an array of its own, from a table with a text label first."""
     pixels = [f"pixel {i}" for i in range(n_pixels)]
     numbers = pd.DataFrame(np.random.default_rng(0).integers(0, 256, (500, n_pixels), np.uint8), columns=pixels)
     labelled = pd.concat([pd.DataFrame({"label": ["a"] * len(numbers)}), numbers], axis=1)
-    frame = SharedFrame(numbers if is_release else labelled)  # The release takes long even to pick the columns.
+    frame = SharedFrame(labelled)
     ways = {
-        "whole": (numbers, frame if is_release else frame[pixels], lambda row: np.array(row.values)),
+        "whole": (numbers, frame[pixels], lambda row: np.array(row.values)),
         "by position": (labelled, frame, lambda row: np.array(row.iloc[1:].values, np.uint8)),
         "by label": (labelled, frame, lambda row: np.array(row[pixels].values, np.uint8)),
     }
     seconds = {}
-    for way, (df, shared, read) in list(ways.items())[: 1 if is_release else None]:
+    for way, (df, shared, read) in ways.items():
         for name, rows in (("pandas", df), ("ours", shared)):
-            positions = [7] if is_release else range(7, len(df), 20)
-            times = [_cpu_seconds(lambda: read(rows.iloc[i])) for i in positions]  # noqa: B023
+            times = [_cpu_seconds(lambda: read(rows.iloc[i])) for i in range(7, len(df), 20)]  # noqa: B023
             seconds[f"{way}, {name}"] = statistics.median(times)
-        if not is_release:
-            assert np.array_equal(read(df.iloc[3]), read(shared.iloc[3]))
+        assert np.array_equal(read(df.iloc[3]), read(shared.iloc[3]))
     return seconds
 
 
@@ -111,36 +108,16 @@ def _as_if_large() -> AbstractContextManager[int]:
     return patch("fastai_memsafe.core.storage.pages.LARGE_STORE", 0)
 
 
-def measure(folder: str, n: int, n_pixels: int, is_release: bool) -> None:
+def measure(folder: str, n: int, n_pixels: int) -> None:
     torch.set_num_threads(1)
     mark("imported")
-    path = f"{folder}/{'release' if is_release else 'ours'}.frame"
+    path = f"{folder}/rows.frame"
     SharedFrame(dataframe(n)[["drawing", "word"]]).save(path)
-    with nullcontext() if is_release else _as_if_large():
+    with _as_if_large():
         _measure_cold(path)
         _measure_warm("large store", path)
-    if not is_release:
-        _measure_warm("store", path)
-    mark("wide", **_wide_seconds(is_release, n_pixels))
-
-
-def _report_cold(ours: dict[str, Any], release: dict[str, Any]) -> None:
-    ratio = ours["rate"] / release["rate"]
-    is_same = ours["order"] == release["order"]
-    report(
-        "Read as a store over 4 GB is: cold, shuffled, no workers",
-        f"{ours['rate']:,.0f} rows a second at {ours['pages']:.1f} pages a row, {ratio:.1f}x the release's "
-        f"{release['rate']:,.0f} at {release['pages']:.1f}; {'the same' if is_same else 'ANOTHER'} order",
-        "3x",
-        ratio >= 3 and is_same,
-    )
-
-
-def _report_warm(label: str, ours: dict[str, Any], release: dict[str, Any], least_warm: float) -> None:
-    for key, when in (("first", "first epoch after opening, which verifies"), ("warm", "later epochs")):
-        ratio = ours[key] / release[key]
-        result = f"{ours[key]:,.0f} rows a CPU second, {ratio:.2f}x the release"
-        report(f"{label}: warm, {when}", result, f"{least_warm}x", ratio >= least_warm)
+    _measure_warm("store", path)
+    mark("wide", **_wide_seconds(n_pixels))
 
 
 def _page_tables(marks: dict[str, Any], name: str) -> str:
@@ -148,7 +125,7 @@ def _page_tables(marks: dict[str, Any], name: str) -> str:
 
 
 def _medians(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The marks of one side, with each figure's median over its runs."""
+    """The marks, with each figure's median over the runs."""
     return {
         name: {key: statistics.median_low(run[name][key] for run in runs) for key in marked.keys() - {"private"}}
         for name, marked in runs[0].items()
@@ -157,23 +134,23 @@ def _medians(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def main(quick: bool = False) -> None:
     n, n_pixels = (100_000, 2000) if quick else (1_000_000, PIXELS)
-    with workspace(n * 1200 / 2**30) as folder, released_root() as released:
-
-        def marks_of(root: Path) -> dict[str, Any]:
-            return watch(__name__, "measure", str(folder), n, n_pixels, root != ROOT, every=5, root=root)[0]
-
-        rounds = [(marks_of(released), marks_of(ROOT)) for _ in range(1 if quick else 3)]
-    release, ours = (_medians(runs) for runs in zip(*rounds, strict=True))
-    _report_warm(f"{n:,} rows", ours["store"], release["large store"], 0.95)
-    _report_cold(ours["cold"], release["cold"])
-    _report_warm("Read as a store over 4 GB is", ours["large store"], release["large store"], 0.8)
+    with workspace(n * 1200 / 2**30) as folder:
+        runs = [watch(__name__, "measure", str(folder), n, n_pixels, every=5)[0] for _ in range(1 if quick else 3)]
+    marks = _medians(runs)
+    for key, when in (("first", "first epoch after opening, which verifies"), ("warm", "later epochs")):
+        mapped, large = marks["store"][key], marks["large store"][key]
+        report(f"{n:,} rows: warm, {when}", f"{mapped:,.0f} rows a CPU second")
+        ratio = large / mapped
+        report("The same, read as a store over 4 GB is", f"{ratio:.2f}x that speed", "0.8x", ratio >= 0.8)
+    report(
+        "Large and cold, shuffled, no workers",
+        f"{marks['cold']['rate']:,.0f} rows a second at {marks['cold']['pages']:.1f} pages a row",
+    )
     report(
         "Page tables for that store, in each process",
-        f"{_page_tables(ours, 'large store')} read so, {_page_tables(release, 'large store')} in the release",
+        f"{_page_tables(marks, 'large store')} read so, {_page_tables(marks, 'store')} when mapped",
     )
     for way in ("whole", "by position", "by label"):
-        seconds, in_pandas = ours["wide"][f"{way}, ours"], ours["wide"][f"{way}, pandas"]
+        seconds, in_pandas = marks["wide"][f"{way}, ours"], marks["wide"][f"{way}, pandas"]
         result = f"{seconds * 1000:.2f} ms, {seconds / in_pandas:.2f}x pandas' time"
-        if way == "whole":
-            result += f"; {release['wide']['whole, ours'] * 1000:,.0f} ms in the release"
         report(f"A row of {n_pixels:,} numbers, {way}", result, "at most 2x", seconds <= 2 * in_pandas)

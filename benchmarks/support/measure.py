@@ -19,7 +19,6 @@ import psutil
 from fastai_memsafe.core.system.files import scratch_folder
 
 ROOT = Path(__file__).resolve().parents[2]
-RELEASE = "7d97460"
 
 
 @contextmanager
@@ -30,18 +29,6 @@ def workspace(gigabytes: float) -> Iterator[Path]:
     if free < gigabytes + 1:
         raise SystemExit(f"This benchmark needs {gigabytes:.0f} GB and {parent} has {free:.0f} GB free. Set TMPDIR.")
     with tempfile.TemporaryDirectory(dir=parent, prefix="memsafe-benchmark-") as folder:
-        yield Path(folder)
-
-
-@contextmanager
-def released_root() -> Iterator[Path]:
-    """A folder with the last release's package and today's benchmarks, to pass to `watch` as its `root`."""
-    with tempfile.TemporaryDirectory(prefix="memsafe-release-") as folder:
-        archive = subprocess.run(
-            ["git", "archive", RELEASE, "fastai_memsafe"], cwd=ROOT, check=True, stdout=subprocess.PIPE
-        )
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        Path(folder, "benchmarks").symlink_to(ROOT / "benchmarks")
         yield Path(folder)
 
 
@@ -76,9 +63,7 @@ def mark(name: str, **facts: Any) -> None:
     print("\nMARK " + json.dumps({"name": name, "time": time.time(), **reading, **facts}), flush=True)
 
 
-def watch(
-    module: str, function: str, *args: Any, every: float = 0.1, root: Path = ROOT
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def watch(module: str, function: str, *args: Any, every: float = 0.1) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Run `module.function(*args)` in a new interpreter. Gives its marks by name, and readings taken from outside.
 
     Both have `extra`, the RAM above the first mark. Readings cover the time from the first mark to the last.
@@ -86,7 +71,7 @@ def watch(
     code = f"import {module} as m; m.{function}(*{args!r})"
     readings = []
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen([sys.executable, "-W", "ignore", "-c", code], cwd=root, stdout=output)
+        process = subprocess.Popen([sys.executable, "-W", "ignore", "-c", code], cwd=ROOT, stdout=output)
         try:
             while process.poll() is None:
                 started = time.time()
