@@ -401,6 +401,7 @@ def stock_script(strike, kind, seed=0):
 
 
 @pytest.mark.parametrize("kind", ["fastai", "torch"])
+@pytest.mark.usefixtures("forking")
 def test_other_loaders_resume_at_the_right_step(kind):
     script = partial(stock_script, kind=kind)
     assert run(script, Strike("after_backward", 9, signal.SIGTERM, group=True)).code == -signal.SIGTERM

@@ -225,6 +225,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(arguments, message):
 
 
 @pytest.mark.parametrize("served, drop_last", [(1, False), (5, False), (6, False), (5, True)])
+@pytest.mark.usefixtures("forking")
 def test_with_torchs_workers_a_resume_loses_no_row(served, drop_last):
     def loader(workers):
         sampler = RandomSamplerWithEpochSize(range(100), 22, seed=0)

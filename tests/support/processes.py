@@ -10,12 +10,15 @@ import traceback
 from contextlib import suppress
 
 import psutil
+import pytest
 
 
 class Child:
     """Runs `function(*args, **kwargs)` in a new process, which leads its own process group."""
 
     def __init__(self, function, *args, **kwargs):
+        if sys.platform != "linux":
+            pytest.skip("forking is safe only on Linux")
         self._result = tempfile.TemporaryFile()  # noqa: SIM115
         sys.stdout.flush()
         sys.stderr.flush()

@@ -53,6 +53,7 @@ def test_large_shuffles_are_even(n):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("forking")
 def test_each_pass_of_a_torch_loader_is_the_next_epoch(workers):
     loader = DataLoader(range(90), batch_sampler=BatchSampler(Sampler(range(90), 30, 0), 10, True), num_workers=workers)
     assert [int(i) for _ in range(3) for batch in loader for i in batch] == list(Sampler(range(90), 90, 0))

@@ -171,7 +171,8 @@ def by_steps(run, folder, rows=Rows):
 
 def torchs_loader(run, folder):
     sampler = RandomSamplerWithEpochSize(range(24), 22)
-    dl = DataLoader(Rows(noise=0), 4, sampler=sampler, num_workers=run.workers)
+    start = "fork" if run.workers else None
+    dl = DataLoader(Rows(noise=0), 4, sampler=sampler, num_workers=run.workers, multiprocessing_context=start)
     with run.checkpointer(folder, parts={"train": dl}) as saver:
         for epoch in saver.epochs(3):
             sampler.set_epoch(epoch)
