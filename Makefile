@@ -1,38 +1,56 @@
+# `make TARGET PY=3.13` runs a target on that Python, in an environment of its own.
+PY :=
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
-OVERLAYS := $(CURDIR)/$(VENV)/overlays
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+ENV := $(VENV)$(if $(PY),/python$(PY))
+BIN := $(ENV)/$(SCRIPTS)
+UV := $(VENV)/$(SCRIPTS)/uv
+OVERLAYS := $(ENV)/overlays
 LOCK := requirements/lock.txt
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --disable-warnings
-INSTALL := $(BIN)/python -m pip install -q $(addprefix -c ,$(LOCK))
-COMPILE := $(BIN)/uv pip compile -q --universal --python-version 3.10 --no-annotate --custom-compile-command "make lock"
+QUICK := -m "not slow"
+# uv links files from its cache, so the other Pythons share one copy of torch's CUDA libraries.
+INSTALL := $(if $(PY),$(UV) pip install -q --compile-bytecode --python $(ENV),$(BIN)/python -m pip install -q)
+LOCKED := $(addprefix -c ,$(LOCK))
+COMPILE := $(UV) pip compile -q --universal --python-version 3.10 --no-annotate --custom-compile-command "make lock"
 
-.PHONY: demo test lint test-main test-notebooks test-package test-kaggle test-fastai1 test-oldest try-newest lock refresh-lock export benchmarks docs
+.PHONY: demo test lint test-main test-notebooks test-package test-quick test-kaggle test-fastai1 test-oldest
+.PHONY: test-pythons try-newest lock refresh-lock export benchmarks docs
 
-demo: $(VENV)/installed
+demo: $(ENV)/installed
 	$(BIN)/python -W ignore::FutureWarning -m fastai_memsafe.demo $(ARGS)
 
-test: lint test-main test-kaggle test-fastai1
+test: lint test-main test-fastai1
 
-lint: $(VENV)/installed-dev
+# The oldest Python, Kaggle's, and the newest that the locked torch supports
+test-pythons:
+	$(MAKE) test-quick PY=3.10
+	$(MAKE) test-kaggle PY=3.12
+	$(MAKE) test-quick PY=3.14
+
+lint: $(ENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 test-main: test-notebooks test-package
 
-test-notebooks: $(VENV)/installed-dev
+test-notebooks: $(ENV)/installed-dev
 	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/nbdev-test --n-workers 2
 
-test-package: $(VENV)/installed-dev
+test-package: $(ENV)/installed-dev
 	$(PYTEST)
 
+test-quick: $(ENV)/installed-dev
+	$(PYTEST) $(QUICK)
+
 test-kaggle test-oldest: test-%: $(OVERLAYS)/%/installed
-	PYTHONPATH=$(OVERLAYS)/$* $(PYTEST) -m "not slow"
+	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/$* $(PYTEST) $(QUICK)
 
 test-fastai1: $(OVERLAYS)/fastai1/installed
-	PYTHONPATH=$(OVERLAYS)/fastai1 MPLBACKEND=Agg $(BIN)/nbdev-test nbs/v1 --ignore-fname none --n-workers 0
-	PYTHONPATH=$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
+	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/fastai1 MPLBACKEND=Agg $(BIN)/nbdev-test nbs/v1 --ignore-fname none --n-workers 0
+	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
 
 # The newest releases, with no lock and nothing held back, in an environment of their own.
 # Users have no nbdev, so the package is tested even where a release breaks that.
@@ -41,7 +59,7 @@ try-newest:
 	$(MAKE) --keep-going test-main VENV=$(VENV)/newest LOCK=
 
 # Follows a change in settings.ini or requirements/*.in, and keeps every locked version that still fits.
-lock: $(BIN)/uv
+lock: | $(UV)
 	$(COMPILE) $(ARGS) pyproject.toml --all-extras -c requirements/held.in -o $(LOCK)
 	for name in kaggle fastai1 oldest; do \
 		$(COMPILE) $(ARGS) --no-deps requirements/$$name.in -o requirements/$$name.txt || exit; \
@@ -55,30 +73,39 @@ export: $(OVERLAYS)/fastai1/installed
 	$(BIN)/nbdev-clean --clear-all
 	$(BIN)/nbdev-export
 	$(BIN)/python docs/write_reference.py reference.md
-	PYTHONPATH=$(OVERLAYS)/fastai1 $(BIN)/python docs/write_reference.py reference-fastai1.md
+	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/fastai1 $(BIN)/python docs/write_reference.py reference-fastai1.md
 
-benchmarks: $(VENV)/installed-benchmark
+benchmarks: $(ENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Other counts spawn their workers, and then the stock loaders in the lessons cannot fork theirs.
-docs: $(VENV)/installed-dev
+docs: $(ENV)/installed-dev
 	PYTHONPATH=$(CURDIR) OMP_NUM_THREADS=1 $(BIN)/nbdev-docs --n-workers 0
 
-$(BIN)/python:
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(BIN)/uv: | $(BIN)/python
-	$(BIN)/python -m pip install -q uv
+$(UV): | $(VENV)/pyvenv.cfg
+	$(@D)/python -m pip install -q uv
 
-$(VENV)/installed: settings.ini $(LOCK) | $(BIN)/python
-	$(INSTALL) -e .
+# Another Python comes from conda-forge where micromamba is installed. Otherwise uv finds one, or downloads it.
+$(VENV)/python%/pyvenv.cfg: | $(UV)
+ifneq ($(shell command -v micromamba),)
+	micromamba create -q -y -p $(abspath $(VENV))/interpreters/$* -c conda-forge python=$*
+	$(UV) venv -q --seed --python $(VENV)/interpreters/$* $(@D)
+else
+	$(UV) venv -q --seed --python $* $(@D)
+endif
+
+$(ENV)/installed: settings.ini $(LOCK) | $(ENV)/pyvenv.cfg
+	$(INSTALL) $(LOCKED) -e .
 	touch $@
 
-$(VENV)/installed-%: settings.ini $(LOCK) | $(BIN)/python
-	$(INSTALL) -e ".[$*]"
+$(ENV)/installed-%: settings.ini $(LOCK) | $(ENV)/pyvenv.cfg
+	$(INSTALL) $(LOCKED) -e ".[$*]"
 	touch $@
 
-$(OVERLAYS)/%/installed: requirements/%.txt | $(VENV)/installed-dev
+$(OVERLAYS)/%/installed: requirements/%.txt | $(ENV)/installed-dev
 	rm -rf $(@D)
-	$(BIN)/python -m pip install -q --no-deps --target $(@D) -r $<
+	$(INSTALL) --no-deps --target $(@D) -r $<
 	touch $@

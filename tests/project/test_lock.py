@@ -23,7 +23,7 @@ def pins(name, python="3.11.7"):
     return {canonicalize_name(pin.name): Version(str(pin.specifier).removeprefix("==")) for pin in here}
 
 
-@pytest.mark.parametrize("python", ["3.10.13", "3.11.7", "3.13.0"])
+@pytest.mark.parametrize("python", ["3.10.13", "3.11.7", "3.12.12", "3.14.0"])
 def test_the_lock_has_every_requirement(python):
     locked = pins("lock.txt", python)
     for wanted in declared("requirements", "dev_requirements", "benchmark_requirements", "distributed_requirements"):
