@@ -6,7 +6,7 @@ SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 ENV := $(VENV)$(if $(PY),/python$(PY))
 BIN := $(ENV)/$(SCRIPTS)
 UV := $(VENV)/$(SCRIPTS)/uv
-OVERLAYS := $(ENV)/overlays
+OVERLAYS := $(abspath $(ENV))/overlays
 LOCK := requirements/lock.txt
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --disable-warnings
 QUICK := -m "not slow"
@@ -46,11 +46,11 @@ test-quick: $(ENV)/installed-dev
 	$(PYTEST) $(QUICK)
 
 test-kaggle test-oldest: test-%: $(OVERLAYS)/%/installed
-	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/$* $(PYTEST) $(QUICK)
+	PYTHONPATH=$(OVERLAYS)/$* $(PYTEST) $(QUICK)
 
 test-fastai1: $(OVERLAYS)/fastai1/installed
-	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/fastai1 MPLBACKEND=Agg $(BIN)/nbdev-test nbs/v1 --ignore-fname none --n-workers 0
-	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
+	PYTHONPATH=$(OVERLAYS)/fastai1 MPLBACKEND=Agg $(BIN)/nbdev-test nbs/v1 --ignore-fname none --n-workers 0
+	PYTHONPATH=$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
 
 # The newest releases, with no lock and nothing held back, in an environment of their own.
 # Users have no nbdev, so the package is tested even where a release breaks that.
@@ -73,7 +73,7 @@ export: $(OVERLAYS)/fastai1/installed
 	$(BIN)/nbdev-clean --clear-all
 	$(BIN)/nbdev-export
 	$(BIN)/python docs/write_reference.py reference.md
-	PYTHONPATH=$(CURDIR)/$(OVERLAYS)/fastai1 $(BIN)/python docs/write_reference.py reference-fastai1.md
+	PYTHONPATH=$(OVERLAYS)/fastai1 $(BIN)/python docs/write_reference.py reference-fastai1.md
 
 benchmarks: $(ENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
