@@ -31,7 +31,7 @@ SECTIONS = {
     ("Text", "text.md"): ["SafeTextDataLoaders"],
     ("Predictions", "predictions.md"): ["write_preds", "SafeInterpretation"],
     ("Saving and resuming", "resume.md"): ["PeriodicSaveCallback"],
-    ("Plain PyTorch", "pytorch.md"): ["Checkpointer"],
+    ("Plain PyTorch", "pytorch.md"): ["SafeDataLoader", "Checkpointer"],
     ("RAM", "memory.md"): ["RAMTrackerCallback", "RAMMonitor", "RAMLimitError", "diagnose", "postmortem"],
 }
 
@@ -45,8 +45,9 @@ INHERITED = {
     "SafeInterpretation": ["most_confused", "plot_confusion_matrix", "show_results"],
 }
 
-# What the savers ask of a loader is not for users.
-FOR_SAVERS = vars(Placed).keys() - {"state_dict", "load_state_dict"}
+# A loader's other methods are for savers, callbacks and adapters.
+OF_A_LOADER = {"state_dict", "load_state_dict", "set_epoch", "set_weights", "skipped"}
+OF_A_LOADER |= {"new", "items", "sampler", "get_idxs", "one_batch", "decode"}
 
 # A name is taught in the notebook that defines it, unless it is listed here.
 LESSONS = {"RAMLimitError": "core.memory.monitor"}
@@ -63,7 +64,8 @@ interface. They keep working in every later release. The modules behind them, an
 change.
 
 Sizes are bytes or strings such as `"12GB"`, in binary units. Importing the package sets no option of pandas, and
-patches nothing in fastai, torch or pandas. The names that need fastai import it, with its own patches."""
+patches nothing in fastai, torch or pandas. The names that need fastai import it, with its own patches. The first
+`SafeDL` wraps three of fastai's methods, so that it is [told who reads it](how-it-works.md#the-loader)."""
 
 FASTAI_1_OPENING = f"""# Reference for fastai 1
 
@@ -121,7 +123,7 @@ class Entry:
 def method_entries(cls: type, events: Collection[str], level: int) -> Iterator[str]:
     """The methods that this package defines and describes. A callback's `events` are fastai's to call."""
     for name in dict.fromkeys(name for base in cls.__mro__ if is_ours(base) for name in vars(base)):
-        if name.startswith("_") or name in events or name in FOR_SAVERS:
+        if name.startswith("_") or name in events or (issubclass(cls, Placed) and name not in OF_A_LOADER):
             continue
         member = getattr(cls, name)
         function = member.fget if isinstance(member, property) else member

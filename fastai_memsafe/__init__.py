@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from importlib import import_module, metadata
 from typing import Any
 
-from fastai_memsafe.aliases import MovedModules
+from fastai_memsafe.core.migrations.pickles import MovedModules
 
 # %% ../nbs/package.ipynb #75d5be26
 __version__ = "0.1.0"
@@ -23,6 +23,7 @@ sys.meta_path.append(MovedModules())
 
 _CORE = {
     "SharedFrame": "core.frame",
+    "SafeDataLoader": "core.loader.torch_loader",
     "SharedList": "core.storage.shared_list",
     "RandomSamplerWithEpochSize": "core.order.sampler",
     "SafeRandomSplitter": "core.order.splitters",

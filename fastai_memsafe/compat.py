@@ -9,15 +9,16 @@ from __future__ import annotations
 __all__ = ['PRIVATE_NAMES', 'Body', 'require', 'is_stock', 'find_encodes', 'can_resolve_dispatch', 'wrapped_function',
            'dispatches_as_usual', 'loader_hooks', 'TypedLoader', 'type_transforms', 'loader_type_of', 'HookedLists',
            'transforms_as_usual', 'is_fastais', 'crops_as_usual', 'mode_opened_as', 'tensor_class_of', 'run_stage',
-           'stage_runner', 'set_stage_runner', 'write_table_row', 'calling_learner', 'arguments_for_training',
-           'callbacks_of', 'is_finding_lr', 'ranks_of']
+           'stage_runner', 'set_stage_runner', 'write_table_row', 'surround_stages', 'leave_unwrapped', 'callbacks_of',
+           'is_finding_lr', 'ranks_of']
 
 # %% ../nbs/compat.ipynb #b51cb2e5
 import os
 import sys
-from collections.abc import Callable, Iterator
-from functools import cache
-from types import FrameType, MethodType
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, wraps
+from types import MethodType
 from typing import Any
 
 import fastai
@@ -25,7 +26,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder
 from fastai.data.block import DataBlock
-from fastai.data.core import DataLoaders, FilteredBase, TfmdDL, TfmdLists
+from fastai.data.core import FilteredBase, TfmdDL, TfmdLists
 from fastai.learner import Learner
 from fasttransform import Pipeline, Transform, explode_types
 from plum import NotFoundLookupError
@@ -209,30 +210,27 @@ def write_table_row(progress: ProgressCallback, row: list[Any]) -> None:
     progress._write_stats(row)
 
 # %% ../nbs/compat.ipynb #69ec3438
-def _calling_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def calling_learner() -> Learner | None:
-    "The `Learner` whose loop is running this code."
+def surround_stages(around: Callable[[Learner], AbstractContextManager[object]]) -> None:
+    "Have every learner run its fits, epochs and passes inside `around(learn)`."
     require("follow the training loop")
-    code = Learner._with_events.__code__
-    return next((frame.f_locals[code.co_varnames[0]] for frame in _calling_frames() if frame.f_code is code), None)
+    run = Learner._with_events
+
+    @wraps(run)
+    def surrounded(learn: Learner, body: Body, event_type: str, *args: Any, **kwargs: Any) -> None:
+        if event_type in ("batch", "backward", "step"):  # These are inside a pass, and there are many.
+            return run(learn, body, event_type, *args, **kwargs)
+        with around(learn):
+            return run(learn, body, event_type, *args, **kwargs)
+
+    Learner._with_events = surrounded
 
 
-def arguments_for_training(dataset: object, shuffle: bool) -> dict[str, Any]:
-    "If `from_dsets` is making a loader to validate on `dataset`, what it gave the first one. Nothing else tells."
-    code = DataLoaders.from_dsets.__code__
-    for frame in _calling_frames():
-        if frame.f_code is code and {"ds", "kwargs"} <= frame.f_locals.keys():
-            datasets, first = frame.f_locals["ds"], frame.f_locals["kwargs"][0]
-            return first if dataset is not datasets[0] or shuffle != first["shuffle"] else {}
-    return {}
+def leave_unwrapped(trainer: Any, kind: type) -> None:
+    "Stop fastai's `DistributedTrainer`, which is `trainer`, from putting a loader of `kind` in a `DistributedDL`."
+    wrap = trainer._wrap_dl
+    trainer._wrap_dl = lambda self, dl: dl if isinstance(dl, kind) else wrap(self, dl)
 
-
+# %% ../nbs/compat.ipynb #bc26ab31
 def callbacks_of(learn: Learner | None, kind: type) -> list[Callback]:
     "The learner's callbacks of class `kind`, or of a subclass, whatever they are named."
     return [] if learn is None else [cb for cb in learn.cbs.items if isinstance(cb, kind)]

@@ -59,6 +59,7 @@ website:
           - {text: safe_dataloaders, href: data/datablock.ipynb}
           - {text: The splitters, href: core/order/splitters.ipynb}
           - {text: SafeDL, href: data/loader.ipynb}
+          - {text: SafeDataLoader, href: core/loader/torch_loader.ipynb}
           - {text: WorkerError, href: core/workers/faults.ipynb}
           - {text: RandomSamplerWithEpochSize, href: core/order/sampler.ipynb}
           - {text: HardMiningCallback, href: callbacks/hard_mining.ipynb}
@@ -85,18 +86,20 @@ website:
           - docs/contributing.md
       - section: Source
         contents:
-          - {section: Top level, contents: [package.ipynb, aliases.ipynb, compat.ipynb, demo.ipynb]}
+          - {section: Top level, contents: [package.ipynb, compat.ipynb, demo.ipynb]}
           - {section: core, contents: core/*.ipynb}
           - {section: core.system, contents: core/system/*.ipynb}
           - {section: core.storage, contents: core/storage/*.ipynb}
           - {section: core.reading, contents: core/reading/*.ipynb}
           - {section: core.order, contents: core/order/*.ipynb}
+          - {section: core.loader, contents: core/loader/*.ipynb}
           - {section: core.workers, contents: core/workers/*.ipynb}
           - {section: core.checkpoint, contents: core/checkpoint/*.ipynb}
           - {section: core.plain_loop, contents: core/plain_loop/*.ipynb}
           - {section: core.memory, contents: core/memory/*.ipynb}
           - {section: core.migrations, contents: core/migrations/*.ipynb}
           - {section: data, contents: data/*.ipynb}
+          - {section: data.batches, contents: data/batches/*.ipynb}
           - {section: applications.images, contents: applications/images/*.ipynb}
           - {section: applications.text, contents: applications/text/*.ipynb}
           - {section: applications.predictions, contents: applications/predictions/*.ipynb}

@@ -21,12 +21,12 @@ from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner, Recorder
 
 from ..compat import callbacks_of, is_finding_lr, ranks_of
+from ..core.loader.origins import origin_of
 from ..core.order.mining import Mined, mine
 from ..core.order.row_tables import mapped_copy, mapped_table, pieces
 from ..core.storage.permutation import derive_seed
-from ..data.epochs import row_choice_of, upcoming_epoch
-from ..data.loader import SafeDL, served_indices
-from ..data.splits import origin_of
+from ..data.following import context_of
+from ..data.loader import SafeDL
 
 # %% ../../nbs/callbacks/hard_mining.ipynb #8324ac59
 def _refusal(reason: str) -> str:
@@ -97,8 +97,8 @@ class HardMiningCallback(Callback):
         if is_finding_lr(self.learn):
             return
         dl = self._loader()
-        choice, losses = row_choice_of(dl, "HardMiningCallback"), self._own_losses(dl)
-        place, size = upcoming_epoch(dl)
+        choice, losses = dl.row_choice("HardMiningCallback"), self._own_losses(dl)
+        place, size = dl.next_place, dl.epoch_rows(context_of(dl, self.learn))
         mined = self._mined
         is_resumed = place.is_in_epoch and mined is not None and (mined.start, mined.size) == (place.row, size)
         if mined is None or not is_resumed:
@@ -111,7 +111,7 @@ class HardMiningCallback(Callback):
         if self._losses is None or is_finding_lr(self.learn):
             return
         dl = self.learn.dls.train
-        own = served_indices(dl)
+        own = dl.served_indices
         for indices, losses in ranks_of(self.learn).gather((own, _row_losses(self.learn, len(own)))):
             if (losses < -1e-3).any():
                 row = origin_of(dl.dataset).rows[int(indices[losses.argmin()])]
@@ -124,7 +124,7 @@ class HardMiningCallback(Callback):
 
     def after_train(self) -> None:
         if isinstance(self.learn.dls.train, SafeDL) and not is_finding_lr(self.learn):
-            row_choice_of(self.learn.dls.train, "HardMiningCallback").steered = None
+            self.learn.dls.train.row_choice("HardMiningCallback").steered = None
 
     def identity(self) -> dict[str, str]:
         return {"uniform_share": str(self.uniform_share)}

@@ -48,7 +48,7 @@ from ..core.order.randomness import seed_generators
 from ..core.storage.permutation import derive_seed
 from ..core.workers.faults import WorkerError
 from ..core.workers.waiting import while_waiting
-from ..data.loader import SafeDL, join_ranks
+from ..data.loader import SafeDL
 
 # %% ../../nbs/callbacks/saved_fit.ipynb #06d7be33
 # Where in an epoch a checkpoint was taken
@@ -103,7 +103,7 @@ class SavedFit:
     def begin(self) -> None:
         learn, saver = self.learn, self.saver
         if isinstance(learn.dls.train, SafeDL):
-            join_ranks(learn.dls.train)
+            learn.dls.train.join_ranks(learn)
         identity = describe_fit(learn, saver.ranks.size)
         self.start = saver.begin(identity)
         if saver.resumed is not None:

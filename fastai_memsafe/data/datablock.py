@@ -25,6 +25,7 @@ from fastcore.foundation import L
 from ..compat import loader_type_of, type_transforms
 from ..core.exchange import is_hugging_face
 from ..core.frame import SharedFrame, is_table
+from ..core.loader.row_choice import is_weighted, weights_from_wgts
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
 from ..core.reading.options import brief
 from ..core.storage.rows import Row
@@ -33,7 +34,6 @@ from ..core.storage.shared_list import SharedList
 from ..core.storage.view import View
 from .lists import SafeLists
 from .registry import safe_loader_type, set_up
-from .row_choice import is_weighted, weights_from_wgts
 
 # %% ../../nbs/data/datablock.ipynb #73001225
 def _shared(items: Any) -> View:

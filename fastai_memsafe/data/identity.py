@@ -41,7 +41,7 @@ from ..core.memory.loader_facts import own_attributes, unwrap, worker_count
 from ..core.order.place import Placed
 from ..core.order.sampler import batch_size_of, sampler_of
 from ..core.storage.selection import Span
-from .holdings import item_holdings
+from .batches.holdings import item_holdings
 from fastai_memsafe.data.state import (
     adopt_splits,
     fitted_parts,

@@ -24,6 +24,8 @@ from fasttransform import Pipeline
 
 from ..compat import HookedLists, can_resolve_dispatch, find_encodes
 from ..core.frame import SharedFrame, is_table
+from ..core.loader.naming import preview_item
+from ..core.loader.origins import SplitRows, learns_from_rows, origin_of
 from ..core.migrations.stores import current_list_state
 from ..core.storage.rows import Row
 from ..core.storage.selection import Span
@@ -31,11 +33,9 @@ from ..core.storage.shared_list import SharedList
 from ..core.storage.view import View, distinct_values, each_item
 from ..core.system.arguments import is_missing
 from ..core.workers.faults import skip_cap
-from .fast_path import column_read_by
-from .job import preview_item
+from .batches.fast_path import column_read_by
+from .batches.steps import resolved_steps
 from .labels import labels_of_column, warn_of_empty_label
-from .splits import SplitRows, learns_from_rows, origin_of
-from .steps import resolved_steps
 
 # %% ../../nbs/data/lists.ipynb #8bd8b7c0
 def _shared_test_items(items: Any) -> Any:

@@ -6,74 +6,52 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SafeDL', 'join_ranks', 'served_indices']
+__all__ = ['SafeDL']
 
 # %% ../../nbs/data/loader.ipynb #54edce29
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.torch_core import num_distrib
 
-from fastai_memsafe.compat import (
-    arguments_for_training,
-    calling_learner,
-    is_finding_lr,
-    is_stock,
-)
+from ..compat import is_stock
+from ..core.loader.arguments import ROW_CHOICES, check_epoch_size, check_row_choices, seed_of
+from ..core.loader.context import Context, Role
+from ..core.migrations.loaders import EXPORT_VERSION, loader_attributes
 from ..core.order.place import Place
-from ..core.order.plan import BatchPlan, ServedOrder
+from ..core.order.plan import BatchPlan
 from ..core.order.weights import PerRow
-from ..core.storage.permutation import derive_seed
-from ..core.storage.selection import Span
-from ..core.system.arguments import optional_whole_number, parse_size, positive_number, whole_number
+from ..core.storage.selection import Selection
+from ..core.system.arguments import optional_whole_number, whole_number
 from ..core.workers.pool import default_worker_count
-from .collate import DatasetMaker, makes_batches_as_usual
-from .delivery import Delivery
-from .epochs import EpochLoader
-from .fast_path import default_maker
-from .job import LoaderJob, batch_seed
+from .batches.collate import makes_batches_as_usual
+from .engine_adapter import EngineDL
+from .following import follow_fastai
 from fastai_memsafe.data.loader_arguments import (
-    ROW_CHOICES,
+    DEFAULT_BS,
+    batch_size,
     check_dataset,
     check_overrides,
     fastai_arguments,
-    seed_of,
 )
-from .makers import BatchMaker, PlainMaker
-from .upkeep import Upkeep
 
 # %% ../../nbs/data/loader.ipynb #4b5e4f86
-_EXPORT_VERSION = 2
-_DEFAULT_BS = 64
-# What a loader from an export of version 1 goes by
-_ADDED_IN_VERSION_2 = {
-    **dict.fromkeys(("collate_fn", "worker_init_fn", "prefetch_factor", "val_epoch_size", "_choice")),
-    **dict.fromkeys(("_running_count", "_listed_ahead")),
-    "fast_images": False,
-}
-
-# %% ../../nbs/data/loader.ipynb #b4bac78b
-class SafeDL(EpochLoader):
+class SafeDL(EngineDL):
     """A loader for any map-style dataset, in flat RAM, whose workers cannot kill, hang or bloat a run.
 
     It takes the arguments of fastai's `TfmdDL` and of torch's `DataLoader`. Each iteration is the next epoch. A worker
     that dies, hangs or bloats is replaced, and the batches stay the same. `state_dict` holds the place in the rows.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if num_distrib() and (args or kwargs):
-            from fastai_memsafe.data.sharding import with_sharding  # Importing fastai's side of it patches `Learner`.
-
-            cls = with_sharding(cls)  # type: ignore[arg-type]
-        return super().__new__(cls)
+    # Until a loader that `from_dsets` may have built knows whether it trains
+    _given: Mapping[str, int] = {}  # The ids of its arguments that choose rows
+    _refusal: Exception | None = None  # What is wrong with them, if it does
 
     def __init__(
         self,
         dataset: Any,  # Anything with `__len__` and `__getitem__`
-        bs: int | None = _DEFAULT_BS,  # Rows in a batch, also spelt `batch_size`. None gives the items as they are
+        bs: int | None = DEFAULT_BS,  # Rows in a batch, also spelt `batch_size`. None gives the items as they are
         shuffle: bool = False,  # Whether each pass over the rows has a new order
         num_workers: int | None = None,  # By default one for each usable core, up to 16
         epoch_size: int | None = None,  # Rows in a training epoch; by default all of them
@@ -94,44 +72,69 @@ class SafeDL(EpochLoader):
         prefetch_factor: int | None = None,  # Batches that each worker makes ahead
         **kwargs: Any,  # As for `TfmdDL`
     ) -> None:
+        follow_fastai()
         check_dataset(dataset, kwargs.pop("indexed", None))
         check_overrides(self)
-        choices = {"epoch_size": epoch_size, "weights": weights, "balance_by": balance_by, "sampler": sampler}
-        choices |= {"batch_sampler": batch_sampler, "get_idxs": kwargs.get("get_idxs")}
-        self.val_epoch_size = optional_whole_number(val_epoch_size, "val_epoch_size")
-        for_training = arguments_for_training(dataset, shuffle)
-        if for_training:
-            choices = {name: None if value is for_training.get(name) else value for name, value in choices.items()}
-            choices["epoch_size"] = choices["epoch_size"] or self.val_epoch_size
-        kwargs = fastai_arguments({**kwargs, "get_idxs": choices["get_idxs"]})
-
-        if on_bad_item not in ("raise", "skip"):
-            raise ValueError(f'on_bad_item must be "raise" or "skip", not {on_bad_item!r}.')
-        self.on_bad_item = on_bad_item
-        self.stall_seconds = positive_number(stall_seconds, "stall_seconds")
-        self.max_worker_ram = None if max_worker_ram is None else parse_size(max_worker_ram, "max_worker_ram")
+        kwargs = fastai_arguments(kwargs)
+        self._set_up_engine(seed_of(seed, generator), stall_seconds, max_worker_ram, on_bad_item)
         self.prefetch_factor = optional_whole_number(prefetch_factor, "prefetch_factor")
         self.fast_images, self.collate_fn, self.worker_init_fn = bool(fast_images), collate_fn, worker_init_fn
-        self.epoch_size = optional_whole_number(choices["epoch_size"], "epoch_size")
-        self.seed = self._spare_seed = seed_of(seed, generator)
-        self._skipped = {}
-        self._next = Place()
-        self._unfinished = self._running_count = self._listed_ahead = self._choice = None
-
-        bs = _batch_size(bs, kwargs, choices["batch_sampler"])
-        self._check_sizes(dataset, bs, kwargs)
-        self._choose_rows(dataset, kwargs.get("n"), choices, bool(shuffle), bool(kwargs.get("drop_last")))
+        self.epoch_size = optional_whole_number(epoch_size, "epoch_size")
+        self.val_epoch_size = optional_whole_number(val_epoch_size, "val_epoch_size")
+        bs = batch_size(bs, kwargs, batch_sampler)
+        choices: dict[str, Any] = {
+            "epoch_size": epoch_size,
+            "weights": weights,
+            "balance_by": balance_by,
+            "sampler": sampler,
+        }
+        choices |= {"batch_sampler": batch_sampler, "get_idxs": kwargs.get("get_idxs")}
+        self._take_choices(dataset, bs, bool(shuffle), choices, kwargs)
         workers = default_worker_count() if num_workers is None else whole_number(num_workers, "num_workers", least=0)
         super().__init__(dataset, bs, bool(shuffle), workers, **kwargs)
         self._check_maker_arguments()
 
-    def _check_sizes(self, dataset: Sized, bs: int | None, kwargs: Mapping[str, Any]) -> None:
-        n = kwargs.get("n")
+    def _take_choices(
+        self, dataset: Sized, bs: int | None, shuffle: bool, choices: dict[str, Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        n, drop_last = kwargs.get("n"), kwargs.get("drop_last")
         if n is not None and whole_number(n, "n", least=0) > len(dataset):
             raise ValueError(f"n={n} is more than the {len(dataset)} items. For longer epochs use epoch_size.")
-        if self.epoch_size and not len(dataset):
-            raise ValueError("The dataset is empty, so it cannot fill an epoch. Check the filter or the split.")
-        self._check_epoch_size(bs, bool(kwargs.get("drop_last")))
+        check_row_choices(
+            {**choices, "get_idxs": self.get_idxs} if self._lists_rows() else choices, shuffle, bool(drop_last)
+        )
+        if drop_last is not None:  # `from_dsets` always says.
+            self._given = {name: id(value) for name, value in choices.items() if value is not None}
+        try:
+            check_epoch_size(self.epoch_size, len(dataset), bs or 1, bool(drop_last))
+            self._choose_rows(dataset, len(dataset) if n is None else n, choices)
+        except (ValueError, KeyError) as error:
+            if drop_last is not False or shuffle:
+                raise
+            self._refusal = error.with_traceback(None)
+
+    def stand_beside(self, train: object) -> None:
+        "`from_dsets` repeats the training loader's arguments for the others, which drop those that choose its rows."
+        if self is not train and isinstance(train, SafeDL):
+            repeated = {name for name, given in self._given.items() if train._given.get(name) == given}
+            if "epoch_size" in repeated or not self.epoch_size:
+                self.epoch_size = None if self._is_listed() else self.val_epoch_size
+            if "get_idxs" in repeated:
+                del self.get_idxs
+            if repeated - {"epoch_size", "get_idxs"}:
+                self._choice = None
+            if repeated:
+                self._given, self._refusal = {}, None
+        self._raise_refusal()
+
+    def _raise_refusal(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal
+
+    def _plan(self, context: Context, place: Place, seed: int, rows: Selection | None = None) -> BatchPlan:
+        if context.role is not Role.SPARE:  # A transform's set-up may want a batch before that is known.
+            self._raise_refusal()
+        return super()._plan(context, place, seed, rows)
 
     def _check_maker_arguments(self) -> None:
         if self.collate_fn is None:
@@ -141,111 +144,29 @@ class SafeDL(EpochLoader):
         if self.fast_images:
             raise TypeError("fast_images makes the whole batch, so it cannot honour collate_fn. Pass only one of them.")
 
-    def _join_ranks(self) -> None:
-        "Agree with the other ranks on the data, if there are any."
+    @property
+    def batch_size(self) -> int | None:
+        return None if self.batch_sampler is not None else self.bs
 
-    def _batch_maker(self) -> BatchMaker:
-        "How a batch is made. A subclass may return another maker."
-        if self.collate_fn is not None:
-            return DatasetMaker(self, self.collate_fn)
-        maker = default_maker(self)
-        return DatasetMaker(self, None) if isinstance(maker, PlainMaker) and makes_batches_as_usual(self) else maker
+    @property
+    def sampler(self) -> Any:
+        "The sampler that was given, for calls such as `dl.sampler.set_epoch(epoch)`."
+        user = self._user_sampler()
+        return user.sampler if user is not None and not user.gives_batches else None
+
+    @property
+    def batch_sampler(self) -> Any:
+        user = self._user_sampler()
+        return user.sampler if user is not None and user.gives_batches else None
 
     @property
     def items(self) -> Any:
         "The dataset's items, less any that the last `get_preds` skipped: `Interpretation` matches the two by position."
-        items, served = self.dataset.items, self.__dict__.get("_served")
+        items, served = self.dataset.items, self._served
         if served is None or not served.dropped:
             return items
         kept = np.setdiff1d(np.arange(len(items)), served.dropped)
         return items.iloc[kept] if hasattr(items, "iloc") else [items[i] for i in kept]
-
-    def _fresh_seed(self) -> int:
-        "New at each call, and outside the training stream."
-        self._spare_seed = derive_seed(self._spare_seed, -2)
-        return self._spare_seed
-
-    def _batches(self, plan: BatchPlan, epoch_seed: int, n_workers: int) -> Iterator[tuple[int, Any]]:
-        "The number and content of each batch of `plan` that has any items left."
-        numbers, deliver = range(plan.first, len(plan)), Delivery(self)
-        made = LoaderJob(self, self._batch_maker(), plan, epoch_seed, self._skipped).results(numbers, n_workers)
-        try:
-            for number, (batch, indices, dropped) in zip(numbers, made, strict=True):
-                batch = self._serve(plan, number, batch, indices, dropped)
-                if batch is not None:
-                    yield number, deliver(batch, derive_seed(batch_seed(epoch_seed, number, plan.rank), 1))
-        finally:
-            made.close()
-        self.after_iter()
-
-    def _serve(self, plan: BatchPlan, number: int, batch: Any, indices: np.ndarray, dropped: list[int]) -> Any:
-        "Note which items the batch holds, so that predictions stay matched with their rows."
-        self._batch_indices = indices
-        if isinstance(plan.order, ServedOrder):
-            plan.order.dropped.extend(dropped)
-        return batch
-
-    def _spare_batches(self, n_workers: int) -> Iterator[Any]:
-        "Batches with fresh randomness, which use up no epoch."
-        seed, sampler = self._fresh_seed(), self._user_sampler()
-        self.before_iter()
-        with nullcontext() if sampler is None else sampler.left_as_it_is():
-            plan = self._plan(Place(), seed)
-        return (batch for _, batch in self._batches(plan, derive_seed(seed, 0, 1), n_workers))
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = self._iterate()
-        return batches if self.watcher is None or self.watcher.begins_pass(batches) else iter(())
-
-    def _iterate(self) -> Iterator[Any]:
-        self._cover_validation()
-        self._check_epoch_size(self._step_rows(), self.drop_last)
-        learn, n_workers = calling_learner(), self.fake_l.num_workers
-        if is_finding_lr(learn) or self._is_scored_on_training_rows():
-            yield from self._spare_batches(n_workers)
-            return
-        start, counted = self._next, self._listed_ahead if self._is_learners(learn) else None
-        self._next, self._unfinished = self._epoch_after(start), start
-        self.before_iter()
-        plan = self._plan(start, self.seed, counted)
-        self._running_count, self._listed_ahead = len(plan), None
-        upkeep = Upkeep(self, learn, has_workers=n_workers > 0)
-        try:
-            for number, batch in self._batches(plan, derive_seed(self.seed, start.epoch, 1), n_workers):
-                self._unfinished = Place(start.epoch, number + 1, start.row) if number + 1 < len(plan) else None
-                if self.watcher is not None:
-                    self.watcher.note_batch()
-                yield batch
-                upkeep.after_batch(number)
-        finally:
-            self._running_count = None
-            upkeep.end()
-        self._unfinished = None
-
-    def one_batch(self) -> Any:
-        "A batch with fresh randomness. It uses up no epoch."
-        for batch in self._spare_batches(n_workers=0):
-            return batch
-        raise ValueError(
-            f"This DataLoader does not contain any batches: it has {self.n:,} rows, and bs={self.bs}. Check the split, "
-            "lower bs, or pass drop_last=False."
-        )
-
-    def _sample_batch(self) -> Any:
-        # As fastai's, which reads item 0, but past bad items and without drawing random numbers.
-        plan = BatchPlan(Span(range(len(self.dataset))), 1, False)
-        made = LoaderJob(self, self._batch_maker(), plan, self.seed, self._skipped).results(range(len(plan)), 0)
-        for batch, _, _ in made:
-            if batch is not None:
-                return Delivery(self)(batch, self.seed)
-        raise ValueError("The dataset has no item that can be loaded. Check the filter or the split.")
-
-    def randomize(self) -> None:
-        # Only fastai's own `DistributedDL` calls this, and it would go on to repeat one epoch for ever.
-        raise RuntimeError(
-            "This SafeDL was built before the ranks started, or is wrapped by another loader. "
-            "With notebook_launcher, call safe_dataloaders inside the launched function."
-        )
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader like this one, with some arguments changed."
@@ -270,9 +191,21 @@ class SafeDL(EpochLoader):
         if copy.on_bad_item == self.on_bad_item:
             copy._skipped = self._skipped
         if same_epochs:
-            copy._next = self._next._replace(batch=0, lead=0)
+            copy.next_place = self.next_place._replace(batch=0, lead=0)
             self._hand_on_choice(copy, kwargs)
         return copy
+
+    def _hand_on_choice(self, copy: SafeDL, kwargs: Mapping[str, Any]) -> None:
+        if self._choice is None or any(name in kwargs for name in ROW_CHOICES if name != "epoch_size"):
+            return
+        fixed = {"n", "shuffle", "epoch_size"} if self._choice.sampler else {"n"}
+        if self.batch_sampler is not None:
+            fixed |= {"bs", "batch_size", "drop_last"}
+        if changed := sorted(kwargs.keys() & fixed):
+            raise ValueError(
+                f"This loader's sampler or weights were made for its own {changed[0]}. Build a new SafeDL."
+            )
+        copy._choice = self._choice.copy()
 
     def _for_other_rows(self, dataset: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         arguments = {"seed": self._fresh_seed(), "get_idxs": None, **kwargs}
@@ -287,39 +220,15 @@ class SafeDL(EpochLoader):
         if kwargs.get("generator") is not None:
             kwargs = {**kwargs, "seed": None}
         copy = super().new(dataset, cls, **{**{name: getattr(self, name) for name in names}, **kwargs})
-        copy._spare_seed = self._fresh_seed()
+        copy._spare_seed, copy._given = self._fresh_seed(), {}
+        copy._raise_refusal()
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = dict.fromkeys(("_unfinished", "_served", "watcher", "_running_count", "_listed_ahead"))
-        return {**vars(self), **passing, "_next": tuple(self._next), "_export_version": _EXPORT_VERSION}
+        kept = {name: value for name, value in super().__getstate__().items() if name not in ("_served", "_given")}
+        return {**kept, "next_place": tuple(self.next_place), "_export_version": EXPORT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["_export_version"] > _EXPORT_VERSION:
-            raise ValueError("This learner or loader was exported by a newer fastai_memsafe. Upgrade to open it.")
-        if state["_export_version"] == 1:
-            state = {**_ADDED_IN_VERSION_2, **state}
-        self.__dict__.update(state, _next=Place(*state["_next"]))
-
-
-def _batch_size(bs: int | None, kwargs: dict[str, Any], batch_sampler: object) -> int | None:
-    "The batch size under either of its names. It takes `batch_size` out of `kwargs`."
-    if "batch_size" in kwargs:
-        given = kwargs.pop("batch_size")
-        bs = bs if given is None and bs != _DEFAULT_BS else given
-    if batch_sampler is None:
-        return optional_whole_number(bs, "bs")
-    own_size = getattr(batch_sampler, "batch_size", None)
-    if bs not in (_DEFAULT_BS, 1, own_size):
-        raise ValueError("batch_sampler decides the batches, so pass no batch size with it.")
-    return own_size if isinstance(own_size, int) else 1
-
-# %% ../../nbs/data/loader.ipynb #1850883c
-def join_ranks(dl: SafeDL) -> None:
-    "Agree with the other ranks on the data, if there are any."
-    dl._join_ranks()
-
-
-def served_indices(dl: SafeDL) -> np.ndarray:
-    "The dataset's indices of the rows in the batch that `dl` served last."
-    return dl._batch_indices
+        follow_fastai()
+        attributes = loader_attributes(state)
+        self.__dict__.update(attributes, next_place=Place(*attributes["next_place"]))

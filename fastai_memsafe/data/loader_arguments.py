@@ -6,22 +6,21 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['ROW_CHOICES', 'check_dataset', 'check_overrides', 'fastai_arguments', 'seed_of', 'check_row_choices']
+__all__ = ['DEFAULT_BS', 'check_dataset', 'check_overrides', 'fastai_arguments', 'batch_size']
 
 # %% ../../nbs/data/loader_arguments.ipynb #db20b1c7
 import sys
 from collections.abc import Mapping, Sized
 from typing import Any
 
-import torch
 from fastai.data.core import TfmdDL
 from torch.utils.data import IterableDataset
 
 from ..compat import is_stock, loader_hooks
-from ..core.order.randomness import seed_or_drawn
+from ..core.system.arguments import optional_whole_number
 
 # %% ../../nbs/data/loader_arguments.ipynb #a33bd4f6
-ROW_CHOICES = ("epoch_size", "weights", "balance_by", "sampler", "batch_sampler", "get_idxs")  # For training only
+DEFAULT_BS = 64
 
 _FASTAI_ARGUMENTS = {"verbose", "do_setup", "pin_memory", "batch_size", "drop_last", "n", "device"}
 _ORDER_HOOKS = ("sample", "shuffle_fn", "chunkify", "create_batches")
@@ -75,21 +74,14 @@ def fastai_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def seed_of(seed: int | None, generator: torch.Generator | None) -> int:
-    if generator is None:
-        return seed_or_drawn(seed)
-    if seed is not None:
-        raise ValueError("seed and generator both decide the order. Pass only one of them.")
-    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
-
-# %% ../../nbs/data/loader_arguments.ipynb #4519d162
-def check_row_choices(given: Mapping[str, Any], shuffle: bool, drop_last: bool) -> None:
-    "Refuse two arguments, of `ROW_CHOICES` and others, that would both decide the same thing."
-    names = [name for name in reversed(ROW_CHOICES) if given.get(name) is not None]
-    may_be_sized = names[1:] == ["epoch_size"] and names[0] in ("weights", "balance_by")
-    if len(names) > 1 and not may_be_sized:
-        raise ValueError(f"{names[0]} and {names[1]} both decide what an epoch holds. Pass only one of them.")
-    if shuffle and names in (["sampler"], ["batch_sampler"]):
-        raise ValueError(f"{names[0]} decides the order, so pass shuffle=False with it.")
-    if drop_last and names == ["batch_sampler"]:
-        raise ValueError("batch_sampler decides the batches, so pass drop_last=False with it.")
+def batch_size(bs: int | None, kwargs: dict[str, Any], batch_sampler: object) -> int | None:
+    "The batch size under either of its names. It takes `batch_size` out of `kwargs`."
+    if "batch_size" in kwargs:
+        given = kwargs.pop("batch_size")
+        bs = bs if given is None and bs != DEFAULT_BS else given
+    if batch_sampler is None:
+        return optional_whole_number(bs, "bs")
+    own_size = getattr(batch_sampler, "batch_size", None)
+    if bs not in (DEFAULT_BS, 1, own_size):
+        raise ValueError("batch_sampler decides the batches, so pass no batch size with it.")
+    return own_size if isinstance(own_size, int) else 1

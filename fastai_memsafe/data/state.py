@@ -23,10 +23,10 @@ from fastai.torch_core import TensorBase
 from fastcore.foundation import L
 
 from ..core.checkpoint.parts import Fitted, is_fitted
+from ..core.loader.origins import SplitRows, learns_from_rows, split_parts
 from ..core.order.place import Placed
 from ..core.storage.selection import Listed, Selection, Shuffled, as_array
 from ..core.storage.store import Store, writing_store
-from .splits import SplitRows, learns_from_rows, split_parts
 
 # %% ../../nbs/data/state.ipynb #2aba9247
 def safe_lists(dl: Any) -> list[SplitRows]:

@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 
 from fastai_memsafe import SafeColSplitter, SafeDL, SharedFrame, safe_dataloaders
 from fastai_memsafe.core.order.randomness import own_randomness
-from fastai_memsafe.core.storage.view import parts_of
-from fastai_memsafe.data.fast_path import DataBlockMaker, default_maker
-from fastai_memsafe.data.makers import PlainMaker
+from fastai_memsafe.data.batches.fast_path import DataBlockMaker, default_maker
+from fastai_memsafe.data.batches.plain import PlainMaker
 
 
 def annotated(row: pd.Series):
@@ -155,7 +154,7 @@ def test_the_fast_path_equals_the_plain_one(type_tfms, item_tfms, get_y, split, 
     dl.before_iter()
     with own_randomness(1):
         maker = default_maker(dl)
-        fast = maker.make(np.array(indices), [parts_of(view).rows.take(np.array(indices)) for view in maker.views], [0])
+        fast = maker.make(np.array(indices), [view.rows.take(np.array(indices)) for view in maker.views], [0])
     with own_randomness(1):
         plain = PlainMaker(dl).make(np.array(indices), [], [0])
     assert describe(fast) == describe(plain)

@@ -12,7 +12,7 @@ from fastai.vision.all import IntToFloatTensor, Normalize, RandomErasing, Tensor
 
 from fastai_memsafe import SafeDL
 from fastai_memsafe.core.workers import pool
-from fastai_memsafe.data import delivery
+from fastai_memsafe.data.batches import delivery
 
 Pair = namedtuple("Pair", "left right")
 

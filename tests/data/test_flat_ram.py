@@ -29,9 +29,9 @@ from processes import in_child
 from benchmarks.support.measure import proc_mb, tree_memory
 from benchmarks.support.rows import dataframe
 from fastai_memsafe import SafeDL, SharedFrame, SharedList, safe_dataloaders
+from fastai_memsafe.core.loader import engine
 from fastai_memsafe.core.system import heap
 from fastai_memsafe.core.system.heap import HeapTrimmer, allocated_bytes, trim_heap
-from fastai_memsafe.data import upkeep
 
 BLOCK = {"get_x": ColReader("drawing"), "get_y": ColReader("word")}
 
@@ -111,7 +111,7 @@ def test_gaps_in_the_heap_are_given_back_during_a_fit():
             time.sleep(0.5)
 
         learn = Learner(DataLoaders(SafeDL(rows, 1, num_workers=0), []), torch.nn.Linear(1, 1), torch.nn.MSELoss())
-        upkeep._trimmer = HeapTrimmer()  # The inherited one may be pausing after an earlier test's trim.
+        engine._trimmer = HeapTrimmer()  # The inherited one may be pausing after an earlier test's trim.
         trim_heap()
         before = allocated_bytes()
         learn.fit(1, cbs=Callback(after_step=fragment))

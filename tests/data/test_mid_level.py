@@ -14,7 +14,7 @@ from resuming import Strike, assert_resumes_exactly, outcome, saver
 from texts import SPACES, queries
 
 from fastai_memsafe import SafeDL, SafeRandomSplitter, SharedFrame, SharedList, safe_dataloaders
-from fastai_memsafe.data.fast_path import DataBlockMaker, default_maker
+from fastai_memsafe.data.batches.fast_path import DataBlockMaker, default_maker
 
 IN_ORDER = {"bs": 8, "shuffle": False, "num_workers": 0}
 

@@ -122,14 +122,14 @@ def test_a_ranks_loader_follows_its_model(device):
     pytest.importorskip("accelerate")
 
     def script():
-        from fastai_memsafe.data.sharding import with_sharding
+        os.environ["WORLD_SIZE"] = "1"
 
         def note(batch):
             seen.append(batch[0].device.type)
             return batch
 
         seen, rows = [], [(x, x) for x in torch.randn(8, 1)]
-        dl = with_sharding(SafeDL)(rows, 4, num_workers=0, after_batch=fa.ItemTransform(note))
+        dl = SafeDL(rows, 4, num_workers=0, after_batch=fa.ItemTransform(note))
         learn = fa.Learner(fa.DataLoaders(dl, dl, device="cpu"), nn.Linear(1, 1), nn.MSELoss())
         seen.clear()
         learn.validate(cbs=fa.Callback(before_fit=lambda callback: callback.learn.model.to(device)))

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from fastai_memsafe import (
     SharedFrame,
     SharedList,
 )
+from fastai_memsafe.core.migrations.pickles import MOVED
 from fastai_memsafe.core.storage.digests import column_digests
 
 
@@ -177,3 +179,18 @@ def test_an_export_with_all_callbacks_of_version_2():
     learn.dls = table_learner().dls
     learn.fit(1)
     assert learn.hard_mining.uniform_share == 0.5 and not learn.hard_mining.state_dict()["losses"].isnan().any()
+
+
+def test_pickled_loaders_of_version_2():
+    things = pickle.loads((FORMATS / "loaders-v2.pkl").read_bytes())
+    assert {name: [batch.tolist() for batch in getattr(dl, "loaders", [dl])[0]] for name, dl in things.items()} == {
+        "weighted loader": [[7, 4, 5], [8, 7, 11]],
+        "image loaders": [[5, 7, 2, 0], [3, 1, 6, 4]],
+        "text loaders": [[0, 1], [2, 3]],
+        "a rank's loader": [[2, 4, 7, 0], [6, 5, 3, 1]],
+    }
+
+
+def test_every_path_that_a_pickle_can_name_opens():
+    for old, new in MOVED.items():
+        assert import_module(f"fastai_memsafe.{old}") is import_module(f"fastai_memsafe.{new}")

@@ -98,3 +98,13 @@ def test_the_checks_see_relative_imports_subfolders_and_circles(tmp_path):
     ]
     with pytest.raises(graphlib.CycleError):
         check_for_circles(tmp_path / "planted")
+
+
+def test_no_loader_reads_the_call_stack_or_builds_a_class():
+    readers = {"_getframe", "currentframe", "f_locals", "f_back", "stack_info", "getouterframes"}
+    for module, (tree, _) in modules(PACKAGE).items():
+        if is_under(module, *(f"fastai_memsafe.{name}" for name in ("core.loader", "data", "applications", "compat"))):
+            for node in ast.walk(tree):
+                assert getattr(node, "attr", None) not in readers, module
+                builds = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "type" and len(node.args) == 3
+                assert not builds, module

@@ -48,7 +48,7 @@ from fastai_memsafe.compat import (
     tensor_class_of,
 )
 from ...core.system.messages import warn
-from ...data.steps import Route, Step, class_numbers, is_active, resolved, resolved_steps
+from ...data.batches.steps import Route, Step, class_numbers, is_active, resolved, resolved_steps
 
 # %% ../../../nbs/applications/images/route.ipynb #97bdaad0
 _CLASSES = (PILImage, PILImageBW, PILMask)

@@ -20,9 +20,10 @@ from fastai.data.transforms import ColReader
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 
+from ...core.loader.makers import BatchMaker
 from ...core.system.messages import warn
-from ...data.loader import SafeDL, served_indices
-from ...data.makers import BatchMaker, PlainMaker
+from ...data.batches.plain import PlainMaker
+from ...data.loader import SafeDL
 
 # %% ../../../nbs/applications/predictions/passes.ipynb #8fabdbbe
 _MAKING_METHODS = ("do_item", "create_item", "do_batch", "create_batch", "retain", "wif", "before_iter", "after_iter")
@@ -122,7 +123,7 @@ class _AfterEachBatch(Callback):
 
 def run_pass(learn: Learner, dl: SafeDL, use: Callable[[np.ndarray], None]) -> None:
     "Predict `dl`, and call `use` with each batch's row numbers while its `pred`, `yb` and `loss` are on `learn`."
-    each_batch = _AfterEachBatch(lambda: use(served_indices(dl)))
+    each_batch = _AfterEachBatch(lambda: use(dl.served_indices))
     learn.get_preds(dl=dl, reorder=False, with_preds=False, with_targs=False, cbs=[each_batch])
     if each_batch.error is not None:
         raise each_batch.error

@@ -36,9 +36,9 @@ from ...compat import ranks_of
 from ...core.checkpoint.describe import describe_model, name_of
 from ...core.checkpoint.describe_data import describe_dataset
 from ...core.checkpoint.digests import digest
+from ...core.loader.origins import origin_of
 from ...core.system.arguments import whole_number
 from ...data.loader import SafeDL
-from ...data.splits import origin_of
 
 # %% ../../../nbs/applications/predictions/writing.ipynb #3b5b2b62
 def _checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:

@@ -28,8 +28,8 @@ from .encoding import Encoder, Records, encode
 from .procs import fastai_table, proc_name
 from ...core.checkpoint.digests import digest
 from ...core.frame import SharedFrame
+from ...core.loader.origins import SplitRows
 from ...core.storage.selection import Positions, Selection, Span, checked_position
-from ...data.splits import SplitRows
 
 # %% ../../../nbs/applications/tabular/dataset.ipynb #60143380
 _EXPORT_VERSION = 1

@@ -28,14 +28,15 @@ from .encoding import Encoder
 from .procs import Roles, pipeline_of
 from .splits import RowSet, Splits, split_by_chance, split_by_index
 from ...core.frame import SharedFrame
+from ...core.loader.makers import BatchMaker, Made
+from ...core.loader.row_choice import weights_from_wgts
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.reading.options import brief
 from ...core.storage.selection import Positions
+from ...core.storage.view import parts_of
 from ...core.workers.failures import Current
-from ...data.collate import makes_batches_as_usual
+from ...data.batches.collate import makes_batches_as_usual
 from ...data.loader import SafeDL
-from ...data.makers import BatchMaker, Made
-from ...data.row_choice import weights_from_wgts
 
 # %% ../../../nbs/applications/tabular/loaders.ipynb #e56d09d2
 class RecordMaker(BatchMaker):
@@ -43,7 +44,7 @@ class RecordMaker(BatchMaker):
 
     def __init__(self, dataset: SafeTabular) -> None:
         self.dataset = dataset
-        self.views = [dataset.records().view.iloc[dataset.rows]]
+        self.views = [parts_of(dataset.records().view.iloc[dataset.rows])]
 
     def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
         return self.dataset.tensors(positions[0]) if len(indices) else None, []

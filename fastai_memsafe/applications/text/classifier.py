@@ -22,13 +22,14 @@ from fastcore.foundation import L
 from .lengths import MeasuringDL
 from .tokens import length_column, token_column
 from ...core.frame import SharedFrame
+from ...core.loader.context import Context
+from ...core.loader.origins import learns_from_rows
 from ...core.order.orders import Order
 from ...core.storage.access import gather_numpy
 from ...core.storage.permutation import Permutation, derive_seed
 from ...core.storage.selection import Listed, Positions, Selection, as_array
 from ...core.system.messages import warn
 from ...data.registry import stands_in_for
-from ...data.splits import learns_from_rows
 
 # %% ../../../nbs/applications/text/classifier.ipynb #81c4790b
 _WINDOW_BATCHES = 50
@@ -150,8 +151,8 @@ class SafeSortedDL(MeasuringDL):
         stored = _stored_lengths(self.dataset) if self.sort_func is None else None
         return stored or self._once(("sorted by", self.sort_func), partial(self._measure, self._sort_key)).take
 
-    def _order(self) -> Order:
-        return ByLength(super()._order(), self._lengths, self._step_rows() if self.shuffle else None)
+    def _order(self, context: Context) -> Order:
+        return ByLength(super()._order(context), self._lengths, self._step_rows(context) if self.shuffle else None)
 
 # %% ../../../nbs/applications/text/classifier.ipynb #c47bbf51
 @learns_from_rows.register(Numericalize)

@@ -30,7 +30,7 @@ from ...core.storage.selection import Listed, Selection, Shuffled, Span, as_arra
 from ...core.storage.shared_list import SharedList
 from ...core.storage.view import column_of, parts_of
 from ...core.workers.failures import Current
-from ...data.fast_path import column_given_by
+from ...data.batches.fast_path import column_given_by
 
 # %% ../../../nbs/applications/text/corpus.ipynb #4b69ba80
 class Pieces(NamedTuple):

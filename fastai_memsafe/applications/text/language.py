@@ -20,13 +20,15 @@ from fastai.text.data import LMDataLoader, LMTensorText
 from .corpus import Corpus, DatasetTexts, Stream, stored_texts, text_at
 from .lengths import MeasuringDL
 from ...compat import is_stock
+from ...core.loader.context import Context
+from ...core.loader.makers import BatchMaker, Made
 from ...core.order.orders import Order
 from ...core.storage.permutation import derive_seed
 from ...core.storage.selection import Positions, Selection, as_array
 from ...core.system.arguments import whole_number
 from ...core.workers.failures import Current
 from ...core.workers.worker import NO_ITEM
-from ...data.makers import BatchMaker, Made, PlainMaker
+from ...data.batches.plain import PlainMaker
 from ...data.registry import stands_in_for
 
 # %% ../../../nbs/applications/text/language.ipynb #79ef5ad8
@@ -168,7 +170,7 @@ class SafeLMDL(MeasuringDL):
 
     def _strips(self) -> Strips:
         corpus = self._once(("corpus", id(self.lens), self.cache), self._find_corpus)
-        return Strips(corpus, self._step_rows(), self.seq_len)
+        return Strips(corpus, self._step_rows(self._context()), self.seq_len)
 
     @property
     def n(self) -> int:
@@ -187,16 +189,16 @@ class SafeLMDL(MeasuringDL):
     def create_item(self, index: int | None) -> tuple[torch.Tensor, torch.Tensor]:
         return self._strips().samples(np.array([index or 0]), [NO_ITEM])[0]
 
-    def _order(self) -> Order:
-        return InWindows(self._strips(), self.shuffle, whole_passes=self.epoch_size is None)
+    def _order(self, context: Context) -> Order:
+        return InWindows(self._strips(), self.shuffle, whole_passes=self._epoch_size(context) is None)
 
     def _batch_maker(self) -> BatchMaker:
         if not is_stock(self, SafeLMDL, "do_item", "create_item"):
             return PlainMaker(self)
         return WindowMaker(self, self._strips())
 
-    def _epoch_rows(self) -> int:
-        return len(self) * self._step_rows()  # No slot may fall behind the others.
+    def epoch_rows(self, context: Context) -> int:
+        return self._count(context) * self._step_rows(context)  # No slot may fall behind the others.
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "items": len(self.dataset), "seq_len": self.seq_len}
@@ -204,7 +206,7 @@ class SafeLMDL(MeasuringDL):
     def adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         # Other strips hold other stretches, so what carries over is how much of the epoch is done.
         tokens_done = state["batch"] * state["bs"] * ranks_then * state["seq_len"]
-        batch = min(tokens_done // (self._step_rows() * self.seq_len), max(len(self) - 1, 0))
+        batch = min(tokens_done // (self._strips().slots * self.seq_len), max(len(self) - 1, 0))
         skipped = state["skipped"] if state["items"] == len(self.dataset) else []
         return {**state, **self.settings(), "batch": batch, "lead": 0, "skipped": skipped}
 

@@ -17,15 +17,15 @@ from typing import Any, TypeVar
 import numpy as np
 from fastai.data.load import SkipItemException
 
+from ...core.loader.naming import preview_item
+from ...core.loader.origins import split_parts
 from ...core.order.randomness import own_randomness
 from ...core.storage.selection import Listed
 from ...core.workers.failures import Current
 from ...core.workers.faults import Judge, skip_cap
 from ...core.workers.pool import supervised_batches
 from ...core.workers.worker import NO_ITEM
-from ...data.job import preview_item
 from ...data.loader import SafeDL
-from ...data.splits import split_parts
 
 # %% ../../../nbs/applications/text/lengths.ipynb #e43615bc
 _CHUNK = 512
@@ -81,7 +81,7 @@ class MeasuringDL(SafeDL):
         numbers = range(-(-len(self.dataset) // _CHUNK))
         cap = skip_cap(len(self.dataset)) if self.on_bad_item == "skip" else 0
         judge = Judge(self._skipped, cap, lambda index: preview_item(self.dataset, index))
-        workers = self.fake_l.num_workers if len(numbers) > 1 else 0
+        workers = self._worker_count() if len(numbers) > 1 else 0
         job = _Measuring(self, measure)
         with closing(supervised_batches(job, numbers, judge, workers, self.stall_seconds, self.max_worker_ram)) as made:
             # `Listed` keeps any 64 bits.

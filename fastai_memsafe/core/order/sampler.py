@@ -21,7 +21,7 @@ from .place import Placed, check_state
 from .plan import EpochOrder
 from .randomness import seed_or_drawn
 from .torch_loaders import Served, drawing_iterator
-from .weights import PerRow, Weights, read_weights
+from .weights import PerRow, Weights
 from ..storage.permutation import BLOCK
 from ..storage.selection import Selection, Span, as_array
 from ..system.arguments import whole_number
@@ -64,6 +64,8 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         if seed is None and world_size > 1 and (ranks := Ranks(together=True)).size == world_size:
             self._seed = ranks.share(self._seed)
         if weights is not None:
+            from fastai_memsafe.core.order.weight_sources import read_weights  # It imports pandas.
+
             self._weights = read_weights(data_source, self._n, weights)
             self._totals = self._weights.totals(Span(range(self._n)))
         self.set_epoch(0)

@@ -6,27 +6,26 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['PerRow', 'running_total', 'Weights', 'is_label', 'read_weights']
+__all__ = ['PerRow', 'is_label', 'running_total', 'Weights']
 
 # %% ../../../nbs/core/order/weights.ipynb #c9a1a34a
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
-import pandas as pd
-import torch
 import xxhash
+from numpy.typing import ArrayLike
 
-from ..frame import SharedFrame
-from .row_tables import mapped_table, pieces
-from ..reading.options import brief
-from ..storage.access import series_blocks
+from .row_tables import mapped_table
 from ..storage.selection import Selection, as_array
-from ..system.messages import a_type
 
 # %% ../../../nbs/core/order/weights.ipynb #567ac971
 # A column's label, or an entry for each row
-PerRow: TypeAlias = Hashable | Sequence[float] | np.ndarray | pd.Series | torch.Tensor
+PerRow: TypeAlias = Hashable | ArrayLike
+
+
+def is_label(given: PerRow) -> bool:
+    return isinstance(given, (str, int, np.integer))
 
 
 def running_total(blocks: Iterable[np.ndarray]) -> np.ndarray:
@@ -83,75 +82,3 @@ class Weights:
                 raise ValueError("The weights are too large to add up. Divide them by the largest.")
             self._totals = rows, totals
         return self._totals[1]
-
-# %% ../../../nbs/core/order/weights.ipynb #a2f5779e
-def is_label(given: PerRow) -> bool:
-    return isinstance(given, (str, int, np.integer))
-
-
-def _column_blocks(source: object, label: Hashable, name: str) -> Iterator[pd.Series]:
-    if not isinstance(source, (pd.DataFrame, SharedFrame)):
-        raise TypeError(
-            f"{name}={label!r} names a column, but the rows are {a_type(source)}, not a frame. "
-            "Pass an array with an entry for each row."
-        )
-    if label not in source.columns:
-        raise KeyError(f"{name}={label!r} names no column. The columns are {brief(list(source.columns))}.")
-    if isinstance(source, SharedFrame):
-        return series_blocks(source, label)
-    column = source[label]
-    return (column.iloc[piece] for piece in pieces(len(column)))
-
-
-def _array_blocks(source: object, n_rows: int, given: PerRow, name: str) -> Iterator[pd.Series]:
-    entries = given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else given
-    is_indexed = hasattr(entries, "__len__") and hasattr(entries, "__getitem__") and not isinstance(entries, dict)
-    if not is_indexed or getattr(entries, "ndim", 1) != 1:
-        raise TypeError(
-            f"{name} is a column's label, or an array with one entry for each row, not this {type(given).__name__}. "
-            "For a weight by class, pass labels.map(weight_of_class)."
-        )
-    assert isinstance(entries, Sized)
-    if len(entries) != n_rows:
-        raise ValueError(
-            f"{name} has {len(entries):,} entries, and there are {n_rows:,} rows. Give one for each row of the "
-            f"{type(source).__name__}, in its order. With safe_dataloaders, that includes the validation rows."
-        )
-    is_frame = isinstance(source, (pd.DataFrame, SharedFrame))
-    if isinstance(entries, pd.Series) and is_frame and not entries.index.equals(source.index):  # type: ignore[attr-defined]
-        raise ValueError(f"The index of {name} differs from the frame's. Pass {name}.reindex(frame.index).")
-    by_position: Any = getattr(entries, "iloc", entries)
-    return (pd.Series(by_position[piece]) for piece in pieces(n_rows))
-
-# %% ../../../nbs/core/order/weights.ipynb #bd8d1f92
-def _as_numbers(blocks: Iterable[pd.Series]) -> Iterator[np.ndarray]:
-    for block in blocks:
-        try:
-            yield block.to_numpy(np.float64, na_value=np.nan)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"weights must be numbers ({error}). To draw classes evenly, use balance_by.") from None
-
-
-def _as_classes(blocks: Iterable[pd.Series]) -> Iterator[np.ndarray]:
-    "Number the values in the order in which they first appear."
-    numbers: dict[Hashable, int] = {}
-    for block in blocks:
-        try:
-            codes, values = pd.factorize(block)
-            known = [numbers.setdefault(value, len(numbers)) for value in values.tolist()]
-        except (TypeError, NotImplementedError):
-            raise TypeError(
-                "balance_by needs one value in a row, not a list. For several labels, use weights."
-            ) from None
-        yield np.array([*known, np.nan])[codes]  # A missing value has the code -1.
-
-
-def read_weights(source: object, n_rows: int, given: PerRow, is_balance: bool = False) -> Weights:
-    "The weights, or the classes to balance, that `given` holds or names for the `n_rows` rows of `source`."
-    name = "balance_by" if is_balance else "weights"
-    if isinstance(given, Hashable) and is_label(given):
-        blocks = _column_blocks(source, given, name)
-    else:
-        blocks = _array_blocks(source, n_rows, given, name)
-    entries = _as_classes(blocks) if is_balance else _as_numbers(blocks)
-    return Weights(mapped_table(entries, np.float64), is_balance)

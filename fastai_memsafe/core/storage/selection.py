@@ -16,12 +16,12 @@ from itertools import chain
 from typing import Any, SupportsIndex
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from .permutation import BLOCK, Permutation
 from .store import Store, is_starting_process, writing_store
+from ..system.arguments import is_pandas
 
 # %% ../../../nbs/core/storage/selection.ipynb #b6b7bb82
 Positions = range | np.ndarray
@@ -220,11 +220,11 @@ def selection_of(key: Any, n: int) -> Selection:
         return Span(range(n)[key])
     if key is None or np.isscalar(key):  # pandas' `is_scalar` would take a subclass of `Tensor` for one.
         raise TypeError(f"Rows are picked by a slice, a mask or whole numbers, not by {key!r:.60}.")
-    if isinstance(key, (pd.Series, pd.api.extensions.ExtensionArray)) and pd.api.types.is_bool_dtype(key.dtype):
+    if is_pandas(key) and getattr(key, "ndim", 0) == 1 and key.dtype.kind == "b":
         key = key.to_numpy(dtype=bool, na_value=False)
     elif hasattr(key, "cpu"):
         key = key.cpu().numpy()
-    array = np.asarray(key if isinstance(key, (np.ndarray, pd.Series, pd.Index, list)) else list(key))
+    array = np.asarray(key if isinstance(key, (np.ndarray, list)) or is_pandas(key) else list(key))
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "biu"):
         raise TypeError(f"Rows are picked by a slice, a mask or whole numbers, not by {array.ndim}-D {array.dtype}.")
     if array.dtype.kind != "b":

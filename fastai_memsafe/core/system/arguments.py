@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['MB', 'GB', 'parse_size', 'format_size', 'whole_number', 'optional_whole_number', 'positive_number', 'is_missing']
+__all__ = ['MB', 'GB', 'parse_size', 'format_size', 'whole_number', 'optional_whole_number', 'positive_number', 'is_pandas',
+           'is_missing']
 
 # %% ../../../nbs/core/system/arguments.ipynb #1a7888a0
 import math
@@ -62,6 +63,14 @@ def positive_number(value: object, name: str) -> float:
     return float(value)
 
 # %% ../../../nbs/core/system/arguments.ipynb #d72ed7dc
+def is_pandas(value: object) -> bool:
+    "Whether `value` is a frame, series, index or array of pandas'. Asking does not import pandas."
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(
+        value, (pandas.DataFrame, pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray)
+    )
+
+
 def is_missing(value: object) -> bool:
     if value is None or (isinstance(value, float) and value != value):
         return True

@@ -20,8 +20,8 @@ from processes import in_child
 from fastai_memsafe import PeriodicSaveCallback, SafeDL, SharedFrame, WorkerError, safe_dataloaders
 from fastai_memsafe.applications.images import pixels as image_pixels
 from fastai_memsafe.applications.images.route import ImageRoute
-from fastai_memsafe.data.fast_path import default_maker
-from fastai_memsafe.data.makers import PlainMaker
+from fastai_memsafe.data.batches.fast_path import default_maker
+from fastai_memsafe.data.batches.plain import PlainMaker
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, get_worker_info
 from fastai_memsafe import SafeDL, safe_dataloaders
 from fastai_memsafe.applications.text.language import SafeLMDL
 from fastai_memsafe.core.order import reach
-from fastai_memsafe.data.holdings import item_holdings
+from fastai_memsafe.data.batches.holdings import item_holdings
 
 SHARED = np.random.default_rng(0)
 settings = types.ModuleType("settings")
