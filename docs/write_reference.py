@@ -29,7 +29,7 @@ SECTIONS = {
     ("Images", "images.md"): ["SafeImageDataLoaders"],
     ("Tables", "tabular.md"): ["SafeTabularDataLoaders", "SafeCollabDataLoaders"],
     ("Text", "text.md"): ["SafeTextDataLoaders"],
-    ("Predictions", "predictions.md"): ["write_preds", "SafeInterpretation"],
+    ("Predictions", "predictions.md"): ["iter_preds", "write_preds", "SafeInterpretation"],
     ("Saving and resuming", "resume.md"): ["PeriodicSaveCallback"],
     ("Plain PyTorch", "pytorch.md"): ["SafeDataLoader", "Checkpointer"],
     ("RAM", "memory.md"): ["RAMTrackerCallback", "RAMMonitor", "RAMLimitError", "diagnose", "postmortem"],
@@ -42,7 +42,7 @@ INHERITED = {
         *("from_name_func", "from_name_re", "from_path_func", "from_path_re"),
     ],
     "SafeTextDataLoaders": ["from_df"],
-    "SafeInterpretation": ["most_confused", "plot_confusion_matrix", "show_results"],
+    "SafeInterpretation": ["show_results"],
 }
 
 # A loader's other methods are for savers, callbacks and adapters.

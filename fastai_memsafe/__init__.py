@@ -47,6 +47,7 @@ _FASTAI_2 = {
     "RAMTrackerCallback": ("callbacks.ram_tracker", "RAMTrackerCallback"),
     "PeriodicSaveCallback": ("callbacks.periodic_save", "PeriodicSaveCallback"),
     "HardMiningCallback": ("callbacks.hard_mining", None),
+    "iter_preds": ("applications.predictions.streaming", None),
     "write_preds": ("applications.predictions.writing", None),
     "SafeInterpretation": ("applications.predictions.interpretation", None),
 }

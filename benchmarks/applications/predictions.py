@@ -9,13 +9,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from fastai.vision.all import CategoryBlock, ClassificationInterpretation, ColReader, DataBlock, F1Score, Learner
+from fastai.vision.all import (
+    CategoryBlock,
+    ClassificationInterpretation,
+    ColReader,
+    CrossEntropyLossFlat,
+    DataBlock,
+    DataLoaders,
+    F1Score,
+    Learner,
+)
 
 from benchmarks.support.measure import mark, report, watch, workspace
 from benchmarks.support.rows import CLASSES
-from fastai_memsafe import SafeInterpretation, SharedFrame, safe_dataloaders, write_preds
+from fastai_memsafe import SafeDL, SafeInterpretation, SharedFrame, safe_dataloaders, write_preds
 
 WIDE = 10_000
+SIDE = 256
 
 
 def table(n: int, classes: int) -> pd.DataFrame:
@@ -64,6 +74,64 @@ def ours_wide(folder: str) -> None:
         write(learn, rows.head(len(rows) // share), Path(folder, "scores.parquet"))
 
 
+class Ships:
+    """Grey images, each with one bright box, whose place and size follow from its number."""
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    def __len__(self) -> int:
+        return self.n
+
+    def __getitem__(self, number: int) -> tuple[torch.Tensor]:
+        image, top, left = torch.zeros(1, SIDE, SIDE), number % 101, number % 97
+        image[0, top : top + 1 + number % 150, left : left + 40] = 1
+        return (image,)
+
+
+def run_lengths(scores: torch.Tensor) -> dict[str, Any]:
+    """Kaggle's form: the start and the length of each run of pixels, down the columns."""
+    masks, texts = (scores[:, 1] > 0.5).numpy(), []
+    for mask in masks:
+        edges = np.flatnonzero(np.diff(mask.T.ravel(), prepend=False, append=False)) + 1
+        edges[1::2] -= edges[::2]
+        texts.append(" ".join(map(str, edges.tolist())))
+    return {"rle": texts}
+
+
+class Brightness(torch.nn.Module):
+    """A logit for each pixel and each of two classes. It needs no working memory, which would be measured too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.tensor([-1.0, 2.0]).reshape(2, 1, 1))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return images * self.weight
+
+
+def segmenter(n: int) -> Learner:
+    dl = SafeDL(Ships(n), bs=16, num_workers=1)
+    return Learner(DataLoaders(dl, dl), Brightness(), loss_func=CrossEntropyLossFlat(axis=1))
+
+
+def ours_masks(folder: str, n: int) -> None:
+    mark("imported")
+    learn, few = segmenter(n), segmenter(n // 100)
+    path = write_preds(learn, learn.dls.valid, Path(folder, "masks.csv"), decode=run_lengths, resume=True)
+    mark(f"write_preds to masks.csv, decode=run_lengths, resume=True, {n:,} masks of {SIDE}x{SIDE}")
+    write_preds(few, few.dls.valid, Path(folder, "masks.parquet")).unlink()
+    mark(f"write_preds to masks.parquet, every score of {n // 100:,} masks")
+    areas = [sum(map(int, text.split()[1::2])) for text in pd.read_csv(path)["rle"]]
+    assert areas == [40 * (1 + number % 150) for number in range(n)]
+
+
+def stock_masks(n: int) -> None:
+    mark("imported")
+    segmenter(n).get_preds()
+    mark(f"get_preds, {n:,} masks")
+
+
 def stock(n: int) -> None:
     mark("imported")
     learn = learner(CLASSES, DataBlock.dataloaders, bs=1024, num_workers=0)
@@ -72,9 +140,9 @@ def stock(n: int) -> None:
     interpret(ClassificationInterpretation, learn, table(n // 1000, CLASSES))
 
 
-def report_stages(function: str, argument: Any, limit_mb: int | None) -> None:
+def report_stages(function: str, *arguments: Any, limit_mb: int | None = None) -> None:
     """The stages share a process, so each peak includes whatever the earlier ones left behind."""
-    marks, readings = watch(__name__, function, argument, every=0.02)
+    marks, readings = watch(__name__, function, *arguments, every=0.02)
     for start, end in pairwise(marks.values()):
         peak = max(r["extra"] for r in [end, *readings] if start["time"] <= r["time"] <= end["time"])
         target = (f"at most {limit_mb} MB", peak <= limit_mb) if limit_mb else ()
@@ -85,6 +153,8 @@ def main(quick: bool = False) -> None:
     n = 50_000 if quick else 1_000_000
     with workspace(n * 2000 / 2**30) as folder:
         SharedFrame(table(n, CLASSES)).save(folder / "rows")
-        report_stages("ours", str(folder), 100)
-        report_stages("ours_wide", str(folder), 100)
-        report_stages("stock", n, None)
+        report_stages("ours", str(folder), limit_mb=100)
+        report_stages("ours_wide", str(folder), limit_mb=100)
+        report_stages("ours_masks", str(folder), n // 10, limit_mb=150)
+        report_stages("stock", n)
+        report_stages("stock_masks", n // 1000)

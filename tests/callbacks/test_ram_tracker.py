@@ -150,7 +150,7 @@ def test_the_guard_warns_once_then_saves_and_stops_before_the_limit(make, cause)
         Run(Rows(160), workers=run.workers, callbacks=[EachBatch(lambda cb: seen.append(ram_now()))]).learner().fit(1)
         limit = max(seen) + 250
         run.callbacks.append(EachBatch(lambda cb: comments.append(cb.progress.pbar.comment)))
-        run.callbacks[-1].order = 57
+        run.callbacks[-1].order = RAMTrackerCallback.order + 0.5  # Before the bar's own callback resets the comment
         learn, ram = run.learner(), RAMTrackerCallback(limit=int(limit * MB))
         with warnings.catch_warnings(record=True) as caught, pytest.raises(RAMLimitError) as raised:
             warnings.simplefilter("always")

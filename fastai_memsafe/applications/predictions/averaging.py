@@ -6,207 +6,113 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['UseScores', 'sample_rows', 'describe_inputs', 'loaders_for', 'Round', 'rounds_of', 'score_rows']
+__all__ = ['predict_rows']
 
 # %% ../../../nbs/applications/predictions/averaging.ipynb #f16febdd
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import IO
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-from fastai.callback.progress import ProgressCallback
-from fastai.data.core import DataLoaders, Datasets, TfmdDL, TfmdLists
-from fastai.learner import Learner
 from fastai.torch_core import apply
-from fastcore.basics import getcallable
-from fastprogress.fastprogress import progress_bar
 
-from .passes import run_pass, transformed_as, unshuffled
-from ...compat import callbacks_of, ranks_of
-from ...core.checkpoint.describe_data import evenly_spaced
-from ...core.checkpoint.digests import digest
-from ...core.storage.permutation import derive_seed
-from ...core.storage.selection import Span
+from .passes import showing_progress
+from .rounds import Place, Predicted, Round, parts_in
+from ...compat import ranks_of
 from ...core.system.arguments import MB
 from ...core.system.files import explain_full_disk, scratch_file, scratch_folder
-from ...data.loader import SafeDL
 
 # %% ../../../nbs/applications/predictions/averaging.ipynb #aa55f9a0
-def sample_rows(dl: TfmdDL) -> np.ndarray:
-    return np.array(evenly_spaced(len(dl.dataset), 16))
+class _Sum(NamedTuple):
+    rows: np.ndarray
+    parts: dict[Place, np.ndarray]
 
 
-def describe_inputs(learn: Learner, dl: SafeDL, tta: int) -> str:
-    "A digest of what the model is given for a few rows from all over `dl`, and with `tta` for their augmented forms."
-    rows = sample_rows(dl)
-    inputs: list[object] = []
-    for split_idx in (0, 1) if tta else (None,):
-        sample = unshuffled(dl, get_idxs=lambda: rows, bs=len(rows), seed=0, num_workers=0)
-        with transformed_as(sample, split_idx):
-            for batch in sample:
-                apply(inputs.append, batch[: getattr(learn.dls, "n_inp", 1)])
-    return digest(part for part in inputs if isinstance(part, torch.Tensor))
+def _share_of(rows: np.ndarray, preds: Any, weight: float) -> _Sum:
+    parts = {}
+    for place, part in parts_in(preds):
+        if not part.is_floating_point():
+            raise TypeError(f"The model gives {part.dtype} values, which have no mean. Have it return scores.")
+        parts[place] = (part if part.dtype == torch.float64 else part.float()).numpy() * np.float32(weight)
+    return _Sum(rows, parts)
 
 
-def _own_loader(learn: Learner, dl: SafeDL) -> SafeDL:
-    "The rows of `dl`, through the transforms of `learn`."
-    if not isinstance(learn.dls.valid, TfmdDL):
-        return dl
-    wants_dataset = type(learn.dls).test_dl is DataLoaders.test_dl and not isinstance(
-        learn.dls.valid_ds, (Datasets, TfmdLists)
-    )
-    own = learn.dls.test_dl(dl.dataset if wants_dataset else dl.dataset.items)
-    settings = ("bs", "on_bad_item", "stall_seconds", "max_worker_ram")
-    return unshuffled(own, num_workers=dl.fake_l.num_workers, **{name: getattr(dl, name) for name in settings})
+class _Sums:
+    "The sums of a stretch of rows, written once and then read once."
+
+    def __init__(self, file: IO[bytes], sums: Iterable[_Sum]) -> None:
+        self.file, self.places = file, list[Place]()
+        for rows, parts in sums:
+            self.places = self.places or list(parts)
+            with explain_full_disk(scratch_folder()):
+                for array in (rows, *(parts[place] for place in self.places)):
+                    np.save(file, array)
+                file.flush()
+        self.n_bytes = file.tell()
+        file.seek(0)
+        self.held = self._read()
+
+    def _read(self) -> _Sum | None:
+        if self.file.tell() == self.n_bytes:
+            return None
+        return _Sum(np.load(self.file), {place: np.load(self.file) for place in self.places})
+
+    def plus(self, more: _Sum) -> Iterator[_Sum]:
+        "The new sums of those rows of `more` that every earlier round has reached."
+        while self.held is not None:
+            rows, parts = self.held
+            common, here, there = np.intersect1d(rows, more.rows, assume_unique=True, return_indices=True)
+            if len(common):
+                _check_alike(self.held, more)
+                yield _Sum(common, {place: parts[place][here] + part[there] for place, part in more.parts.items()})
+            if rows[-1] > more.rows[-1]:
+                return
+            self.held = self._read()
 
 
-def loaders_for(learners: Sequence[Learner], dl: SafeDL, tta: int) -> list[SafeDL]:
-    "A loader of the rows of `dl` for each of `learners`."
-    if all(learn.dls is learners[0].dls for learn in learners):
-        return [dl] * len(learners)
-    own = [_own_loader(learn, dl) for learn in learners]
-    samples = [describe_inputs(learn, each, tta) for learn, each in zip(learners, own, strict=True)]
-    given = describe_inputs(learners[0], dl, tta)
-    if given in samples:
-        return own
-    if len(set(samples)) == 1:  # The user chose other transforms, for all of them.
-        return [dl] * len(learners)
-    raise ValueError(
-        "The learners prepare their rows differently, and this loader prepares them as none of them does. Pass a "
-        "loader for each: `[learn.dls.test_dl(rows) for learn in learners]`."
-    )
+def _check_alike(*sums: _Sum) -> None:
+    first, second = ({place: part.shape[1:] for place, part in each.parts.items()} for each in sums)
+    if first != second:
+        raise ValueError(
+            f"One pass gives a row the shapes {list(first.values())} and another {list(second.values())}, or names "
+            "them otherwise, so they have no mean. Predict with each learner by itself, and without tta."
+        )
 
 # %% ../../../nbs/applications/predictions/averaging.ipynb #750af347
-UseScores = Callable[[np.ndarray, np.ndarray], None]  # Is given rising row numbers, and a row of scores for each
-_PLAIN_SHARE = 0.25  # The `beta` of `Learner.tta`
+def _sums_after(
+    each: Round, stretch: range, earlier: _Sums | None, advance: Callable[[int], None]
+) -> Generator[tuple[_Sum, Any]]:
+    "The sums with this round's share, each with a prediction of the same form."
+    with closing(each.predict(stretch)) as batches:
+        for rows, preds in batches:
+            advance(len(rows))
+            share = _share_of(rows, preds, each.weight)
+            for total in [share] if earlier is None else earlier.plus(share):
+                yield total, preds
 
 
-@dataclass(frozen=True)
-class Round:
-    "One learner's pass over the rows."
-
-    learn: Learner
-    dl: SafeDL
-    seed: int
-    weight: float
-    split_idx: int | None  # 0 for training's random transforms, 1 for validation's, None for the loader's own
-
-    @property
-    def step(self) -> int:
-        return (self.dl.bs or 1) * ranks_of(self.learn).size
-
-    def score(self, rows: range, use: UseScores) -> None:
-        "Predict the whole batches that `rows` fall in, and pass on the scores of `rows`."
-        stop = min(-(-rows.stop // self.step) * self.step, len(self.dl.dataset))
-        dl = unshuffled(self.dl, get_idxs=lambda: Span(range(stop)), seed=self.seed)
-        dl.load_state_dict({**dl.state_dict(), "batch": rows.start // self.step})
-        activation = getcallable(self.learn.loss_func, "activation")
-
-        def use_batch(served: np.ndarray) -> None:
-            scores = _checked_scores(activation(self.learn.to_detach(self.learn.pred)), len(served))
-            is_wanted = (rows.start <= served) & (served < rows.stop)
-            if is_wanted.any():
-                use(served[is_wanted], scores[is_wanted])
-
-        with transformed_as(dl, self.split_idx):
-            run_pass(self.learn, dl, use_batch)
+def _formed_like(preds: Any, total: _Sum) -> Any:
+    parts = iter(total.parts.values())
+    return apply(lambda _: torch.from_numpy(next(parts)), preds)
 
 
-def _checked_scores(scores: object, n_rows: int) -> np.ndarray:
-    if not isinstance(scores, torch.Tensor) or scores.ndim not in (1, 2) or len(scores) != n_rows:
-        raise ValueError("write_preds needs one row of scores for each item. For other outputs, use get_preds.")
-    return scores.as_subclass(torch.Tensor).float().reshape(n_rows, -1).numpy()
-
-
-def rounds_of(learners: Sequence[Learner], loaders: Sequence[SafeDL], tta: int, seed: int) -> list[Round]:
-    "The rounds whose weighted sum is the mean of each learner's `tta(n=tta)`, or of its `get_preds`."
-    share, rounds = 1 / len(learners), list[Round]()
-    for learn, dl in zip(learners, loaders, strict=True):
-        for _ in range(tta):
-            rounds.append(Round(learn, dl, derive_seed(seed, len(rounds)), share * (1 - _PLAIN_SHARE) / tta, 0))
-        weight, split_idx = (share * _PLAIN_SHARE, 1) if tta else (share, None)
-        rounds.append(Round(learn, dl, derive_seed(seed, len(rounds)), weight, split_idx))
-    return rounds
-
-# %% ../../../nbs/applications/predictions/averaging.ipynb #d05f9328
-class _Sums:
-    "The weighted sums of one stretch's scores."
-
-    def __init__(self, file: IO[bytes], first_row: int) -> None:
-        self.file, self.first_row, self.width = file, first_row, 0
-        file.truncate(0)
-
-    @property
-    def row_bytes(self) -> int:
-        return 4 * (1 + self.width)
-
-    def _seek(self, row: int) -> None:
-        self.file.seek((row - self.first_row) * self.row_bytes)
-
-    def plus(self, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        "For every row from the first of `rows` to the last: its count of rounds and its sums, with `scores` added."
-        if self.width not in (0, scores.shape[1]):
-            raise ValueError(
-                f"One model gives {self.width} scores and another {scores.shape[1]}, so they have no mean. "
-                "Call write_preds for each of them."
-            )
-        self.width = scores.shape[1]
-        block = np.zeros((rows[-1] - rows[0] + 1, 1 + self.width), np.float32)
-        self._seek(int(rows[0]))
-        self.file.readinto(block)  # type: ignore[attr-defined]
-        places = slice(None) if len(rows) == len(block) else rows - rows[0]  # A slice spares two copies.
-        block[places, 0] += 1
-        block[places, 1:] += scores
-        return block
-
-    def keep(self, first_row: int, block: np.ndarray) -> None:
-        with explain_full_disk(scratch_folder()):
-            self._seek(first_row)
-            self.file.write(block.data)
-            self.file.flush()
-
-
-def _score_stretch(rounds: Sequence[Round], stretch: range, sums: _Sums, use: UseScores, progress: _Progress) -> None:
-    for each in rounds:
-
-        def add(rows: np.ndarray, scores: np.ndarray, each: Round = each) -> None:
-            progress.add(len(rows))
-            block = sums.plus(rows, scores * np.float32(each.weight))
-            if each is not rounds[-1]:
-                sums.keep(int(rows[0]), block)
-                return
-            (whole,) = np.nonzero(block[:, 0] == len(rounds))
-            if len(whole):
-                use(rows[0] + whole, block[whole, 1:])
-
-        each.score(stretch, add)
-
-# %% ../../../nbs/applications/predictions/averaging.ipynb #8c7ec5f6
-class _Progress:
-    "One bar for all the rounds."
-
-    def __init__(self, total: int, is_shown: bool) -> None:
-        self.done, self.bar = 0, progress_bar(range(total), leave=False) if is_shown else None
-        self.add(0)
-
-    def add(self, rows: int) -> None:
-        self.done += rows
-        if self.bar is not None:
-            self.bar.update(self.done)
-
-
-@contextmanager
-def _one_bar(rounds: Sequence[Round], total: int) -> Iterator[_Progress]:
-    progress = _Progress(total, is_shown=bool(callbacks_of(rounds[0].learn, ProgressCallback)))
-    with ExitStack() as stack:
-        for each in rounds:
-            stack.enter_context(each.learn.removed_cbs(callbacks_of(each.learn, ProgressCallback)))
-        if progress.bar is not None:
-            stack.callback(progress.bar.on_iter_end)
-        yield progress
+def _average(
+    rounds: Sequence[Round], stretch: range, advance: Callable[[int], None]
+) -> Generator[Predicted, None, int]:
+    "Returns the bytes that the sums took."
+    sums = None
+    with ExitStack() as files:
+        for each in rounds[:-1]:
+            with closing(_sums_after(each, stretch, sums, advance)) as totals:
+                earlier, sums = sums, _Sums(files.enter_context(scratch_file()), (total for total, _ in totals))
+            if earlier is not None:
+                earlier.file.close()
+        with closing(_sums_after(rounds[-1], stretch, sums, advance)) as totals:
+            for total, preds in totals:
+                yield total.rows, _formed_like(preds, total)
+    return 0 if sums is None else sums.n_bytes
 
 
 # A kill loses the stretch that is under way, and each round of a stretch starts its workers anew.
@@ -215,17 +121,22 @@ _STRETCH_SECONDS = 60
 _STRETCH_BYTES = 256 * MB
 
 
-def score_rows(rounds: Sequence[Round], rows: range, use: UseScores) -> None:
-    "Give `use` the weighted sum of the scores that `rounds` give to `rows`, in row order."
+def predict_rows(rounds: Sequence[Round], rows: range) -> Generator[Predicted]:
+    "The weighted sum of the predictions that `rounds` make for `rows`, in row order."
     if not rows:
         return
-    step = max(each.step for each in rounds)
-    with _one_bar(rounds, len(rows) * len(rounds)) as progress, scratch_file() as file:
-        size = len(rows) if len(rounds) == 1 else _FIRST_STRETCH_STEPS * step
+    with showing_progress(rounds[0].learn, len(rows) * len(rounds)) as advance:
+        if len(rounds) == 1:
+            with closing(rounds[0].predict(rows)) as batches:
+                for predicted in batches:
+                    advance(len(predicted[0]))
+                    yield predicted
+                    del predicted
+            return
+        step = max(each.step for each in rounds)
+        size = _FIRST_STRETCH_STEPS * step
         while rows:
-            stretch, rows = rows[:size], rows[size:]
-            sums, started = _Sums(file, stretch.start), time.monotonic()
-            _score_stretch(rounds, stretch, sums, use, progress)
-            in_time = size * _STRETCH_SECONDS / max(time.monotonic() - started, 1e-3)
-            steps = int(min(in_time, _STRETCH_BYTES / sums.row_bytes) // step)
-            size = ranks_of(rounds[0].learn).share(max(steps, 1) * step)
+            stretch, rows, started = rows[:size], rows[size:], time.monotonic()
+            n_bytes = yield from _average(rounds, stretch, advance)
+            growth = min(_STRETCH_SECONDS / max(time.monotonic() - started, 1e-3), _STRETCH_BYTES / max(n_bytes, 1))
+            size = ranks_of(rounds[0].learn).share(max(int(size * growth // step), 1) * step)

@@ -11,6 +11,7 @@ __all__ = ['SafeInterpretation']
 # %% ../../../nbs/applications/predictions/interpretation.ipynb #157e2e80
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import fastai.interpret
@@ -20,11 +21,14 @@ from fastai.data.core import TfmdDL
 from fastai.interpret import ClassificationInterpretation, Interpretation
 from fastai.learner import Learner
 from fastai.torch_core import TensorBase
-from fastcore.basics import getcallable, tuplify
+from fastcore.basics import tuplify
 from fastcore.foundation import L
 from sklearn.metrics import classification_report
 
-from .passes import run_pass, target_of, transformed_as, unshuffled
+from .label_counts import LabelCounts
+from .loaders import transformed_as, unshuffled
+from .passes import Batch, run_pass, showing_progress
+from .targets import meaning_of, target_of
 from ...core.order.row_tables import mapped_table, pieces
 from ...core.system.arguments import whole_number
 from ...data.loader import SafeDL
@@ -34,23 +38,23 @@ class _Tally:
     "What one pass finds: each row's loss, and how often each class is taken for each other."
 
     def __init__(self, learn: Learner, n_rows: int, n_classes: int, act: Callable[[Any], Any] | None) -> None:
-        self.learn, self.n_classes = learn, n_classes
-        self.activation = act or getcallable(learn.loss_func, "activation")
-        self.decodes = getcallable(learn.loss_func, "decodes")
+        meaning = meaning_of(learn)
+        self.n_classes, self.activation, self.decodes = n_classes, act or meaning.activation, meaning.decodes
         sizes = [piece.stop - piece.start for piece in pieces(n_rows)]
         self.losses = mapped_table((np.full(size, np.nan) for size in sizes), np.float32)
         self.is_seen = mapped_table((np.full(size, False) for size in sizes), np.bool_)
         self.pairs: np.ndarray | None = None  # The last row and column count whatever is no class.
+        self.labels: LabelCounts | None = None  # If a row has several
 
-    def add(self, rows: np.ndarray) -> None:
-        learn = self.learn
-        if not len(learn.yb):
+    def add(self, batch: Batch) -> None:
+        rows = batch.rows
+        if not len(batch.targets):
             raise ValueError("The loader has no labels to compare with. Use `test_dl(rows, with_labels=True)`.")
         if rows.max() >= len(self.losses):
             raise ValueError(
                 "This loader's batches are not rows of its dataset, as with a language model. Use `validate`."
             )
-        losses = learn.to_detach(learn.loss).as_subclass(torch.Tensor)
+        losses = batch.loss.as_subclass(torch.Tensor)
         if not losses.ndim or losses.numel() % len(rows):
             raise ValueError(
                 'The loss function gives no loss for each row. It must honour reduction="none", as an attribute or an '
@@ -58,13 +62,17 @@ class _Tally:
             )
         self.losses[rows] = losses.reshape(len(rows), -1).float().mean(1).numpy()
         self.is_seen[rows] = True
-        scores = learn.to_detach(learn.pred)
-        if self.n_classes and isinstance(scores, torch.Tensor) and len(learn.yb) == 1:
-            self._count(learn.to_detach(learn.yb[0]), self.decodes(self.activation(scores)))
+        if self.n_classes and isinstance(batch.outputs, torch.Tensor) and len(batch.targets) == 1:
+            self._count(batch.targets[0], self.decodes(self.activation(batch.outputs)))
 
     def _count(self, actual: torch.Tensor, predicted: torch.Tensor) -> None:
         if actual.numel() != predicted.numel():
             return
+        if actual.shape[1:] == (self.n_classes,):
+            if predicted.is_floating_point() and not torch.equal(predicted, predicted.round()):
+                return  # Scores, which nothing has decoded
+            self.labels = self.labels or LabelCounts(self.n_classes)
+            self.labels.add((actual > 0.5).numpy(), (predicted > 0.5).numpy().reshape(actual.shape))
         if self.pairs is None:
             self.pairs = np.zeros((self.n_classes + 1, self.n_classes + 1), np.int64)
         np.add.at(self.pairs, (self._class_numbers(actual), self._class_numbers(predicted)), 1)
@@ -110,8 +118,14 @@ class SafeInterpretation(ClassificationInterpretation):
             raise ValueError("The loader has no rows to interpret. Check the splitter, or pass another `dl`.")
         self.vocab = target_of(learn).vocab
         self._tally = _Tally(learn, len(dl.dataset), 0 if self.vocab is None else len(self.vocab), act)
-        with learn.loss_not_reduced():
-            run_pass(learn, dl, self._tally.add)
+        with (
+            learn.loss_not_reduced(),
+            showing_progress(learn, len(dl.dataset)) as advance,
+            closing(run_pass(learn, dl)) as batches,
+        ):
+            for batch in batches:
+                self._tally.add(batch)
+                advance(len(batch.rows))
         Interpretation.__init__(self, learn, dl, TensorBase(torch.from_numpy(self._tally.losses)), act)
 
     @classmethod
@@ -137,8 +151,28 @@ class SafeInterpretation(ClassificationInterpretation):
         "How often each actual class (a row) was predicted as each class (a column)."
         return self._pairs()[:-1, :-1].copy()
 
+    def _check_one_label_a_row(self) -> None:
+        if self._tally.labels is not None:
+            raise ValueError(
+                "With several labels a row, no class is taken for another. Use `print_classification_report`, which "
+                "counts each class by itself."
+            )
+
+    def most_confused(self, min_val: int = 1) -> list[tuple[Any, Any, int]]:
+        "The actual class, the predicted class and the count of each mix-up seen `min_val` times or more."
+        self._check_one_label_a_row()
+        return super().most_confused(min_val)
+
+    def plot_confusion_matrix(self, *args: Any, **kwargs: Any) -> None:
+        "Plot the confusion matrix, with fastai's arguments."
+        self._check_one_label_a_row()
+        super().plot_confusion_matrix(*args, **kwargs)
+
     def print_classification_report(self) -> None:
         "Print scikit-learn's precision, recall and F1 score for each class."
+        if self._tally.labels is not None:
+            print(self._tally.labels.report([str(label) for label in self.vocab]))
+            return
         actual, predicted = np.nonzero(self._pairs())
         counts, names = self._pairs()[actual, predicted], [str(label) for label in self.vocab]
         labels = list(range(len(names)))
@@ -171,8 +205,10 @@ class SafeInterpretation(ClassificationInterpretation):
         rows = _row_numbers(idxs, len(self.losses))
         dl = unshuffled(self.dl, get_idxs=lambda: rows, num_workers=0, on_bad_item="raise")
         with transformed_as(dl, 1):
-            found = self.learn.get_preds(dl=dl, with_input=True, with_decoded=True, act=self.act, reorder=False)
-        return (*found, self.losses[rows])
+            inputs, scores, targets = self.learn.get_preds(
+                dl=dl, with_input=True, act=self._tally.activation, reorder=False
+            )
+        return inputs, scores, targets, self._tally.decodes(scores), self.losses[rows]
 
     def show_results(self, idxs: Picks, **kwargs: Any) -> None:
         "Show the rows `idxs`, with their targets and predictions."

@@ -9,97 +9,30 @@ from __future__ import annotations
 __all__ = ['write_preds']
 
 # %% ../../../nbs/applications/predictions/writing.ipynb #aed06395
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
 
-from fastai_memsafe.applications.predictions.averaging import (
-    describe_inputs,
-    loaders_for,
-    rounds_of,
-    sample_rows,
-    score_rows,
-)
-from .columns import Columns, Ids, ids_of
+from .averaging import predict_rows
+from .columns import Columns
 from .files import check_file_name, writing
-from .passes import target_of, unshuffled
-from .record import Record, discard_record, record_path
-from .weights import is_untrained
+from .identity import describe_writing
+from .ids import Ids, ids_of
+from .loaders import sample_rows
+from .record import discard_record, record_path
+from .resuming import Progress
+from .rounds import rounds_of
+from .streaming import checked_learners, checked_loaders
+from .targets import target_of
 from ...compat import ranks_of
-from ...core.checkpoint.describe import describe_model, name_of
-from ...core.checkpoint.describe_data import describe_dataset
-from ...core.checkpoint.digests import digest
-from ...core.loader.origins import origin_of
 from ...core.system.arguments import whole_number
 from ...data.loader import SafeDL
 
 # %% ../../../nbs/applications/predictions/writing.ipynb #3b5b2b62
-def _checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:
-    learners = list(learn) if isinstance(learn, Sequence) else [learn]
-    if not learners or not all(isinstance(each, Learner) for each in learners):
-        raise TypeError(f"write_preds takes a Learner first, or a list of them, not {type(learn).__name__}.")
-    for number, each in enumerate(learners):
-        if len(learners) > 1 and is_untrained(each):
-            raise ValueError(
-                f"Time was up before the fit of learner {number} began, so its scores would spoil the mean. Run the "
-                "script again to train it, or leave it out of the list."
-            )
-    targets = [target_of(each) for each in learners]
-    classes = [[] if target.vocab is None else list(target.vocab) for target in targets]
-    for number, own in enumerate(classes):
-        if own != classes[0]:
-            raise ValueError(
-                f"Learner {number} has other classes than learner 0, or has them in another order, so their scores "
-                "cannot be averaged. Train them with one vocabulary: `CategoryBlock(vocab=...)`."
-            )
-        columns, first_columns = targets[number].columns, targets[0].columns
-        if not own and columns != first_columns and sorted(columns) == sorted(first_columns):
-            raise ValueError(
-                f"Learner {number} predicts {columns} and learner 0 predicts {first_columns}, so their scores cannot "
-                "be averaged. Train them with the targets in one order."
-            )
-    return learners
-
-
-def _are_different_splits(loaders: list[SafeDL]) -> bool:
-    "Whether they hold different parts of their sources, as the validation loaders of folds do."
-    parts: defaultdict[int, set[tuple[int, ...]]] = defaultdict(set)  # By the length of the source
-    for dl in loaders:
-        source, rows = origin_of(dl.dataset)
-        if len(rows) < len(source):
-            parts[len(source)].add(tuple(rows[index] for index in sample_rows(dl).tolist()))
-    return any(len(of_one_source) > 1 for of_one_source in parts.values())
-
-
-def _checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta: int) -> list[SafeDL]:
-    is_list = isinstance(dl, Sequence)
-    loaders = [each if isinstance(each, SafeDL) else unshuffled(each) for each in (dl if is_list else [dl])]
-    if is_list and len(loaders) != len(learners):
-        raise ValueError(f"There are {len(learners)} learners and {len(loaders)} loaders. Pass one, or one for each.")
-    if not len(loaders[0].dataset):
-        raise ValueError("The loader has no rows to predict. Check the filter or the file that they come from.")
-    if len({len(each.dataset) for each in loaders}) > 1:
-        raise ValueError("The loaders differ in their number of rows. Each must have the same rows, in the same order.")
-    if _are_different_splits(loaders):
-        raise ValueError(
-            "The loaders are different splits of the data, so their scores cannot be averaged row by row. For "
-            "out-of-fold predictions, call write_preds once for each learner."
-        )
-    if tta and not all(hasattr(each.dataset, "set_split_idx") for each in loaders):
-        raise ValueError(
-            "tta switches on the random transforms of training, which only the loaders of a DataBlock or of Datasets "
-            "can do. Leave it out."
-        )
-    return loaders if is_list else loaders_for(learners, loaders[0], tta)
-
-
 def _checked_ids(loaders: list[SafeDL], id_col: str | Callable[[Any], object]) -> Ids:
     ids, rows = ids_of(loaders[0].dataset, id_col), sample_rows(loaders[0])
     for dl in loaders[1:]:
@@ -111,19 +44,7 @@ def _checked_ids(loaders: list[SafeDL], id_col: str | Callable[[Any], object]) -
             raise ValueError(f"The loaders differ in {ids.name!r}. Each must have the same rows, in the same order.")
     return ids
 
-# %% ../../../nbs/applications/predictions/writing.ipynb #ba62175d
-def _identity(learners: list[Learner], loaders: list[SafeDL], columns: Columns, tta: int) -> dict[str, str]:
-    thresholds = None if columns.thresholds is None else columns.thresholds.tolist()
-    return {
-        "weights": digest(chain.from_iterable(learn.model.state_dict().values() for learn in learners)),
-        "rows": digest(describe_dataset(dl.dataset).hard for dl in loaders),
-        "inputs": digest(describe_inputs(learn, dl, tta) for learn, dl in zip(learners, loaders, strict=True)),
-        "layers": digest(describe_model(learn.model).hard for learn in learners),
-        "loss functions": digest(name_of(learn.loss_func) for learn in learners),
-        "arguments": f"top_k={columns.top_k}, thresh={thresholds}, tta={tta}",
-    }
-
-# %% ../../../nbs/applications/predictions/writing.ipynb #8b5435da
+# %% ../../../nbs/applications/predictions/writing.ipynb #a18156ef
 def write_preds(
     learn: Learner | Sequence[Learner],  # With a list, such as one for each fold, the predictions are averaged
     dl: TfmdDL | Sequence[TfmdDL],  # Usually `learn.dls.test_dl(rows)`. Several learners may have one each.
@@ -133,44 +54,56 @@ def write_preds(
     thresh: float | Sequence[float] | None = None,  # Write the labels that score above this; one, or one for each class
     tta: int = 0,  # Rounds of test-time augmentation, mixed with the plain prediction as by `learn.tta(n=tta)`
     resume: bool = False,  # Keep the progress beside `path`, and go on from it after a kill
+    decode: Callable[[Any], Mapping[str, Any]] | None = None,  # Turns a batch of predictions into a dict of columns
+    verbatim: bool = False,  # In a CSV file, leave even those cells exact that a spreadsheet would run as formulas
 ) -> Path:
     """Stream the predictions for every row of `dl` to `path`, in row order, and return the path.
 
-    The scores are those of `get_preds`, and RAM does not grow with the rows. Learners with loaders of their own each
-    prepare the rows with their own transforms. A call resumes only with the same weights, rows and arguments, and
-    otherwise says so and starts again. Cells are written exactly as they are.
+    The predictions are those of `iter_preds`, and RAM does not grow with the rows. Learners with loaders of their own
+    each prepare the rows with their own transforms. A call resumes, or keeps a finished output, only with the same
+    weights, rows and arguments.
     """
     path, tta = Path(path), whole_number(tta, "tta", least=0)
     check_file_name(path)
-    learners = _checked_learners(learn)
-    loaders = _checked_loaders(learners, dl, tta)
-    columns = Columns(target_of(learners[0]), top_k, thresh)
+    learners = checked_learners(learn)
+    loaders = checked_loaders(learners, dl, tta)
+    columns = Columns(target_of(learners[0]), top_k, thresh, decode)
     ids = None if id_col is None else _checked_ids(loaders, id_col)
     n_rows, ranks = len(loaders[0].dataset), ranks_of(learners[0])
-    with ExitStack() as stack:
-        # Every rank predicts, and is given every score. Only the first one writes.
-        writer = record = None
-        first_row, seed = 0, loaders[0].seed
+    progress = (
+        Progress(path, learners, loaders, columns, tta, lambda: describe_writing(columns, ids, n_rows, verbatim))
+        if resume
+        else None
+    )
+    if progress is None:
+        rounds, first_row = rounds_of(learners, loaders, tta, ranks.share(loaders[0].seed)), 0
+    elif progress.is_finished:
         if ranks.rank == 0:
-            writer = stack.enter_context(writing(path, columns, ids, n_rows))
-        if ranks.rank == 0 and resume:
-            identity = _identity(learners, loaders, columns, tta)
-            record = stack.enter_context(closing(Record(record_path(path), identity, seed)))
-            first_row, seed = record.next_row, record.seed
-            if first_row:
-                print(f"Resuming {path.name} at row {first_row:,} of {n_rows:,}.")
-        first_row, seed = ranks.share((first_row, seed))
-        keeper = record or writer
+            print(f"{path.name} already holds these predictions.")
+        return path
+    else:
+        rounds, first_row = progress.rounds, progress.next_row
 
-        def keep(rows: np.ndarray, scores: np.ndarray) -> None:
-            kept = columns.kept(scores)
-            if keeper is not None:
-                keeper.add(rows, kept)
-
-        score_rows(rounds_of(learners, loaders, tta, seed), range(first_row, n_rows), keep)
-        if record is not None and writer is not None:
-            for rows, kept in record.blocks():
-                writer.add(rows, kept)
-    if ranks.rank == 0:
+    with ExitStack() as stack:
+        batches = stack.enter_context(closing(predict_rows(rounds, range(first_row, n_rows))))
+        if ranks.rank > 0:  # Every rank predicts, and is given every prediction. Only the first one writes.
+            for rows, preds in batches:
+                columns.cells(preds, len(rows))  # So that all of them meet the same errors
+            return path
+        if progress is not None:
+            stack.callback(progress.close)
+        if first_row:
+            print(f"Resuming {path.name} at row {first_row:,} of {n_rows:,}.")
+        writer = stack.enter_context(writing(path, columns, ids, n_rows, verbatim))
+        for rows, preds in batches:
+            cells = columns.cells(preds, len(rows))
+            writer.check(cells)
+            (progress or writer).add(rows, cells)
+            del preds, cells  # Or they would wait in RAM beside the next.
+        for rows, cells in progress.batches() if progress is not None else ():
+            writer.add(rows, cells)
+    if progress is None:
         discard_record(record_path(path))
+    else:
+        progress.finish(has_every_row=writer.n_predicted == n_rows)
     return path

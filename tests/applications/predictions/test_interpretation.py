@@ -7,6 +7,7 @@ import pytest
 import torch
 from doodles import describe, draw, image_block, small_cnn, table
 from fastai.vision import all as fa
+from sklearn.metrics import classification_report
 
 from fastai_memsafe import SafeDL, SafeInterpretation, safe_dataloaders
 
@@ -81,7 +82,7 @@ def test_one_pass_that_keeps_no_predictions():
     assert batches == [0, 1, 2, 3] and learn.metrics[0].preds == [] and learn.loss_func.reduction == "mean"
 
 
-def test_multi_label_and_regression():
+def test_multi_label_and_regression(capsys):
     def block(target, reader):
         blocks = (fa.ImageBlock(fa.PILImageBW), target)
         return fa.DataBlock(blocks, get_x=draw, get_y=reader, splitter=fa.RandomSplitter(seed=0))
@@ -89,6 +90,14 @@ def test_multi_label_and_regression():
     ours, stock = both(dblock=block(fa.MultiCategoryBlock, fa.ColReader("tags", label_delim=" ")), n_out=5)
     assert describe(ours.losses) == describe(stock.losses)
     assert np.array_equal(ours.confusion_matrix(), stock.confusion_matrix())
+    _, actual, predicted = stock.learn.get_preds(with_decoded=True)
+    report = classification_report(actual.numpy(), predicted.numpy(), target_names=list(ours.vocab))
+    capsys.readouterr()
+    ours.print_classification_report()
+    assert capsys.readouterr().out == report + "\n" and 0 < predicted.float().mean() < 1
+    for names_classes in (ours.most_confused, ours.plot_confusion_matrix):
+        with pytest.raises(ValueError, match="print_classification_report"):
+            names_classes()
     learn = learner(dblock=block(fa.RegressionBlock, fa.ColReader("score")), n_out=1)
     ours = SafeInterpretation.from_learner(learn)
     assert ours.top_losses(5)[1].tolist() == fa.Interpretation.from_learner(learn).top_losses(5)[1].tolist()
@@ -96,6 +105,14 @@ def test_multi_label_and_regression():
         ours.most_confused()
     with pytest.raises(ValueError, match="with_labels=True"):
         SafeInterpretation.from_learner(learn, dl=learn.dls.test_dl(table(3)))
+
+
+def test_a_torch_loss_gives_what_its_fastai_twin_does():
+    ours, twin = (
+        SafeInterpretation.from_learner(learner(loss_func=loss)) for loss in (torch.nn.CrossEntropyLoss(), None)
+    )
+    assert np.array_equal(ours.confusion_matrix(), twin.confusion_matrix())
+    assert [part.tolist() for part in ours[[1, 2]]] == [part.tolist() for part in twin[[1, 2]]]
 
 
 def test_skipped_rows_are_in_no_result():

@@ -107,7 +107,7 @@ def test_a_language_model_is_refused():
     learn = language_learner(SafeTextDataLoaders.from_df(pd.DataFrame({"text": ["a b c d e f"] * 40}), **options))
     with pytest.raises(ValueError, match=r"^This loader's batches are not rows"):
         SafeInterpretation.from_learner(learn)
-    with pytest.raises(ValueError, match=r"^write_preds needs one row of scores"):
+    with pytest.raises(ValueError, match=r"^This loader's batches are not rows"):
         write_preds(learn, learn.dls.valid, "out.csv", resume=True)
     assert not list(Path().iterdir())
 
@@ -135,6 +135,6 @@ def test_two_ranks_resume_an_augmented_submission_and_interpret():
         assert np.array_equal(matrix, SafeInterpretation.from_learner(learn).confusion_matrix())
         return len(batches)
 
-    assert results(on_two_ranks(script)) == [20 + 2 * (21 - 3)] * 2
+    assert results(on_two_ranks(script)) == [20 + 1 + 2 * (21 - 3)] * 2  # One batch is the check.
     assert Path("run/out.csv").read_text() == Path("run/unbroken.csv").read_text()
     assert pd.read_csv("run/out.csv")["key_id"].tolist() == table(81)["key_id"].tolist()

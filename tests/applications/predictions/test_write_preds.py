@@ -1,9 +1,8 @@
-"""`write_preds` with thresholds, augmentation, several learners and kills, against `get_preds` and `tta`."""
+"""`write_preds` with thresholds, augmentation and several learners, against `get_preds` and `tta`."""
 
 import gzip
+import json
 import os
-import shutil
-import signal
 import warnings
 from pathlib import Path
 
@@ -12,33 +11,21 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
-from doodles import draw, image_block, small_cnn, table
+from doodles import draw, small_cnn, table
 from fastai.vision import all as fa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from places import FORMATS
-from processes import Child
+from predicting import learner, scores_in
 
-from fastai_memsafe import SafeImageDataLoaders, SafeInterpretation, SafeRandomSplitter, safe_dataloaders, write_preds
+from fastai_memsafe import SafeImageDataLoaders, SafeInterpretation, safe_dataloaders, write_preds
 from fastai_memsafe.applications.predictions import files as prediction_files
-from fastai_memsafe.applications.predictions.columns import Columns, ids_of
-from fastai_memsafe.applications.predictions.passes import Target
+from fastai_memsafe.applications.predictions import formats
+from fastai_memsafe.applications.predictions.columns import Columns
+from fastai_memsafe.applications.predictions.ids import ids_of
+from fastai_memsafe.applications.predictions.targets import Target
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def learner(seed=0, rows=None, cbs=None, dl_options=None, **block):
-    dls = safe_dataloaders(
-        image_block(**block), table() if rows is None else rows, bs=4, num_workers=0, **dl_options or {}
-    )
-    torch.manual_seed(seed)
-    return fa.Learner(dls, small_cnn(), cbs=cbs)
-
-
-def scores_in(path):
-    read = pd.read_parquet if str(path).endswith("parquet") else pd.read_csv
-    return read(path).drop(columns="key_id", errors="ignore").to_numpy(np.float32)
 
 
 class Darken(fa.Transform):
@@ -163,27 +150,25 @@ def test_gzip_and_ids_of_files():
         write_preds(learn, dl, "a.csv", id_col=lambda path: None)
 
 
-@pytest.mark.parametrize(
-    ("ids", "last_class", "options", "example"),
-    [
-        (["a", "=1+1"], "d", {}, "=1+1"),
-        (["a", "b"], "@SUM(A1)", {}, "@SUM(A1)"),
-        (["-1", "+2.5e3"], "-", {}, None),
-        (["=1", "=2"], "=3", {"path": "out.parquet"}, None),
-        (["-a", "+b"], "d", {"top_k": 4, "path": "out.csv.gz"}, "-a"),
-    ],
-)
-def test_formulas_stay_as_they_are_with_one_warning(ids, last_class, options, example):
-    learn = learner(rows=table().assign(word=["a", "b", "c", last_class] * 30))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        path = write_preds(
-            learn, learn.dls.test_dl(table(2).assign(id=ids)), **{"path": "out.csv", **options}, id_col="id"
-        )
-    assert [(repr(example) in str(each.message), each.filename) for each in caught] == [(True, __file__)] * bool(
-        example
-    )
-    assert (pd.read_parquet(path) if "parquet" in path.name else pd.read_csv(path, dtype=str))["id"].tolist() == ids
+def test_formulas_are_written_as_text_unless_verbatim():
+    formulas = ["=1+1", " =A1", "\t=A1", "-2+3", "+cmd|' /C calc'!A0", "@SUM(A1)", "-a\n=A1", '=HYPERLINK("x")']
+    ordinary = ["-0DLPzsiXXE", "--a_b-c", "-", "+", "=", "@ann", "-1", "+2.5e+3", "-1 0.5 -2", "a=b", "-é.jpg"]
+    ids, learn = formulas + ordinary, learner(rows=table().assign(word=["=A", "b", "c", "d"] * 30))
+    dl = learn.dls.test_dl(table(len(ids)).assign(id=ids), bs=8)
+
+    def written(name, **options):
+        path = write_preds(learn, dl, name, id_col="id", **options)
+        return pd.read_parquet(path) if name.endswith("parquet") else pd.read_csv(path, dtype=str)
+
+    with pytest.warns(UserWarning, match="verbatim=True") as caught:
+        safe = written("out.csv.gz")
+    assert [each.filename for each in caught] == [__file__]
+    assert safe["id"].tolist() == [f"'{text}" for text in formulas] + ordinary and list(safe)[1] == "'=A"
+    with pytest.warns(UserWarning, match="verbatim=True"):
+        decoded = written("out.csv", decode=lambda p: {"n": [-1] * len(p), "m": p[:, 0], "note": [b"=A1"] * len(p)})
+    assert set(decoded["note"]) == {"'=A1"} and set(decoded["n"]) == {"-1"}
+    for exact in (written("out.csv", verbatim=True), written("out.parquet")):
+        assert exact["id"].tolist() == ids and list(exact)[1] == "=A"
 
 
 class Scaling(fa.TfmdDL):
@@ -218,9 +203,10 @@ def test_a_stock_loaders_subclass_makes_its_own_batches():
         assert scores_in(write_preds(learn, dl, "out.csv", resume=True)).ravel().tolist() == expected
     interp = SafeInterpretation.from_learner(learn, dl=dl)
     assert interp.losses.tolist() == expected and interp[3][1].tolist() == [[109]]
-    with pytest.warns(UserWarning, match="Logging has its own __iter__") as caught:
-        assert scores_in(write_preds(learn, Logging(pairs, num_workers=0), "out.csv")).ravel().tolist() == [*range(5)]
-    assert len(caught) == 1
+    with pytest.raises(TypeError, match="Logging has its own __iter__"):
+        write_preds(learn, Logging(pairs, num_workers=0), "out.csv")
+    with pytest.raises(TypeError, match="Logging has its own __iter__"):
+        SafeInterpretation.from_learner(learn, dl=Logging(pairs, num_workers=0))
     with pytest.raises(TypeError, match="3 items of this Scaling are not the 5 rows"):
         write_preds(learn, Scaling(pairs, n=3), "out.csv")
 
@@ -242,7 +228,7 @@ def test_arguments_that_cannot_be_honoured():
         (plain, plain.dls.valid, {"tta": 2}, "only the loaders of a DataBlock"),
         (plain, plain.dls.valid, {"thresh": 0.5}, "target has none"),
         (learn, learn.dls.valid, {"tta": True}, "tta must be a whole number"),
-        ([], learn.dls.valid, {}, "takes a Learner first"),
+        ([], learn.dls.valid, {}, "Pass a Learner first"),
         ([learn] * 3, [learn.dls.valid] * 2, {}, "3 learners and 2 loaders"),
         (learn, learn.dls.valid, {"id_col": "word", "top_k": 1}, "also the name of a prediction"),
     ):
@@ -258,138 +244,27 @@ def test_metrics_collect_nothing():
     assert learn.metrics[0].preds == [] and learn.validate()[1] > 0
 
 
-@settings(max_examples=25)
-@given(st.lists(st.booleans(), min_size=1, max_size=60).filter(any), st.integers(1, 9), st.booleans(), st.booleans())
-def test_groups_and_spills_keep_every_row_in_place(is_kept, bs, has_ids, is_parquet):
+@settings(max_examples=60)
+@given(st.lists(st.booleans(), min_size=1, max_size=60).filter(any), st.integers(1, 9), *[st.booleans()] * 3)
+def test_groups_and_spills_keep_every_row_in_place(is_kept, bs, has_ids, is_parquet, has_lists):
     n, rows = len(is_kept), np.flatnonzero(is_kept)
     scores = np.arange(n * 3, dtype=np.float32).reshape(n, 3)
     path = Path("out.parquet" if is_parquet else "out.csv")
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*were skipped")
-        for name, value in (("MB", 256), ("_BUFFER_BYTES", 60), ("_PARQUET_NOTES", 6)):
-            patch.setattr(prediction_files, name, value)
-        ids = ids_of(range(n), int) if has_ids else None
-        with prediction_files.writing(path, Columns(Target(list("abc"), []), None, None), ids, n) as writer:
+        patch.setattr(formats, "MB", 256)
+        patch.setattr(formats, "_PARQUET_NOTES", 8)
+        patch.setattr(prediction_files, "_BUFFER_BYTES", 60)
+        ids, columns = ids_of(range(n), int) if has_ids else None, Columns(Target(None, []))
+        with prediction_files.writing(path, columns, ids, n) as writer:
             for start in range(0, len(rows), bs):
-                writer.add(rows[start : start + bs], scores[rows[start : start + bs]])
+                batch = torch.from_numpy(scores[rows[start : start + bs]])
+                preds = {"scores": batch[:, :3], "lists": batch[:, None, :]} if has_lists else batch
+                writer.add(rows[start : start + bs], columns.cells(preds, len(batch)))
+    written = pd.read_parquet(path) if is_parquet else pd.read_csv(path)
+    if has_lists:
+        lists = written.pop("lists").dropna()
+        assert [list((cell if is_parquet else json.loads(cell))[0]) for cell in lists] == scores[rows].tolist()
     expected = np.column_stack([rows, scores[rows]]) if has_ids else np.where(np.c_[is_kept], scores, np.nan)
-    assert np.array_equal(scores_in(path), expected, equal_nan=True)
-    assert not is_parquet or pq.read_metadata(path).num_row_groups <= 2
-
-
-class Batches(fa.Callback):
-    """Counts them, and dies at one."""
-
-    def __init__(self, die_at=None, die=None):
-        self.count, self.die_at, self.die = 0, die_at, die
-
-    def before_batch(self):
-        if self.count == self.die_at:
-            self.die()
-        self.count += 1
-
-
-def sigkill():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def interrupt():
-    raise KeyboardInterrupt
-
-
-def predict(path, die_at=None, die=interrupt, seed=0, rows=None, bs=4, block=None, dl_seed=None, **options):
-    batches = Batches(die_at, die)
-    learn = learner(seed, cbs=batches, **{"batch_tfms": fa.Brightness(p=1), **(block or {})})
-    dl = learn.dls.test_dl(table(90) if rows is None else rows, bs=bs, seed=dl_seed)
-    write_preds(learn, dl, path, **{"id_col": "key_id", "resume": True, **options})
-    return batches.count
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "die_at", "row", "batches_left"),
-    [("out.parquet", {}, 9, 36, 14), ("out.csv.gz", {"top_k": 2}, 22, 88, 1), ("out.csv", {"tta": 1}, 21, 20, 36)],
-)
-def test_a_killed_call_goes_on_to_the_same_file(name, options, die_at, row, batches_left, capsys):
-    predict(f"unbroken/{name}", resume=False, dl_seed=1, **options)
-    assert Child(predict, name, die_at, sigkill, dl_seed=1, **options).wait() == -signal.SIGKILL
-    assert not Path(name).exists()
-    assert predict(name, dl_seed=2, **options) == batches_left  # Another seed, as in a script that sets none
-    assert f"at row {row} of 90" in capsys.readouterr().out
-    assert Path(name).read_bytes() == Path("unbroken", name).read_bytes()
-    assert sorted(os.listdir()) == [name, "unbroken"]
-
-
-def test_a_torn_record_and_a_smaller_batch():
-    predict("unbroken.csv")
-    with pytest.raises(KeyboardInterrupt):
-        predict("out.csv", die_at=6)
-    record = Path("out.csv.resume")
-    record.write_bytes(record.read_bytes()[:-9] + bytes(500))
-    assert predict("out.csv", bs=3) == 24  # The batches from that of row 20
-    assert np.allclose(scores_in("out.csv"), scores_in("unbroken.csv"), atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"seed": 1}, "weights"),
-        ({"rows": table(90).assign(key_id=lambda df: df["key_id"].mask(df.index == 1, 5))}, "rows"),
-        ({"block": {"batch_tfms": fa.Normalize.from_stats([0.5], [0.3], cuda=False)}}, "inputs"),
-        ({"top_k": 1}, "arguments"),
-    ],
-)
-def test_another_call_starts_again(change, named):
-    with pytest.raises(KeyboardInterrupt):
-        predict("out.csv", die_at=2, bs=32)
-    with pytest.warns(UserWarning, match=f"made with other {named}, so every row"):
-        assert predict("out.csv", bs=32, **change) == 3
-
-
-def test_other_augmentations_start_again():
-    options = {"rows": table(8), "tta": 1, "resume": True}
-    with pytest.raises(KeyboardInterrupt):
-        predict("out.csv", die_at=3, **options)
-    with pytest.warns(UserWarning, match="made with other inputs"):
-        assert predict("out.csv", block={"batch_tfms": fa.Contrast(p=1)}, **options) == 4
-
-
-def test_a_file_that_is_no_record_is_left_alone():
-    record = Path("out.csv.resume")
-    for content, message in (
-        ("notes", "something else"),
-        ('{"format": "fastai_memsafe predictions", "version": 2}', "newer"),
-    ):
-        record.write_text(content)
-        with pytest.raises(ValueError, match=message):
-            predict("out.csv")
-        predict("out.csv", resume=False, bs=90)
-        assert record.read_text() == content
-
-
-def stored_call(die_at=None):
-    """The call that wrote formats/predictions-v1.resume, when it died at batch 2. Do not change it."""
-    rows = pd.DataFrame({"id": range(10), "x": np.arange(10) / 4, "y": np.arange(10) / 2})
-    blocks = (fa.RegressionBlock, fa.RegressionBlock)
-    dblock = fa.DataBlock(
-        blocks, get_x=lambda row: [row.x], get_y=fa.ColReader("y"), splitter=SafeRandomSplitter(seed=0)
-    )
-    model, batches = torch.nn.Linear(1, 1, bias=False), Batches(die_at, interrupt)
-    torch.nn.init.constant_(model.weight, 2)
-    learn = fa.Learner(safe_dataloaders(dblock, rows, bs=4, num_workers=0, seed=0), model, cbs=batches)
-    write_preds(learn, learn.dls.test_dl(rows), "out.csv", id_col="id", resume=True)
-    return batches.count, rows[["id", "y"]]
-
-
-def test_one_changed_value_among_many_rows_is_noticed():
-    rows = table(3000)
-    with pytest.raises(KeyboardInterrupt):
-        predict("out.csv", die_at=1, rows=rows)
-    rows.loc[1, "key_id"] = 5
-    with pytest.warns(UserWarning, match="made with other rows"), pytest.raises(KeyboardInterrupt):
-        predict("out.csv", die_at=0, rows=rows)
-
-
-def test_the_stored_record_resumes():
-    shutil.copy(FORMATS / "predictions-v1.resume", "out.csv.resume")
-    batches, expected = stored_call()
-    assert batches == 1 and pd.read_csv("out.csv").equals(expected)
+    assert np.array_equal(written.to_numpy(np.float32), expected, equal_nan=True)
+    assert has_lists or not is_parquet or pq.read_metadata(path).num_row_groups <= 2
