@@ -90,6 +90,7 @@ website:
           - {section: core, contents: core/*.ipynb}
           - {section: core.system, contents: core/system/*.ipynb}
           - {section: core.storage, contents: core/storage/*.ipynb}
+          - {section: core.operations, contents: core/operations/*.ipynb}
           - {section: core.reading, contents: core/reading/*.ipynb}
           - {section: core.order, contents: core/order/*.ipynb}
           - {section: core.loader, contents: core/loader/*.ipynb}

@@ -1,4 +1,4 @@
-"""The RAM and time of an Arrow stream, `assign` and `concat` on ten million rows."""
+"""The RAM and time of an Arrow stream, `assign_by_block` and `concat` on ten million rows."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ def run(n: int) -> None:
     mark("imported")
     rows = _rows(n)
     mark("A frame from an Arrow stream", cpu=time.process_time())
-    folds = rows.assign(fold=_fold)
-    mark("`assign` of a computed column", cpu=time.process_time())
-    rows.sample(frac=0.2, random_state=0).assign(fold=_fold)
+    folds = rows.assign_by_block(fold=_fold)
+    mark("`assign_by_block` of a computed column", cpu=time.process_time())
+    rows.sample(frac=0.2, random_state=0).assign_by_block(fold=_fold)
     mark("The same on a random fifth", cpu=time.process_time())
     labels = folds.drop(columns="drawing")
     assert len(SharedFrame.concat([labels, labels])) == 2 * len(rows)

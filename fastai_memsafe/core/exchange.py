@@ -11,6 +11,7 @@ __all__ = ['is_hugging_face', 'is_stream', 'read_stream', 'read_hugging_face', '
 # %% ../../nbs/core/exchange.ipynb #3f699dab
 import sys
 from collections.abc import Hashable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ import pyarrow as pa
 from .reading.arrow_files import plain_type, schema_without_views, spelt_out_bytes, unstorable_type
 from .storage.access import stored_blocks
 from .storage.columns import Column, next_chunk_rows
+from .storage.encoding import nullable_columns
 from .storage.store import Store
 from .storage.table import write_batches
 from .storage.view import View, parts_of
@@ -38,16 +40,18 @@ def is_stream(source: object) -> bool:
     return hasattr(kind, "__arrow_c_stream__") and not is_column
 
 
-def _stored_field(field: pa.Field) -> pa.Field:
+def _stored_field(field: pa.Field, is_nullable: bool) -> pa.Field:
     if kind := unstorable_type(field):
         raise TypeError(
             f"The column {field.name!r} has the type {kind}, which cannot be stored. Cast it or leave it out."
         )
-    return pa.field(field.name, plain_type(field.type), metadata={b"codec": b"numpy", **(field.metadata or {})})
+    codec = b"masked" if is_nullable else b"numpy"
+    return pa.field(field.name, plain_type(field.type), metadata={b"codec": codec, **(field.metadata or {})})
 
 
 def _write_stream(schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> Store:
-    stored, measurable = pa.schema(map(_stored_field, schema)), schema_without_views(schema)
+    nullable, measurable = nullable_columns(schema), schema_without_views(schema)
+    stored = pa.schema(_stored_field(field, field.name in nullable) for field in schema)
 
     def pieces() -> Iterator[pa.RecordBatch]:
         step = 16
@@ -112,8 +116,10 @@ def read_hugging_face(dataset: Any) -> Store:
     return _write_stream(first.schema, batches)
 
 # %% ../../nbs/core/exchange.ipynb #c4de990f
-def _outgoing(column: Column, stored: pa.Array, label: Hashable, kind: pa.DataType | None = None) -> pa.Array:
-    if not column.is_pickled:
+def _outgoing(
+    column: Column, stored: pa.Array, label: Hashable, kind: pa.DataType | None = None, *, parse_json: bool
+) -> pa.Array:
+    if not column.is_pickled and not (parse_json and column.kind == "json"):
         return column.as_arrow(stored)
     try:
         array = pa.array(column.decode(stored), from_pandas=True)
@@ -128,14 +134,14 @@ def _outgoing(column: Column, stored: pa.Array, label: Hashable, kind: pa.DataTy
     )
 
 
-def stream_of(view: View) -> pa.RecordBatchReader:
+def stream_of(view: View, parse_json: bool = False) -> pa.RecordBatchReader:
     "The columns of `view`, without its index, a few megabytes at a time."
     header = parts_of(view).labels
     columns = {label: header.column(label) for label in header}
     blocks = (pieces for _, pieces in stored_blocks(view))
-    first = next(blocks)
+    first, outgoing = next(blocks), partial(_outgoing, parse_json=parse_json)
     fields = [
-        pa.field(str(label), _outgoing(column, piece, label).type, metadata=_codec_of(column))
+        pa.field(str(label), outgoing(column, piece, label).type, metadata=_codec_of(column))
         for (label, column), piece in zip(columns.items(), first, strict=True)
     ]
     schema = pa.schema(fields)
@@ -143,13 +149,15 @@ def stream_of(view: View) -> pa.RecordBatchReader:
     def batches() -> Iterator[pa.RecordBatch]:
         for pieces in chain([first], blocks):
             parts = zip(columns.values(), pieces, columns, schema.types, strict=True)
-            yield pa.record_batch([_outgoing(*part) for part in parts], schema=schema)
+            yield pa.record_batch([outgoing(*part) for part in parts], schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
 
 
 def _codec_of(column: Column) -> dict[str, str] | None:
-    "With this, JSON and lists come back as they were when the stream is read by another frame."
+    "With this, JSON, lists and nullable types come back as they were when the stream is read by another frame."
     if column.kind == "json":
         return {"codec": "json"}
+    if column.spec.get("masked"):
+        return {"codec": "masked"}
     return {"codec": "list"} if column.kind == "object" and pa.types.is_large_list(column.type) else None

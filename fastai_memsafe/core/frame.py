@@ -10,26 +10,39 @@ __all__ = ['is_table', 'SharedFrame']
 
 # %% ../../nbs/core/frame.ipynb #0d77d7bc
 import html
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
 from .exchange import is_hugging_face, is_stream, read_hugging_face, read_stream, stream_of
+from .operations.advice import NOT_COLUMNS, advice_for
+from .operations.assigning import column_by_block, new_column, rows_where
+from fastai_memsafe.core.operations.choosing import (
+    count_present,
+    rows_labelled,
+    rows_with_values,
+    sorted_rows,
+    values_needed,
+)
+from .operations.joining import concatenated
+from .operations.lazy import Frame
+from .operations.parquet import write_parquet
 from .reading.archives import read_archives
 from .reading.convert import read_files
 from .reading.options import TextOptions
-from .storage.access import as_dataframe
-from .storage.assigning import new_column, rows_where
-from .storage.columns import series_of
+from .storage.access import all_positions, as_dataframe, as_series
+from .storage.columns import Column
 from .storage.header import check_unique
-from .storage.joining import concatenated
 from .storage.rows import Row, refuse_write
-from .storage.selection import Positions, Shuffled, Span, is_position
+from .storage.selection import Selection, Shuffled, Span, is_position
 from .storage.table import Table, write_dataframe
-from .storage.view import View, ViewParts, each_item, item_or_view, parts_of, picked, view_of
+from .storage.view import ViewParts, each_block, item_or_view, parts_of, picked, view_of
 from .system.arguments import whole_number
 from .system.messages import a_type
 
@@ -58,15 +71,58 @@ def _parts(source: object) -> ViewParts:
     return parts_of(source if isinstance(source, SharedFrame) else view_of(SharedFrame, _table_of(source)))
 
 
-def _all_positions(frame: SharedFrame) -> Positions:
-    rows = parts_of(frame).rows
-    return rows.rows if isinstance(rows, Span) else np.asarray(rows)
-
-
 def _is_series_mask(key: object) -> bool:
     if not isinstance(key, pd.Series):
         return False
     return pd.api.types.is_bool_dtype(key) or pd.api.types.infer_dtype(key) == "boolean"  # Objects, with gaps
+
+
+def _is_mask(key: Any) -> bool:
+    if isinstance(key, (list, np.ndarray, pd.Index, pd.api.extensions.ExtensionArray)):
+        return pd.api.types.is_bool_dtype(np.asarray(key[:1])) or pd.api.types.is_bool_dtype(
+            getattr(key, "dtype", None)
+        )
+    return _is_series_mask(key)
+
+
+def _as_labels(labels: Any) -> list[Hashable]:
+    return list(labels) if pd.api.types.is_list_like(labels) and not isinstance(labels, tuple) else [labels]
+
+
+def _check_errors(errors: str) -> None:
+    if errors not in ("raise", "ignore"):
+        raise ValueError(f'`errors` must be "raise" or "ignore", not {errors!r}.')
+
+
+def _check_not_inplace(inplace: bool, method: str) -> None:
+    if inplace:
+        raise TypeError(f"A SharedFrame is read-only. In place of `inplace=True`, write `frame = frame.{method}(...)`.")
+
+
+def _view(frame: SharedFrame, rows: Selection, ignore_index: bool) -> SharedFrame:
+    chosen = picked(frame, rows)
+    if not ignore_index:
+        return chosen
+    table, rows, header = parts_of(chosen)
+    return view_of(type(frame), table.part(rows, header).renumbered())
+
+
+def _with_columns(
+    frame: SharedFrame, values: Mapping[str, Any], make: Callable[[Any, SharedFrame, str], Column]
+) -> SharedFrame:
+    table, rows, header = parts_of(frame)
+    table = table.part(rows, header)
+    for label, value in values.items():
+        table = table.with_columns({label: make(value, view_of(type(frame), table), label)})
+    return view_of(type(frame), table)
+
+
+def _dtype(column: Column, rows: Selection) -> Any:
+    "One long id among gaps makes all the column's numbers objects."
+    pieces = column.pieces(rows.blocks()) if column.has_plain_gaps else ()
+    if any(column.for_user(piece).dtype == object for piece in pieces):
+        return np.dtype(object)
+    return column.for_user(column.arrow(range(0))).dtype
 
 
 def _preview(frame: SharedFrame) -> tuple[pd.DataFrame, str]:
@@ -80,7 +136,7 @@ def _preview(frame: SharedFrame) -> tuple[pd.DataFrame, str]:
 _PREVIEW_OPTIONS = ("display.max_colwidth", 60, "display.max_columns", 20, "display.show_dimensions", False)
 
 # %% ../../nbs/core/frame.ipynb #6907ac76
-class SharedFrame(View):
+class SharedFrame(Frame):
     """A read-only table in a memory-mapped file, which workers share instead of copying.
 
     Rows and columns read as they do in pandas, and values come back as they went in. Picking rows or columns gives
@@ -112,7 +168,8 @@ class SharedFrame(View):
         unchanged. A file that can be read in two ways gives an error that names the line and the argument to pass.
         """
         options = TextOptions.checked(sep, names, encoding)
-        return view_of(cls, Table(read_files(paths, options, columns, dtypes, cache, path_col)))
+        table = Table(read_files(paths, options, columns, dtypes, cache, path_col))
+        return view_of(cls, table.with_nullable(dtypes or {}))
 
     @classmethod
     def from_archives(
@@ -152,8 +209,8 @@ class SharedFrame(View):
     @property
     def dtypes(self) -> pd.Series:
         "The dtype that `to_pandas` gives each column."
-        header = parts_of(self).labels
-        dtypes = [header.column(label).array(range(0), mapped=False).dtype for label in header]
+        _, rows, header = parts_of(self)
+        dtypes = [_dtype(header.column(label), rows) for label in header]
         return pd.Series(dtypes, self.columns, dtype=object)
 
     @property
@@ -164,12 +221,17 @@ class SharedFrame(View):
     @property
     def index(self) -> pd.Index:
         "The row labels."
-        return parts_of(self).table.index(_all_positions(self))
+        return parts_of(self).table.index(all_positions(self))
 
     @property
     def iloc(self) -> _Positions:
         "A row by its position, or a view by a slice, positions or a mask. A Series mask goes by its index."
         return _Positions(self)
+
+    @cached_property
+    def loc(self) -> _Labels:
+        "As `iloc`, by the labels of rows and of columns. A slice includes its end."
+        return _Labels(view_of(type(self), *parts_of(self)))  # No circle, so a dropped frame frees its file at once
 
     def __getitem__(self, key: Any) -> Any:
         "A column by its label, or a view by a mask, a slice or a list of labels. A Series mask goes by its index."
@@ -179,9 +241,8 @@ class SharedFrame(View):
         if isinstance(key, slice):
             return picked(self, key)
         if isinstance(key, tuple) or not pd.api.types.is_list_like(key):
-            column = header.column(key, advice=" For a row, use `frame.iloc[i]`." if is_position(key) else "")
-            positions = _all_positions(self)
-            return series_of(column.array(positions, mapped=True), table.index(positions), key)
+            header.column(key, advice=" For a row, use `frame.iloc[i]`." if is_position(key) else "")
+            return as_series(self, key, mapped=True)
         if _is_series_mask(key):
             return picked(self, rows_where(key, self))
         if not hasattr(key, "__getitem__"):  # Such as the keys of a dict
@@ -194,16 +255,20 @@ class SharedFrame(View):
         return view_of(type(self), table, rows, list(key))
 
     def __getattr__(self, name: str) -> pd.Series:
-        if vars(self) and name in parts_of(self).labels:
+        labels = parts_of(self).labels if vars(self) else []
+        if name in labels and name not in NOT_COLUMNS:
             return self[name]
-        raise AttributeError(f"SharedFrame has no {name!r}. For more of pandas, call `.to_pandas()` on a small view.")
+        raise AttributeError(f"SharedFrame has no {name!r}. {advice_for(name, labels)}")
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(parts_of(self).labels)
 
-    def itertuples(self) -> Iterator[Row]:
-        "Each row in turn."
-        return each_item(self)
+    def itertuples(
+        self,
+        index: bool = True,  # Whether a row's first entry is its label, as `row.Index`
+    ) -> Iterator[Row]:
+        "Each row in turn. Its values go by position, by attribute or by label."
+        return chain.from_iterable(block.rows(with_index=index) for block in each_block(self))
 
     def head(
         self,
@@ -236,15 +301,21 @@ class SharedFrame(View):
     ) -> SharedFrame:
         """A frame with columns added or replaced. Only those are written, and this frame stays as it is.
 
-        A Series is matched to the rows by its index. A function is given the rows as DataFrames of a few megabytes,
-        with the columns assigned before it, and returns a value for each row. So it must not look at other rows, as a
-        mean does. To check that, it is called again on a few rows.
+        A Series is matched to the rows by its index. A function is given all the rows, with the columns assigned
+        before it, and takes the RAM of the columns that it touches.
         """
-        table, rows, header = parts_of(self)
-        table = table.part(rows, header)
-        for label, value in columns.items():
-            table = table.with_columns({label: new_column(value, view_of(type(self), table), label)})
-        return view_of(type(self), table)
+        return _with_columns(self, columns, new_column)
+
+    def assign_by_block(
+        self,
+        /,
+        **functions: Callable[[pd.DataFrame], Any],  # For each label, a function that gives a value for each row
+    ) -> SharedFrame:
+        """As `assign`, in flat RAM: each function is given the rows as DataFrames of a few megabytes.
+
+        So it must treat each row on its own. A mean or a rank would be that of one block.
+        """
+        return _with_columns(self, functions, column_by_block)
 
     def drop(
         self,
@@ -259,19 +330,101 @@ class SharedFrame(View):
             columns, labels = labels, None
         if columns is None or labels is not None:
             raise TypeError("Name the columns, as in `frame.drop(columns=['a'])`. To drop rows, use `frame[mask]`.")
-        if errors not in ("raise", "ignore"):
-            raise ValueError(f'`errors` must be "raise" or "ignore", not {errors!r}.')
-        is_list = pd.api.types.is_list_like(columns) and not isinstance(columns, tuple)
-        dropped = dict.fromkeys(columns if is_list else [columns])
+        _check_errors(errors)
+        dropped = dict.fromkeys(_as_labels(columns))
         table, rows, header = parts_of(self)
         if errors == "raise":
             for label in dropped:
                 header.column(label)
         return view_of(type(self), table, rows, [label for label in header if label not in dropped])
 
+    def rename(
+        self,
+        mapper: Any = None,  # With `axis=1`, the same as `columns`
+        *,
+        columns: Any = None,  # A dict from old labels to new ones, or a function of a label
+        axis: int | str = 0,  # 1 or "columns", if `mapper` is given
+        errors: str = "ignore",  # "raise" refuses old labels that are not there
+        inplace: bool = False,  # Refused
+    ) -> SharedFrame:
+        "A view with other column labels."
+        if columns is None and axis in (1, "columns"):
+            columns, mapper = mapper, None
+        if columns is None or mapper is not None:
+            raise TypeError("Name the columns, as in `frame.rename(columns={'a': 'b'})`. Rows keep their labels.")
+        _check_errors(errors)
+        _check_not_inplace(inplace, "rename")
+        table, rows, header = parts_of(self)
+        labels = pd.DataFrame(columns=self.columns).rename(columns=columns, errors=errors).columns
+        return view_of(type(self), table.relabelled(dict(zip(header, labels, strict=True))), rows)
+
+    def dropna(
+        self,
+        *,
+        axis: int | str = 0,  # 1 or "columns" drops columns instead of rows
+        how: str | None = None,  # "all" drops only what has no value at all; by default "any"
+        thresh: int | None = None,  # Or else how many values it takes to stay
+        subset: Any = None,  # The labels along the other axis that count; by default all
+        inplace: bool = False,  # Refused
+        ignore_index: bool = False,  # Number the rows afresh
+    ) -> SharedFrame:
+        "A view without the rows that have missing values, found in flat RAM."
+        _check_not_inplace(inplace, "dropna")
+        if axis in (1, "columns"):
+            judged = self if subset is None else self.loc[_as_labels(subset)]
+            least = values_needed(len(judged), how, thresh)
+            kept = self[[label for label in self if count_present(judged, label) >= least]]
+            return _view(kept, Span(range(len(kept))), ignore_index)
+        if axis not in (0, "index", "rows"):
+            raise ValueError(f'`axis` must be 0 or "index", or else 1 or "columns", not {axis!r}.')
+        labels = list(self) if subset is None else _as_labels(subset)
+        return _view(self, rows_with_values(self, labels, values_needed(len(labels), how, thresh)), ignore_index)
+
+    def sort_values(
+        self,
+        by: Any,  # A column's label, or a list of them
+        *,
+        ascending: bool | Sequence[bool] = True,  # For all of `by`, or for each
+        inplace: bool = False,  # Refused
+        kind: str = "quicksort",  # "stable" keeps equal rows in their order
+        na_position: str = "last",  # Or "first"
+        ignore_index: bool = False,  # Number the rows afresh
+        key: Callable[[pd.Series], Any] | None = None,  # Gives the values to sort a column by
+    ) -> SharedFrame:
+        "A view of the rows in order. The columns `by` are in RAM while they are sorted."
+        _check_not_inplace(inplace, "sort_values")
+        order = sorted_rows(self, _as_labels(by), ascending=ascending, kind=kind, na_position=na_position, key=key)
+        return _view(self, order, ignore_index)
+
+    def to_numpy(
+        self,
+        dtype: DTypeLike | None = None,  # By default one that holds every column
+        **options: Any,  # As in pandas, such as `na_value`
+    ) -> np.ndarray:
+        "A copy of these rows in RAM, as one array."
+        return self.to_pandas().to_numpy(dtype, **options)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(
+                "A SharedFrame's columns lie apart, so an array of them is a copy. Leave out `copy=False`."
+            )
+        return self.to_numpy(dtype, copy=bool(copy))
+
+    def to_parquet(
+        self,
+        path: str | Path,  # The file to write. An existing one is replaced only once the new one is whole.
+        *,
+        compression: str | None = "snappy",  # Or "zstd", "gzip" and the like
+        index: bool | None = None,  # Whether to keep the index; by default yes, and a range takes no column
+        **options: Any,  # As for pyarrow's `ParquetWriter`
+    ) -> None:
+        "Write these rows to a Parquet file, in flat RAM."
+        write_parquet(self, path, index, {"compression": compression, **options})
+
     def to_pandas(self) -> pd.DataFrame:
         "A copy of these rows in RAM, with the original dtypes and index."
-        positions, header = _all_positions(self), parts_of(self).labels
+        positions, header = all_positions(self), parts_of(self).labels
         return as_dataframe(self, positions, (header.column(label).arrow(positions) for label in header))
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
@@ -288,6 +441,10 @@ class SharedFrame(View):
         with pd.option_context(*_PREVIEW_OPTIONS):
             return f"{head._repr_html_() or head.to_html()}<p>{html.escape(summary)}</p>"
 
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("Compare one column, as in `frame['a'] == 1`, or a small view's `to_pandas()`.")
+
+    __hash__ = object.__hash__
     __setitem__ = __delitem__ = __setattr__ = refuse_write
 
 # %% ../../nbs/core/frame.ipynb #ea23e5cc
@@ -304,5 +461,37 @@ class _Positions:
         labels = self.frame.columns[columns]
         view = self.frame[rows] if _is_series_mask(rows) else picked(self.frame, rows)
         return view[labels if is_position(columns) else list(labels)]
+
+    __setitem__ = refuse_write
+
+
+class _Labels:
+    def __init__(self, frame: SharedFrame) -> None:
+        self.frame = frame
+        self._kept: pd.Index | None = None
+
+    def _index(self) -> pd.Index:
+        "One of numbers is kept, for a loop that looks up row after row. Text would last as an object for each row."
+        index = self.frame.index if self._kept is None else self._kept
+        if index.dtype.kind != "O":
+            self._kept = index
+        return index
+
+    def _rows(self, key: Any) -> Any:
+        if callable(key) or _is_mask(key):
+            return self.frame[key]
+        if isinstance(key, slice) and key == slice(None):
+            return self.frame
+        return self.frame.iloc[rows_labelled(self._index(), key)]
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, tuple):
+            return self._rows(key)
+        rows, columns = key
+        if isinstance(columns, slice) or _is_mask(columns):
+            columns = list(parts_of(self.frame).labels.places.loc[columns].index)
+        elif not pd.api.types.is_list_like(columns):
+            parts_of(self.frame).labels.column(columns)  # Or a row would take a number for a position.
+        return self._rows(rows)[columns]
 
     __setitem__ = refuse_write

@@ -22,7 +22,7 @@ from ..core.storage.permutation import BLOCK
 from ..core.storage.rows import Row
 from ..core.storage.selection import is_position
 from ..core.storage.shared_list import SharedList
-from ..core.storage.view import parts_of, view_of
+from ..core.storage.view import each_item, parts_of, view_of
 
 # %% ../../nbs/v1/items.ipynb #a773955a
 def checked_columns(frame: SharedFrame, cols: Any) -> list[Any]:
@@ -82,4 +82,4 @@ class FrameItems:
         return self._value(picked) if is_position(key) else replace(self, frame=picked)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._value, self.frame.itertuples())
+        return map(self._value, each_item(self.frame))

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['arrow_blocks', 'series_blocks', 'gather_numpy', 'block_rows', 'stored_blocks', 'as_dataframe']
+__all__ = ['arrow_blocks', 'series_blocks', 'gather_numpy', 'block_rows', 'stored_blocks', 'all_positions', 'as_series',
+           'as_dataframe']
 
 # %% ../../../nbs/core/storage/access.ipynb #ec095684
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from .columns import next_chunk_rows, series_of
-from .selection import Positions
+from .selection import Positions, Span
 from .view import View, column_of, parts_of
 
 # %% ../../../nbs/core/storage/access.ipynb #5726781b
@@ -60,11 +61,23 @@ def stored_blocks(view: View) -> Iterator[tuple[Positions, list[pa.Array]]]:
         step = next_chunk_rows(step, sum(piece.nbytes for piece in pieces))
 
 
+def all_positions(view: View) -> Positions:
+    "Where the view's rows stand in its table."
+    rows = parts_of(view).rows
+    return rows.rows if isinstance(rows, Span) else np.asarray(rows)
+
+
+def as_series(view: View, label: Hashable, mapped: bool) -> pd.Series:
+    "A whole column, over the file if `mapped` and its type allows it."
+    column, positions = column_of(view, label), all_positions(view)
+    return series_of(column.for_user(column.arrow(positions), mapped), parts_of(view).table.index(positions), label)
+
+
 def as_dataframe(view: View, positions: Positions, pieces: Iterable[pa.Array]) -> pd.DataFrame:
     "A copy in pandas of a block from `stored_blocks`."
     table, _, header = parts_of(view)
     plain = pd.RangeIndex(len(positions))
-    arrays = (header.column(label).as_pandas(piece) for label, piece in zip(header, pieces, strict=True))
+    arrays = (header.column(label).for_user(piece) for label, piece in zip(header, pieces, strict=True))
     df = pd.DataFrame({label: series_of(array, plain) for label, array in zip(header, arrays, strict=True)}, plain)
     df.index = table.index(positions)
     return df

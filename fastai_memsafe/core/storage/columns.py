@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Spec', 'PandasArray', 'next_chunk_rows', 'is_number', 'Column', 'values_of', 'series_of']
+__all__ = ['Spec', 'PandasArray', 'next_chunk_rows', 'floats_would_round', 'is_number', 'Column', 'values_of', 'series_of']
 
 # %% ../../../nbs/core/storage/columns.ipynb #3c82c180
 import json
@@ -37,6 +37,11 @@ _PANDAS_READS_TEXT_AS_STR = int(pd.__version__.split(".")[0]) >= 3
 def next_chunk_rows(rows: int, n_bytes: int) -> int:
     "How many rows to handle next so that a chunk stays near 4 MB, given that `rows` rows took `n_bytes`."
     return max(1, min(8 * rows, 65_536, 4 * MB * rows // max(n_bytes, 1)))
+
+
+def floats_would_round(numbers: pd.Series | PandasArray) -> bool:
+    "Whether these are whole numbers, of which a float64 may not keep every digit."
+    return numbers.dtype.kind in "iu" and bool(((numbers > 2**53) | (numbers < -(2**53))).any())
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -95,10 +100,14 @@ class Column:
         return pa.types.is_large_string(self.type)
 
     @cached_property
+    def has_plain_gaps(self) -> bool:
+        "Whether it has whole numbers or booleans with gaps, which were not of a nullable type such as `Int64`."
+        is_whole = self.kind == "arrow" and (pa.types.is_integer(self.type) or pa.types.is_boolean(self.type))
+        return is_whole and self.null_count > 0 and not self.spec.get("masked")
+
+    @cached_property
     def _is_masked(self) -> bool:
-        "Whole numbers with gaps must not turn into floats."
-        has_gaps = self.null_count > 0 and is_number(self.type) and not pa.types.is_floating(self.type)
-        return has_gaps or self.spec.get("masked", False)
+        return self.has_plain_gaps or self.spec.get("masked", False)
 
     @cached_property
     def _stored(self) -> StoredArray:
@@ -133,7 +142,11 @@ class Column:
 
     def through(self, rows: Selection) -> Column:
         "The column of only `rows`. Nothing is copied."
-        return Column(self.store, self.spec, rows if self.rows is None else self.rows.select(rows))
+        return self.with_rows(rows if self.rows is None else self.rows.select(rows))
+
+    def with_rows(self, rows: Selection | None) -> Column:
+        "The column of other `rows` of the same array."
+        return Column(self.store, self.spec, rows)
 
     def arrow(self, positions: Positions) -> pa.Array:
         "The stored form of the rows at `positions`."
@@ -177,6 +190,8 @@ class Column:
         "The values that the entries of `stored` stand for."
         if self.kind in ("numpy", "arrow"):
             array = self._numbers(stored)
+            if self.has_plain_gaps:
+                return [np.nan if value is pd.NA else value for value in array]
             return list(pd.array(array) if array.dtype.kind in "mM" else array)
         if self.kind == "category":
             codes = stored.to_numpy()
@@ -208,7 +223,19 @@ class Column:
         "An array for pandas: over the file if `mapped` and the type allows it, or else a copy with the original dtype."
         return self.as_pandas(self.arrow(positions), mapped)
 
+    def for_user(self, stored: pa.Array, mapped: bool = False) -> PandasArray:
+        """`stored` as a DataFrame would hold it.
+
+        A gap among whole numbers is NaN there, so `x != 1` keeps its row, which a nullable type would drop.
+        """
+        array = self.as_pandas(stored, mapped)
+        if not self.has_plain_gaps:
+            return array
+        needs_objects = array.dtype.kind == "b" or floats_would_round(array)
+        return series_of(array).to_numpy(object if needs_objects else np.float64, na_value=np.nan)
+
     def as_pandas(self, stored: pa.Array, mapped: bool = False) -> PandasArray:
+        "`stored` as an array of pandas, in which whole numbers with gaps stay whole."
         spec = self.spec
         if self.kind in ("numpy", "arrow"):
             return self._numbers(stored) if mapped else self._numbers(stored).copy()

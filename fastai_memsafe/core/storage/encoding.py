@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Dtype', 'Parts', 'write_objects', 'is_plain', 'write_parts', 'write_series', 'spec_of_field']
+__all__ = ['Dtype', 'Parts', 'write_objects', 'is_plain', 'write_parts', 'write_series', 'is_nullable', 'nullable_columns',
+           'spec_of_field']
 
 # %% ../../../nbs/core/storage/encoding.ipynb #2e884eb6
 import pathlib
 import pickle
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeAlias
@@ -153,6 +155,17 @@ def write_series(writer: StoreWriter, series: pd.Series | pd.Index, label: Hasha
     return write_parts(writer, series.dtype, lambda: [values_of(series)], label)
 
 # %% ../../../nbs/core/storage/encoding.ipynb #abcbb91f
+def is_nullable(dtype: object) -> bool:
+    "Whether this is one of pandas' types of numbers or booleans that have `pd.NA`, or the name of one."
+    return re.fullmatch(r"(U?Int|Float)\d+|boolean", str(dtype)) is not None
+
+
+def nullable_columns(schema: pa.Schema) -> set[str]:
+    "The columns that pandas wrote from a nullable type, and would read back as one."
+    columns = (schema.pandas_metadata or {}).get("columns", [])
+    return {column.get("field_name") for column in columns if is_nullable(column.get("numpy_type"))}
+
+
 def spec_of_field(field: pa.Field, writer: StoreWriter) -> Spec:
     "Start the array for a column that arrives as Arrow, and return its spec."
     number = writer.new_array(field.type)
@@ -160,6 +173,8 @@ def spec_of_field(field: pa.Field, writer: StoreWriter) -> Spec:
     kind = writer.arrays[number].type
     if codec == b"json":
         return {"kind": "json", "array": number}
+    if codec == b"masked" and is_number(kind):
+        return {"kind": "arrow", "array": number, "masked": True}
     if codec == b"csv":
         return {"kind": "arrow", "array": number, "missing": "nan"}
     if codec == b"numpy" and pa.types.is_large_list(kind) and is_number(kind.value_type):

@@ -25,7 +25,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from .mapping import mapped_file, start_reading
-from ..system.arguments import GB
+from ..system.arguments import GB, MB
 
 if sys.platform != "win32":
     import resource
@@ -39,6 +39,7 @@ HEAD = struct.Struct("<8sQ")  # magic, version
 TAIL = struct.Struct("<QI8s")  # the footer's length and CRC-32, magic
 PAGE = 4096  # The bytes under one checksum
 LARGE_STORE = 4 * GB  # To map more than this costs each process over 8 MB of page tables.
+_SMALL_STORE = 64 * MB  # A spawned worker can be sent a copy of this, in place of the open file.
 _PAGES_AT_ONCE = 1024
 
 
@@ -50,6 +51,11 @@ def first_bytes(descriptor: int) -> bytes:
     "As much of the head as the file has."
     os.lseek(descriptor, 0, os.SEEK_SET)
     return os.read(descriptor, HEAD.size)
+
+
+def _are_files_scarce(descriptor: int) -> bool:
+    "Whether half of the files that a process may open are taken. Each new one gets the lowest free number."
+    return sys.platform != "win32" and 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] <= 2 * descriptor
 
 
 def page_checksums(content: memoryview) -> np.ndarray:
@@ -105,7 +111,8 @@ class StoreFile:
     def __init__(self, descriptor: int, path: Path | None, is_trusted: bool) -> None:
         self.descriptor = descriptor
         self.path = path
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
         self.is_trusted = is_trusted
         self.changes = 0  # How often the file was touched, which voids what was verified
         self._stamp = self._current_stamp()
@@ -121,6 +128,13 @@ class StoreFile:
         self._checksums = np.frombuffer(self.in_order, "<u8", self.body_size // PAGE, self.body_size)
         # A bit for each page, shared with forked workers. If two set bits at once, a page is just verified again.
         self._verified = np.frombuffer(mmap.mmap(-1, len(self._checksums) // 8 + 1), np.uint8)
+        if path is None and self.size <= _SMALL_STORE and _are_files_scarce(descriptor):
+            self._close()  # Nothing can change a temporary file, and its mappings keep it.
+
+    @property
+    def is_open(self) -> bool:
+        "Whether `descriptor` can still be used."
+        return self._close.alive
 
     def _checked_size(self) -> int:
         "How many bytes have checksums."
@@ -191,9 +205,9 @@ class StoreFile:
 
     def _read_ranges(self, starts: np.ndarray, stops: np.ndarray) -> bytes:
         lengths = stops - starts
-        if hasattr(os, "pread"):
+        if hasattr(os, "pread") and self.is_open:
             content = b"".join(map(os.pread, repeat(self.descriptor), lengths.tolist(), starts.tolist()))
-        else:  # On Windows, which lets nobody truncate a mapped file
+        else:  # A temporary file, or Windows, which lets nobody truncate a mapped one
             content = b"".join(map(memoryview(self.at_random).__getitem__, map(slice, starts.tolist(), stops.tolist())))
         if len(content) != lengths.sum():
             raise self._overwritten()

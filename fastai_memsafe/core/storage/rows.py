@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['RowSource', 'Block', 'refuse_write', 'Row']
+__all__ = ['RowSource', 'Block', 'refuse_write', 'Row', 'IndexedRow']
 
 # %% ../../../nbs/core/storage/rows.ipynb #3fd93f27
 import reprlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NoReturn, Protocol, SupportsIndex
 
 import numpy as np
@@ -48,8 +49,9 @@ class Block(dict):
     def index(self) -> pd.Index:
         return self.table.index(self.positions)
 
-    def rows(self) -> list[Row]:
-        return [Row((self, i)) for i in range(len(self.positions))]
+    def rows(self, with_index: bool = False) -> list[Row]:
+        kind = IndexedRow if with_index else Row
+        return [kind((self, i)) for i in range(len(self.positions))]
 
 # %% ../../../nbs/core/storage/rows.ipynb #7b850efc
 def _objects(block: Block, i: int) -> pd.Series:
@@ -174,6 +176,26 @@ class Row:
 
 
 _set_place = vars(Row)["_place"].__set__
+
+
+class IndexedRow(Row):
+    "A row as `itertuples` has it in pandas: by position, its label in the index comes first."
+
+    __slots__ = ()
+
+    @property
+    def Index(self) -> Hashable:
+        block, i = self._place
+        return block.index[i]
+
+    def __getitem__(self, key: Any) -> Any:
+        return tuple(self)[key] if isinstance(key, (int, np.integer, slice)) else super().__getitem__(key)
+
+    def __len__(self) -> int:
+        return super().__len__() + 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain([self.Index], super().__iter__())
 
 # %% ../../../nbs/core/storage/rows.ipynb #3b3ad016
 def _as_on_series(name: str) -> Callable[..., Any]:

@@ -80,7 +80,7 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         if not is_starting_process():
             raise TypeError("A store can be pickled only for a starting process. Pickle the frame instead.")
-        if not hasattr(reduction, "DupFd"):
+        if not hasattr(reduction, "DupFd") or not self.file.is_open:
             return Store.from_content, (self.content(),)
         self.file.check_unchanged()
         return _inherit_store, (reduction.DupFd(self.descriptor), self.path, self.file.is_trusted)

@@ -18,7 +18,7 @@ import pandas as pd
 import pyarrow as pa
 
 from .columns import Column, Spec
-from .encoding import spec_of_field, write_series
+from .encoding import is_nullable, spec_of_field, write_series
 from .header import Header, check_unique
 from .selection import Listed, Positions, Selection, Span, as_array
 from .store import Store, StoreWriter, writing_store
@@ -166,12 +166,29 @@ class Table:
             rows = Listed.from_blocks(rows.blocks())
         through = {column.rows: column for column in columns.values()}
         picked = {before: column.through(rows).rows for before, column in through.items()}
-        columns = {label: Column(column.store, column.spec, picked[column.rows]) for label, column in columns.items()}
+        columns = {label: column.with_rows(picked[column.rows]) for label, column in columns.items()}
         return _assembled(self.store, len(rows), columns, self.row_index.through(rows))
 
     def with_columns(self, columns: Mapping[Hashable, Column]) -> Table:
         "This table with `columns` added or replaced."
         return _assembled(self.store, self.n, {**self.columns, **columns}, self.row_index)
+
+    def with_nullable(self, dtypes: Mapping[str, Any]) -> Table:
+        "This table, where the columns for which `dtypes` names a nullable type, such as `Int64`, come back in it."
+        columns = {label: self.columns[label] for label, dtype in dtypes.items() if is_nullable(dtype)}
+        masked = {label: Column(one.store, {**one.spec, "masked": True}, one.rows) for label, one in columns.items()}
+        return self.with_columns(masked) if masked else self
+
+    def relabelled(self, labels: Mapping[Hashable, Hashable]) -> Table:
+        "A table of only the columns that are keys of `labels`, each under its new label."
+        check_unique(labels.values())
+        for label in labels.values():
+            label_to_json(label)
+        return _assembled(self.store, self.n, {new: self.columns[old] for old, new in labels.items()}, self.row_index)
+
+    def renumbered(self) -> Table:
+        "This table with an index that counts its rows."
+        return _assembled(self.store, self.n, self.columns, RowIndex([None], [], Span(range(self.n))))
 
     def copy(
         self,

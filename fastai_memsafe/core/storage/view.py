@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['V', 'View', 'ViewParts', 'parts_of', 'view_of', 'column_of', 'items_in', 'each_item', 'picked', 'item_or_view',
-           'distinct_values']
+__all__ = ['V', 'View', 'ViewParts', 'parts_of', 'view_of', 'column_of', 'items_in', 'each_block', 'each_item', 'picked',
+           'item_or_view', 'distinct_values']
 
 # %% ../../../nbs/core/storage/view.ipynb #a95cb84e
 import operator
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .columns import Column
+from .columns import Column, next_chunk_rows
 from .header import Header
 from .rows import Block
 from fastai_memsafe.core.storage.selection import (
@@ -136,9 +136,15 @@ def items_in(view: View, block: Block) -> list[Any]:
     return block["item"] if view._holds == "list" else block.rows()
 
 
+def each_block(view: View) -> Iterator[Block]:
+    size = 256
+    if view._holds == "list":  # Its items are read at once, and each may be a whole scan or film.
+        size = min(size, next_chunk_rows(size, round(size * column_of(view, "item").row_size)))
+    return (view._block(range(part.start, part.stop)) for part in slices(len(view), size))
+
+
 def each_item(view: View) -> Iterator[Any]:
-    blocks = (view._block(range(part.start, part.stop)) for part in slices(len(view), 256))
-    return chain.from_iterable(items_in(view, block) for block in blocks)
+    return chain.from_iterable(items_in(view, block) for block in each_block(view))
 
 
 def picked(view: V, key: Any) -> V:

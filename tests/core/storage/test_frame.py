@@ -20,6 +20,7 @@ from processes import Child, in_child, wait_until
 from torch.utils.data import DataLoader, Dataset
 
 from fastai_memsafe import SharedFrame, SharedList
+from fastai_memsafe.core.storage import pages
 from fastai_memsafe.core.storage.store import writing_store
 
 
@@ -266,7 +267,9 @@ def test_hundreds_of_frames_fit_in_the_usual_open_files():
     def hold_and_join():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         frames = [SharedFrame.open("rows").iloc[1:] for _ in range(800)]
-        assert SharedFrame.concat(frames)["a"].tolist() == ["y"] * 800
+        frames = [frame.assign(number=number) for number, frame in enumerate(frames)]
+        assert SharedFrame.concat(frames)["number"].tolist() == list(range(800))
+        assert pickle.loads(pickle.dumps(frames[-1])).iloc[0].to_dict() == {"a": "y", "number": 799}
 
     in_child(hold_and_join)
 
@@ -287,6 +290,14 @@ class Words(Dataset):
 
     def __getitem__(self, i):
         return self.frame.iloc[i].word
+
+
+@pytest.mark.slow
+def test_a_frame_that_gave_up_its_open_file_reaches_a_spawned_worker(monkeypatch):
+    monkeypatch.setattr(pages, "_are_files_scarce", lambda descriptor: True)
+    frame = SharedFrame(pd.DataFrame({"word": ["cat", "map"]}))
+    assert not frame._table.store.file.is_open
+    assert list(DataLoader(Words(frame), None, sampler=[1], num_workers=1, multiprocessing_context="spawn")) == ["map"]
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])

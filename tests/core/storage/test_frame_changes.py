@@ -21,7 +21,9 @@ from torch.utils.data import DataLoader
 
 from fastai_memsafe import SafeFoldSplitter, SafeRandomSplitter, SharedFrame, safe_dataloaders
 from fastai_memsafe.core.frame import is_table
-from fastai_memsafe.core.storage import access, assigning
+from fastai_memsafe.core.operations import assigning
+from fastai_memsafe.core.storage import access
+from fastai_memsafe.core.storage.columns import Column
 from fastai_memsafe.core.storage.digests import column_digests
 from fastai_memsafe.core.storage.store import StoreError
 from fastai_memsafe.core.storage.view import column_of
@@ -66,6 +68,8 @@ def test_assign_matches_pandas(name, tiny_blocks):
     for rows in (slice(None), np.random.default_rng(0).permutation(30)[:23]):
         value = NEW_COLUMNS[name](len(df.iloc[rows]))
         assert_frame_equal(frame.iloc[rows].assign(new=value).to_pandas(), df.iloc[rows].assign(new=value))
+        if callable(value):
+            assert_frame_equal(frame.iloc[rows].assign_by_block(new=value).to_pandas(), df.iloc[rows].assign(new=value))
     assert list(frame) == ["a", "word"]
 
 
@@ -102,11 +106,11 @@ def test_assign_keeps_the_other_columns_where_they_are():
 
 
 @pytest.mark.slow
-def test_assign_and_concat_take_bounded_ram():
+def test_assign_by_block_and_concat_take_bounded_ram():
     frame = SharedFrame(pd.DataFrame({"a": np.arange(3_000_000)})).sample(frac=1, random_state=0)
     tracemalloc.start()
     try:
-        doubled = frame.assign(b=lambda df: df.a * 2.0)
+        doubled = frame.assign_by_block(b=lambda df: df.a * 2.0)
         joined = SharedFrame.concat([doubled.drop(columns="a"), frame.head()], ignore_index=True)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -115,21 +119,40 @@ def test_assign_and_concat_take_bounded_ram():
     assert len(joined) == 3_000_005 and joined.iloc[2_999_999].b == 2 * frame.iloc[-1].a
 
 
+@pytest.fixture
+def columns_read(monkeypatch):
+    read, arrow = set(), Column.arrow
+    monkeypatch.setattr(Column, "arrow", lambda column, rows: read.add(column) or arrow(column, rows))
+    return read
+
+
 @pytest.mark.parametrize(
-    "function", [lambda df: df.a - df.a.mean(), lambda df: df.word.rank(), lambda df: np.arange(len(df)) % 5]
+    ("function", "touched"),
+    [
+        (lambda df: df.a - df["a"].mean(), "a"),
+        (lambda df: np.arange(len(df)) % 5 + df.index, ""),
+        (lambda df: df.groupby("word").a.transform("size"), "a word"),
+        (lambda df: df.groupby(["word"], sort=False).cumcount(), "word"),
+        (lambda df: df[df.a > 9][["a", "b"]].max(axis=1), "a b"),
+        (lambda df: df.groupby("word").transform("max").b, "a b word"),
+        (lambda df: df.apply(lambda row: row.word * row.b, axis=1), "a b word"),
+        (lambda df: (df.insert(0, "c", df.a + 1), df.c)[1], "a b word"),
+        (lambda df: pd.concat([df, df], axis=1).count(axis=1) + isinstance(df, pd.DataFrame), "a b word"),
+    ],
 )
-def test_a_function_that_looks_at_other_rows_is_warned_of(function, tiny_blocks):
-    frame = SharedFrame(words())
-    with pytest.warns(UserWarning, match="'new' looks at other rows"):
-        frame.assign(new=function)
-    assert frame.assign(a=frame.a - frame.a.mean())["a"].tolist() == (words().a - 14.5).tolist()
+def test_assign_gives_whole_columns_and_loads_only_those_touched(function, touched, tiny_blocks, columns_read):
+    df = words().assign(b=2)
+    frame = SharedFrame(df)
+    new = frame.assign(new=function)
+    assert " ".join(label for label in sorted(frame) if column_of(frame, label) in columns_read) == touched
+    assert_series_equal(new["new"], df.assign(new=function)["new"])
 
 
-def test_a_random_function_and_a_small_frame_are_not_warned_of(tiny_blocks):
-    rng = np.random.default_rng(0)
-    noisy = SharedFrame(words()).assign(noise=lambda df: rng.random(len(df)))
-    assert noisy["noise"].tolist() == np.random.default_rng(0).random(30).tolist()
-    assert SharedFrame(words(5)).assign(a=lambda df: df.a - df.a.mean())["a"].tolist() == [-2, -1, 0, 1, 2]
+def test_assign_by_block_gives_blocks(tiny_blocks):
+    frame = SharedFrame(words(16)).assign_by_block(rows=len, more=lambda df: df.rows + 1)
+    assert frame["more"].tolist() == [8] * 14 + [3] * 2
+    with pytest.raises(TypeError, match="Pass it to `assign`"):
+        frame.assign_by_block(one=1)
 
 
 def test_bad_columns_are_named(tiny_blocks):
