@@ -80,6 +80,7 @@ def test_ranks_share_each_epoch_of_an_unseeded_script():
     assert sorted(first + second + valid) == list(range(120))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [85, 105])
 def test_validation_equals_a_single_process(rows):
     def script(rank, strike):
@@ -161,6 +162,7 @@ def unbroken(tmp_path_factory):
     return results(on_two_ranks(training, folder=tmp_path_factory.mktemp("unbroken")))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_resumes_exactly(unbroken):
     assert on_two_ranks(training, Strike(), Strike("after_step", 9))[1].code == -signal.SIGKILL
     with working_in("run"), pytest.raises(ValueError, match="batch size: was 8, is now 4"):
@@ -175,6 +177,7 @@ def test_a_signal_to_one_rank_stops_both(unbroken, capfd):
     assert capfd.readouterr().out.count("Resuming at epoch 1, batch 3,") == 1
 
 
+@pytest.mark.slow
 def test_a_ram_stop_on_one_rank_stops_both(unbroken):
     assert all("RAMLimitError" in child.value for child in on_two_ranks(training, limits=(None, "1MB")))
     assert_goes_on(unbroken, (0, 1), 17)
@@ -204,6 +207,7 @@ def rows_of_each_step(rank, strike, bs, together_with_others=True):
     return seen.batches, strike.trained, learn.model.weight.item(), vars(seen).get("loaded")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2), (2, 2)])
 def test_another_number_of_processes_gives_the_same_rows_in_the_same_steps(before, after):
     def launch(processes, kill=(), folder="run"):

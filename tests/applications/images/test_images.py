@@ -447,7 +447,7 @@ def ramp(row):
     [
         (fa.Resize(12), "1c775157da3faf91"),
         (fa.Resize((10, 14), "pad"), "6e71064351b221ce"),
-        (fa.RandomResizedCrop(12), "b20e7ec07e5c105b"),
+        (fa.RandomResizedCrop(12, resamples=(0, 0)), "6b19b66a5d678cfe"),  # Pillow 12 and 13 interpolate differently.
         (fa.RandomCrop(12), "bfadaaa7e6cf1c84"),
     ],
 )

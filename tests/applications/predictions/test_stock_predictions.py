@@ -78,6 +78,7 @@ def test_summary(capsys):
     assert last_part(SharedFrame(table())) == last_part(table())
 
 
+@pytest.mark.slow
 def test_an_export_holds_no_rows_and_outlives_the_store():
     def export(n):
         SharedFrame(pd.DataFrame({"key_id": np.arange(n), "word": np.resize(list("abcd"), n)})).save("rows")

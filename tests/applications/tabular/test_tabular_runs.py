@@ -48,6 +48,7 @@ def script(strike, make_learner, chance, **changes):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_learner", "changes"),
     [

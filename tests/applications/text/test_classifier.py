@@ -63,6 +63,7 @@ def test_a_text_classifier_trains_and_predicts_as_on_stock_loaders():
     ours.dls.show_batch(max_n=2)
 
 
+@pytest.mark.usefixtures("forking")
 @pytest.mark.filterwarnings("ignore::pandas.errors.ParserWarning")
 @pytest.mark.parametrize("options", [{}, {"backwards": True, "seq_len": 4}, {"valid_col": "held", "text_col": [0, 2]}])
 def test_from_df(options):

@@ -54,6 +54,7 @@ def test_each_slot_continues_its_text(lengths, bs, seq_len, seed):
     assert all(b in firsts if a in lasts else b == a + 1 for a, b in zip(stream, targets, strict=True))
 
 
+@pytest.mark.usefixtures("forking")
 @pytest.mark.parametrize("backwards, whole_texts", [(False, 100_000), (True, 100_000), (False, 0), (True, 0)])
 def test_a_frame_matches_stock_and_is_read_from_the_store(backwards, whole_texts, monkeypatch):
     monkeypatch.setattr(language_corpus, "_WHOLE_TEXTS", whole_texts)
@@ -153,6 +154,7 @@ def written(learn):
     return learn.predict("w1 Card", 4, no_bar=True)
 
 
+@pytest.mark.usefixtures("forking")
 @pytest.mark.filterwarnings("ignore:.*pickle")
 def test_a_learner_trains_validates_writes_and_exports_as_on_stock_loaders():
     df = queries(30).assign(title="a secret")

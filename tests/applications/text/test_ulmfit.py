@@ -49,6 +49,7 @@ def assert_each_stage_resumes(**kwargs):
         assert resumed == expected
 
 
+@pytest.mark.slow
 def test_each_stage_resumes_exactly():
     assert_each_stage_resumes(rows=queries(30), sizes=(None, None), tok_tfm=SPACES, bs=6)
 

@@ -53,6 +53,7 @@ def test_a_planted_fault_is_named(name, tool, words):
     assert finding.cause == RUNS[name][0] and words in finding.evidence and finding.fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, tool",
     [
@@ -66,6 +67,7 @@ def test_a_healthy_run_has_no_finding(name, tool):
     assert in_child(examine, name, tool).findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, tool",
     [
@@ -99,6 +101,7 @@ def test_a_leak_is_projected_to_the_end_of_the_epoch(monkeypatch):
     assert projected == pytest.approx(100 * 10**9 / 2**20, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fastai", "torch", "safe"])
 def test_the_loader_and_the_generators_are_untouched(kind):
     def epochs(look):

@@ -242,6 +242,7 @@ def test_the_printed_fix_cures_the_fault(name):
     assert before_and_after(script, cause, words)[1] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stock", ["DataLoader", "TfmdDL"])
 def test_the_fix_for_shared_memory(stock, monkeypatch):
     monkeypatch.setattr(diagnosis, "shm_free", lambda: 2**20)
@@ -280,6 +281,7 @@ APPLICATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", APPLICATIONS)
 def test_an_application_is_advised_its_own_loaders(kind, monkeypatch):
     monkeypatch.setattr(loader_facts, "_LISTED_INT", 200_000)  # So that a small table will do

@@ -94,6 +94,7 @@ def test_workers_that_do_not_fit_become_fewer_for_the_rest_of_the_fit():
     assert sum("fewer loader workers" in message for message, _ in said) == 1
 
 
+@pytest.mark.slow
 def test_a_leak_in_the_training_process_is_still_stopped_and_blamed():
     def fit():
         limit = limit_with_room(200)
@@ -104,6 +105,7 @@ def test_a_leak_in_the_training_process_is_still_stopped_and_blamed():
     assert [finding.cause for finding in in_child(fit).findings] == ["main-leak"]
 
 
+@pytest.mark.slow
 def test_a_healthy_fit_with_room_is_left_alone():
     def fit():
         _, ram, said = train(Run(Rows(800), "safe"), limit_with_room(80))

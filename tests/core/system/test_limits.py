@@ -11,7 +11,6 @@ from processes import in_child
 from fastai_memsafe.core.system.arguments import GB, MB
 from fastai_memsafe.core.system.limits import memory_limit, oom_kill_count, rlimits, usable_cpus
 
-pytestmark = pytest.mark.slow  # Nothing here depends on the versions of fastai, pandas, numpy or pyarrow.
 V2 = "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw"
 NO_LIMIT = 9223372036854771712
 

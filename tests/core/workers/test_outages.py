@@ -19,7 +19,6 @@ from fastai_memsafe.core.storage.store import StoreError
 from fastai_memsafe.core.workers import faults, outages, pool
 from fastai_memsafe.core.workers.waiting import while_waiting
 
-pytestmark = pytest.mark.slow  # Nothing here depends on the versions of fastai, pandas, numpy or pyarrow.
 AWAY = Path("away")
 
 
@@ -86,6 +85,7 @@ def test_errors_that_move_from_item_to_item_are_an_outage(seed, pauses):
     assert sum(len(ids) for _, ids in dl) == 128 and len(pauses) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "epoch"), [("EIO", 0), ("missing", 0), ("missing", 1), ("None from imread", 1)])
 def test_an_outage_before_the_first_batch(name, epoch, pauses):
@@ -110,6 +110,7 @@ def test_an_outage_that_lasts_raises_and_skips_nothing(name, at):
     assert time.monotonic() - started >= 0.3 and error.value.index is None and dl.skipped == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_storage_that_hangs_skips_nothing():
     dl = loader(
@@ -146,6 +147,7 @@ def test_one_dead_url_takes_seconds(workers, clock):
     assert error.value.index == 13 and 5 <= clock.seconds < 8
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_many_dead_urls_cost_one_long_wait_in_all(clock):
     dead = [3, 4, 50, 77, 120, 150, 151, 199]
@@ -156,6 +158,7 @@ def test_many_dead_urls_cost_one_long_wait_in_all(clock):
     assert 300 <= clock.seconds < 315
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("at", "seconds"), [([13], 3), (range(7, 400, 25), 200), (range(400), 200)], ids=["a row", "a shard", "all"]
@@ -167,6 +170,7 @@ def test_rows_that_are_away_are_not_taken_for_dead(at, seconds, clock):
     assert sum(len(ids) for _, ids in dl) == 400 and clock.seconds >= seconds
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_an_outage_is_still_waited_out_after_a_dead_url(clock):
     failing = {13}

@@ -84,6 +84,7 @@ def test_kills_during_a_fit_change_no_weight():
     assert in_child(train, 2, Killer()) == in_child(train, 0, None)
 
 
+@pytest.mark.slow
 def test_slow_steps_and_slow_batches_are_no_stall(recwarn):
     for _ in loader(Numbers(lambda: time.sleep(0.4), at=range(8), always=True, n=8), 1, stall_seconds=1.2):
         time.sleep(1.3)
@@ -176,6 +177,7 @@ def test_skip_item_exception():
     assert [int(i) for _, ids in dl for i in ids] == [0, 1, 2, *range(9, 40)] and dl.skipped == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("hook", ["wif", "before_batch"])
 def test_deaths_with_no_bad_item_end_in_an_error(hook):
@@ -208,6 +210,7 @@ def test_any_structure_arrives():
     assert arrived["image"].img_size == (4, 5) and arrived["image"].stride() == image.stride()
 
 
+@pytest.mark.slow
 def test_large_batches_need_no_dev_shm():
     def collate(samples):
         batch = torch.utils.data.default_collate(samples)
@@ -262,6 +265,7 @@ def test_large_stacks_in_a_worker_are_torchs(sample):
     assert [(layout(first), layout(last)) for first, last in batches] == [(wanted[0], last) for last in wanted]
 
 
+@pytest.mark.slow
 def test_kept_batches_hold_no_descriptors():
     def keep_all():
         gc.collect()
@@ -285,6 +289,7 @@ def test_prefetch_is_bounded(factor, ahead):
     assert len(list(Path().glob("item-*"))) == 1 + ahead
 
 
+@pytest.mark.slow
 def test_nothing_accumulates():
     def run():
         me, one, other = psutil.Process(), loader(Numbers(n=8)), loader(Numbers(n=8), 1)

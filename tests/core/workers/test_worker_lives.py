@@ -27,7 +27,6 @@ from fastai_memsafe import SafeDL
 from fastai_memsafe.core.workers.relief import WorkerRelief
 from fastai_memsafe.core.workers.waiting import while_waiting
 
-pytestmark = pytest.mark.slow  # Nothing here depends on the versions of fastai, pandas, numpy or pyarrow.
 SIZE = 9000  # More than Python's buffer
 
 
@@ -111,8 +110,8 @@ def test_a_stream_that_another_thread_holds_at_the_fork(route):
 
     def run():
         stream = Stream(io.BufferedWriter(Stuck("out", "w")), write_through=True)
-        threading.Thread(target=stream.buffer.write, args=(bytes(10**5),), daemon=True).start()
-        is_held.wait()
+        threading.Thread(target=stream.buffer.write, args=(bytes(10**6),), daemon=True).start()
+        assert is_held.wait(60), "the buffer took it all"
         log = logging.getLogger("items")
         log.addHandler(logging.StreamHandler(stream if route == "logging" else io.StringIO()))
         sys.stdout = stream if route == "print" else sys.stdout
@@ -177,6 +176,7 @@ def test_workers_outlive_the_thread_that_started_them(recwarn):
     assert epoch_of(chain(first, batches)) == epoch_of(loader(Numbers(), 0)) and messages(recwarn) == []
 
 
+@pytest.mark.slow
 def test_relief_replaces_workers_and_then_runs_fewer(recwarn):
     def run():
         dl, undisturbed, relief = loader(Numbers(n=80), 4), loader(Numbers(n=80), 0), WorkerRelief()
@@ -197,6 +197,7 @@ def test_relief_replaces_workers_and_then_runs_fewer(recwarn):
     in_child(run)
 
 
+@pytest.mark.slow
 def test_workers_keep_to_an_allowance_with_no_look_from_the_guard(recwarn):
     leaked = []
 
@@ -226,6 +227,7 @@ def test_relief_during_a_wait(recwarn):
     assert relief.replaced == 2 and messages(recwarn) == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [0, 1])
 def test_several_loaders_with_more_workers_than_cores_through_kills_and_a_hang(seed):
