@@ -89,7 +89,9 @@ class _Chunks:
         self.n_bytes += self.tables[-1].nbytes + _BYTES_OF_A_CHUNK
 
     def arrays(self, is_present: np.ndarray) -> list[pa.ChunkedArray]:
-        return pa.concat_tables(self.tables, promote_options="permissive").columns
+        (column,) = pa.concat_tables(self.tables, promote_options="permissive").columns
+        # At an empty chunk, the CSV writer of pyarrow 18 writes its last text again.
+        return [pa.chunked_array([chunk for chunk in column.chunks if len(chunk)])]
 
     def close(self) -> None:
         self.tables.clear()

@@ -34,7 +34,7 @@ Place = tuple[object, ...]  # The keys and positions that lead to a part
 
 def parts_in(preds: Any, place: Place = ()) -> list[tuple[Place, torch.Tensor]]:
     if isinstance(preds, torch.Tensor):
-        return [(place, torch.Tensor.as_subclass(preds, torch.Tensor))]
+        return [(place, torch.Tensor.as_subclass(preds.detach(), torch.Tensor))]
     if not isinstance(preds, (Mapping, tuple, list)):
         raise TypeError(f"The model's output holds a {type(preds).__name__}. Have it return tensors only.")
     pairs = preds.items() if isinstance(preds, Mapping) else enumerate(preds)
