@@ -153,36 +153,40 @@ class SharedFrame(Frame):
     @classmethod
     def from_files(
         cls,
-        paths: str | Path | Sequence[str | Path],  # A path, a glob, or a list of either
+        paths: str | Path | Sequence[str | Path],  # A file, a folder of parts, a glob, a URL, or a list of those
         columns: Sequence[str] | None = None,  # The columns to keep; all by default
         dtypes: Mapping[str, Any] | None = None,  # Types for columns that should not be inferred
         cache: str | Path | None = None,  # A folder that keeps the result for later runs and other processes
         path_col: str | None = None,  # The name of an added column with each row's source file
-        sep: str | None = None,  # The character between the cells of CSV files; inferred by default
+        sep: str | None = None,  # The characters between the cells of CSV files; inferred by default
         names: Sequence[str] | None = None,  # The column names of CSV files that have no header
-        encoding: str | None = None,  # The encoding of CSV and JSON files, such as "cp1251"; inferred by default
+        encoding: str | None = None,  # The encoding of CSV and JSON files, such as "cp1252"; UTF-8 by default
+        quoting: int | None = None,  # `csv.QUOTE_NONE` if quotes are plain characters in CSV files, as in pandas
+        comment: str | None = None,  # The character that starts a comment in CSV files, as in pandas
+        records: str | None = None,  # The key, or dotted path, of the array of rows in a JSON object
     ) -> SharedFrame:
         """Stream CSV, TSV, JSON, Parquet or Feather files into a frame, in bounded RAM.
 
         The files may be compressed, and in different formats. A column gets the one type that holds all its values
         unchanged. A file that can be read in two ways gives an error that names the line and the argument to pass.
         """
-        options = TextOptions.checked(sep, names, encoding)
+        options = TextOptions.checked(sep, names, encoding, quoting, comment, records)
         table = Table(read_files(paths, options, columns, dtypes, cache, path_col))
         return view_of(cls, table.with_nullable(dtypes or {}))
 
     @classmethod
     def from_archives(
         cls,
-        paths: str | Path | Sequence[str | Path],  # A zip or tar archive, a folder, a glob, or a list of those
+        paths: str | Path | Sequence[str | Path],  # A zip or tar archive, a folder, a glob, a URL, or a list of those
         cache: str | Path | None = None,  # A folder that keeps the result for later runs and other processes
+        samples: bool = False,  # A row for each WebDataset sample, with a column of bytes for each extension
     ) -> SharedFrame:
         """Pack the files in archives or under folders into a frame, with a row for each.
 
         The column `name` is a file's path inside its archive or folder, and `data` is its bytes, which `ImageBlock`
         reads as it does a path. Hidden files are left out.
         """
-        return view_of(cls, Table(read_archives(paths, cache)))
+        return view_of(cls, Table(read_archives(paths, cache, samples)))
 
     @classmethod
     def concat(

@@ -16,24 +16,24 @@ import posixpath
 import stat
 import tarfile
 import zipfile
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from pathlib import Path, PurePath
 from typing import IO, NamedTuple
 
-import pyarrow as pa
-
-from .cache import cached_store, check_cache_argument, fingerprint, is_cache_file
+from .cache import cached_store, check_cache_argument, is_cache_file
+from .compression import explain_damage, is_zip, unpacked
 from .options import brief
+from .paths import File, absolute, is_url, local_matches, patterns_of, remote_files
 from .progress import Progress
-from .sources import explain_damage, find_files, is_zip, patterns_of, unpacked
+from .room import Growth, check_disk_holds, check_ram_holds
+from .samples import grouped, write_rows
 from ..storage.store import Store
-from ..storage.table import write_batches
 from ..system.arguments import MB
 from ..system.heap import trim_heap
+from ..system.privacy import barrier, barriers_to
 
 # %% ../../../nbs/core/reading/archives.ipynb #d1f2f2ae
-_SCHEMA = pa.schema({"name": pa.large_string(), "data": pa.large_binary()})
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 
 
@@ -61,8 +61,9 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
     return name
 
 
-def _zip_files(path: str, file: IO[bytes]) -> Iterator[_File]:
+def _zip_files(path: str, file: IO[bytes], folder: str | Path) -> Iterator[_File]:
     with zipfile.ZipFile(file) as archive:
+        check_disk_holds(path, sum(m.file_size for m in archive.infolist() if not _is_clutter(m.filename)), folder)
         for member in archive.infolist():
             name = _zip_name(member)
             if name.endswith("/") or _is_clutter(name):
@@ -71,7 +72,10 @@ def _zip_files(path: str, file: IO[bytes]) -> Iterator[_File]:
                 raise ValueError(f"{path} needs a password. Unzip it, and pass its folder.")
             if stat.S_ISLNK(member.external_attr >> 16):
                 raise _link_error(path, name)
-            yield _File(posixpath.normpath(name), archive.read(member), member.header_offset)
+            check_ram_holds(f"{path}/{name}", member.file_size)
+            with archive.open(member) as content:
+                data = content.read(member.file_size + 1)  # Without a size, it would unpack all that a liar holds.
+            yield _File(posixpath.normpath(name), data, member.header_offset + member.compress_size)
 
 
 def _check_tar_end(stream: IO[bytes], offset: int) -> None:
@@ -83,14 +87,14 @@ def _check_tar_end(stream: IO[bytes], offset: int) -> None:
             raise tarfile.ReadError(f"there is no valid header at byte {offset}")
 
 
-def _tar_files(path: str, file: IO[bytes]) -> Iterator[_File]:
-    stream = unpacked(file)
+def _tar_files(path: str, file: IO[bytes], size: int) -> Iterator[_File]:
+    stream = unpacked(file, size)
     try:
         archive = tarfile.TarFile(fileobj=stream)
     except tarfile.ReadError:
         raise ValueError(
-            f"{path} is not a zip archive, nor a tar archive that is plain or compressed with gzip, bzip2 or xz. "
-            "For loose files pass their folder, and for tables use `SharedFrame.from_files`."
+            f"{path} is not a zip archive, nor a tar archive that is plain or compressed with gzip, bzip2, xz or "
+            "Zstandard. For loose files pass their folder, and for tables use `SharedFrame.from_files`."
         ) from None
     while (member := archive.next()) is not None:
         archive.members.clear()  # type: ignore[attr-defined]  # Or it keeps an object for each file.
@@ -99,17 +103,21 @@ def _tar_files(path: str, file: IO[bytes]) -> Iterator[_File]:
         if member.islnk() or member.issym():
             raise _link_error(path, member.name)
         if member.isfile() and (content := archive.extractfile(member)):
-            yield _File(posixpath.normpath(member.name), content.read(), file.tell())
+            name = posixpath.normpath(member.name)
+            check_ram_holds(f"{path}/{name}", member.size)
+            yield _File(name, content.read(), file.tell())
     _check_tar_end(stream, archive.offset)
 
 
 class _Archive:
-    def __init__(self, path: str) -> None:
-        self.path, self.size, self.fingerprint = path, os.path.getsize(path), fingerprint(path)
+    def __init__(self, file: File) -> None:
+        self.file, self.path, self.size = file, file.name, file.size
+        self.fingerprint, self.barriers = file.fingerprint(), file.barriers()
 
-    def files(self) -> Generator[_File, None, None]:
-        with explain_damage(self.path), open(self.path, "rb") as file:
-            yield from (_zip_files if is_zip(file) else _tar_files)(self.path, file)
+    def files(self, folder: str | Path) -> Generator[_File, None, None]:
+        "Its files, which will be written in `folder`."
+        with self.file.opened() as file, explain_damage(self.path):
+            yield from _zip_files(self.path, file, folder) if is_zip(file) else _tar_files(self.path, file, self.size)
 
 # %% ../../../nbs/core/reading/archives.ipynb #a7189658
 def _walk(folder: str, prefix: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, str, os.stat_result]]:
@@ -130,22 +138,35 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...] = ()) -> Iterator[tup
             yield prefix + name, path, facts
 
 
+def _stamp(name: str, facts: os.stat_result) -> bytes:
+    return os.fsencode(f"{name}\0{facts.st_size}\0{facts.st_mtime_ns}\0")
+
+
 class _Folder:
     def __init__(self, path: str, prefix: str) -> None:
-        self.path, self.prefix, self.size = path, prefix, 0
-        digest = hashlib.sha256()
-        for name, _, facts in _walk(path, prefix):
-            digest.update(os.fsencode(f"{name}\0{facts.st_size}\0{facts.st_mtime_ns}\0"))
+        self.path, self.prefix, self.size, self.barriers = path, prefix, 0, barriers_to(path)
+        digest, last_folder = hashlib.sha256(), path
+        for name, file, facts in _walk(path, prefix):
+            digest.update(_stamp(name, facts))
             self.size += facts.st_size
-        self.fingerprint = [os.path.abspath(path), digest.hexdigest()]
+            self.barriers |= barrier(facts)
+            if os.path.dirname(file) != last_folder:
+                last_folder = os.path.dirname(file)
+                self.barriers |= barriers_to(file)
+        self.fingerprint: list[object] = [os.path.abspath(path), digest.hexdigest()]
 
-    def files(self) -> Generator[_File, None, None]:
-        position = 0
+    def files(self, folder: str | Path) -> Generator[_File, None, None]:
+        check_disk_holds(self.path, self.size, folder)
+        position, digest = 0, hashlib.sha256()
         for name, path, facts in _walk(self.path, self.prefix):
             position += facts.st_size
+            check_ram_holds(path, facts.st_size)
             with open(path, "rb", buffering=0) as file:
                 data = file.read()
+                digest.update(_stamp(name, os.fstat(file.fileno())))
             yield _File(name, data, position)
+        if digest.hexdigest() != self.fingerprint[1]:
+            raise RuntimeError(f"The files in {self.path} changed while being read. Try again once they are complete.")
 
 
 def _matched_part(pattern: str, folder: str) -> str:
@@ -160,8 +181,11 @@ def _matched_part(pattern: str, folder: str) -> str:
 
 def _find_sources(patterns: list[str]) -> Iterator[_Archive | _Folder]:
     for pattern in patterns:
+        if is_url(pattern):
+            yield from map(_Archive, remote_files(pattern))
+            continue
         last_folder = None
-        for path in sorted(find_files(pattern, or_folders=True), key=lambda path: PurePath(path).parts):
+        for path in sorted(local_matches(pattern), key=lambda path: PurePath(path).parts):
             is_covered = last_folder is not None and PurePath(path).is_relative_to(last_folder)  # `**` matches both.
             if is_covered or is_cache_file(path):
                 continue
@@ -169,19 +193,23 @@ def _find_sources(patterns: list[str]) -> Iterator[_Archive | _Folder]:
                 last_folder = path
                 yield _Folder(path, _matched_part(pattern, path).removeprefix("./"))
             else:
-                yield _Archive(path)
+                yield _Archive(File(path))
 
 # %% ../../../nbs/core/reading/archives.ipynb #9136d2e7
-def _all_files(sources: list[_Archive | _Folder]) -> Generator[_File, None, None]:
+def _all_files(sources: list[_Archive | _Folder], growth: Growth) -> Generator[tuple[int, str, bytes], None, None]:
+    "The number of each file's source, its name and its bytes."
     progress = Progress(sum(source.size for source in sources), "MB packed")
     done = 0
     is_empty = True
-    for source in sources:
-        with closing(source.files()) as files:
-            for file in files:
+    for number, source in enumerate(sources):
+        growth.start(source.path, source.size)
+        with closing(source.files(growth.folder)) as files:
+            for name, data, position in files:
                 is_empty = False
-                yield file
-                progress.show(done + file.position)
+                growth.add(len(data), position / max(source.size, 1))
+                # A name that is not UTF-8 has no Arrow form, so its odd bytes are spelt out.
+                yield number, name.encode(errors="surrogateescape").decode(errors="backslashreplace"), data
+                progress.show(done + position)
         done += source.size
     progress.finish()
     if is_empty:
@@ -189,38 +217,25 @@ def _all_files(sources: list[_Archive | _Folder]) -> Generator[_File, None, None
         raise ValueError(f"There are no files in {searched}, other than hidden ones. Check `paths`.")
 
 
-def _batch_of(files: list[_File]) -> pa.RecordBatch:
-    # A name that is not UTF-8 has no Arrow form, so its odd bytes are spelt out.
-    names = [file.name.encode(errors="surrogateescape").decode(errors="backslashreplace") for file in files]
-    return pa.record_batch([names, [file.data for file in files]], schema=_SCHEMA)
-
-
-def _batches(files: Iterable[_File]) -> Iterator[pa.RecordBatch]:
-    held: list[_File] = []
-    size = 0
-    for file in files:
-        held.append(file)
-        size += len(file.data)
-        if size >= 4 * MB or len(held) >= 10_000:
-            yield _batch_of(held)
-            held, size = [], 0
-    yield _batch_of(held)
-
-
-def read_archives(paths: object, cache: str | Path | None = None) -> Store:
+def read_archives(paths: object, cache: str | Path | None = None, samples: bool = False) -> Store:
     "Pack files into a store. The arguments are those of `SharedFrame.from_archives`."
     patterns = patterns_of(paths)
     check_cache_argument(cache)
+    if not isinstance(samples, bool):
+        raise TypeError(f"`samples` must be True or False, not {samples!r}.")
     sources = list(_find_sources(patterns))
 
     def pack(path: Path | None = None, note: object = None) -> Store:
+        growth = Growth(path and path.parent)
         try:
-            with closing(_all_files(sources)) as files:
-                return write_batches(_SCHEMA, _batches(files), path, note)
+            with growth.naming_the_file(), closing(_all_files(sources, growth)) as files:
+                rows = grouped(files) if samples else ((name, {"data": data}) for _, name, data in files)
+                return write_rows(rows, path, note)
         finally:
             trim_heap()  # Or workers would inherit what was freed.
 
     if cache is None:
         return pack()
-    request = {"archives": [os.path.abspath(pattern) for pattern in patterns]}
-    return cached_store(cache, request, [source.fingerprint for source in sources], pack)
+    request = {"archives": list(map(absolute, patterns)), **({"samples": True} if samples else {})}
+    barriers = set().union(*(source.barriers for source in sources))
+    return cached_store(cache, request, [source.fingerprint for source in sources], barriers, pack)

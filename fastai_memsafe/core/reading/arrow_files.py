@@ -11,7 +11,7 @@ __all__ = ['plain_type', 'schema_without_views', 'unstorable_type', 'spelt_out_b
 # %% ../../../nbs/core/reading/arrow_files.ipynb #46062bd0
 import json
 import mmap
-import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +20,8 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from .compression import first_bytes
+from .room import Growth
 from .sources import Batch, Source, choose_columns
 from ..storage.columns import next_chunk_rows
 from ..storage.writer import storable_type
@@ -169,20 +171,27 @@ def _place(name: str, first: int, row: int) -> str:
     return f"{name}, row {first + row + 1}"
 
 
-def read_arrow(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
+def _copy(source: Source, copy: IO[bytes]) -> None:
+    growth = Growth()
+    growth.start(source.name, 0 if isinstance(source.file, zipfile.ZipExtFile) else source.size)
+    with explain_full_disk(scratch_folder()):
+        while block := source.stream.read(MB):
+            growth.add(copy.write(block), source.file.tell() / source.size)
+        copy.flush()
+
+
+def read_arrow(source: Source) -> Iterator[Batch]:
     "The rows of a Parquet or Feather file. The first batch has none, and stands for the schema."
     with ExitStack() as stack:
-        file, start = source.stream, source.stream.peek(4)[:4]
+        file, start = source.stream, first_bytes(source.stream)[:4]
         if start == b"FEA1":
             raise ValueError(f"{source.name} has the old Feather format, version 1. Load it and save it again.")
-        if file is not source.file:  # These formats are read from the end, which an archive cannot do.
-            with explain_full_disk(scratch_folder()):
-                file = stack.enter_context(scratch_file())
-                shutil.copyfileobj(source.stream, file)
-                file.flush()
+        if file is not source.file or isinstance(file, zipfile.ZipExtFile):  # These formats are read from the end.
+            file = stack.enter_context(scratch_file())
+            _copy(source, file)
         reader = _ParquetFile(file) if start == b"PAR1" else _FeatherFile(file)
         found = _fields_and_ranges(reader.schema)
-        places = choose_columns(source.name, [name for name, _ in found], wanted)
+        places = choose_columns(source, source.name, [name for name, _ in found])
         chosen = {name: found[place][1] for name, place in places.items()}
         fields = [field for field in chosen.values() if isinstance(field, pa.Field)]
         for field in fields:
@@ -200,5 +209,5 @@ def read_arrow(source: Source, wanted: list[str] | None) -> Iterator[Batch]:
         yield as_batch(pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema), 0, 0)
         first = 0
         for rows, share in reader.batches([field.name for field in fields]):
-            yield as_batch(rows, first, share if file is source.file else source.share_read())
+            yield as_batch(rows, first, source.share_read(share))
             first += len(rows)

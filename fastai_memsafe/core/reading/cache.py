@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['CACHE_VERSION', 'is_cache_file', 'check_cache_argument', 'fingerprint', 'open_if_fresh', 'cached_store']
+__all__ = ['CACHE_VERSION', 'is_cache_file', 'check_cache_argument', 'open_if_fresh', 'cached_store']
 
 # %% ../../../nbs/core/reading/cache.ipynb #9d552fdf
 import hashlib
@@ -14,7 +14,6 @@ import json
 import os
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,10 +26,10 @@ from ..storage.store import Store
 from ..system.arguments import GB
 from ..system.files import is_in_ram, scratch_file
 from ..system.messages import warn
+from ..system.privacy import Barriers, restrict
 
 # %% ../../../nbs/core/reading/cache.ipynb #83f675ff
 CACHE_VERSION = 2  # Raise it whenever the same files would give other rows.
-_SAMPLE_BYTES = 65_536
 _VERIFIED_AT_ONCE = GB  # That takes about a second. A larger store's pages are verified as they are read.
 
 
@@ -41,16 +40,6 @@ def is_cache_file(path: str) -> bool:
 def check_cache_argument(cache: object) -> None:
     if cache is not None and not isinstance(cache, (str, os.PathLike)):
         raise TypeError(f"`cache` must be the path of a folder, not {cache!r}.")
-
-
-def fingerprint(path: str) -> list[Any]:
-    "Size and time tell most changes. The two ends of the file catch a rewrite that kept both."
-    with open(path, "rb") as file:
-        facts = os.fstat(file.fileno())
-        start = file.read(_SAMPLE_BYTES)
-        file.seek(max(0, facts.st_size - _SAMPLE_BYTES))
-        end = file.read(_SAMPLE_BYTES)
-    return [os.path.abspath(path), facts.st_size, facts.st_mtime_ns, zlib.crc32(start + end)]
 
 
 def _has_only_plain_columns(store: Store) -> bool:
@@ -108,11 +97,30 @@ def _locked(path: Path) -> Iterator[None]:
     finally:
         lock.release()
 
-# %% ../../../nbs/core/reading/cache.ipynb #336549f9
+# %% ../../../nbs/core/reading/cache.ipynb #47927304
+@contextmanager
+def _reserved(path: Path, barriers: Barriers) -> Iterator[None]:
+    "Put a file of our own at `path`. Another user may have left one there, or a link to one of ours."
+    with suppress(FileNotFoundError):
+        if path.is_symlink() or (sys.platform != "win32" and path.stat().st_uid != os.geteuid()):
+            path.unlink()
+    if not path.exists():
+        path.touch()
+    restrict(path, barriers)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if not path.stat().st_size:
+                path.unlink()
+        raise
+
+
 def cached_store(
     folder: str | Path,
     request: object,  # JSON that says what was asked for
     sources: list[Any],  # JSON that changes when the files do, such as the `fingerprint` of each
+    barriers: Barriers,  # Those to the files
     convert: Callable[[Path, object], Store],  # Writes the store at a path, with a note
 ) -> Store:
     "The store for `request`, converted now only if its `sources` have changed."
@@ -121,10 +129,13 @@ def cached_store(
     key = hashlib.sha256(json.dumps([1, request]).encode()).hexdigest()[:20]
     path = folder / f"rows-{key}.frame"
     if (store := open_if_fresh(path, request, sources)) is not None:
+        if not path.is_symlink():
+            restrict(path, barriers)  # The sources may have become private since.
         return store
     with _locked(path):
         if (store := open_if_fresh(path, request, sources)) is not None:
             return store
         if is_in_ram(str(folder.absolute())):
             warn(f"The cache {folder} is in RAM (tmpfs). Choose a folder on a disk.")
-        return convert(path, _note(sources))
+        with _reserved(path, barriers):
+            return convert(path, _note(sources))

@@ -9,20 +9,18 @@ from __future__ import annotations
 __all__ = ['read_files']
 
 # %% ../../../nbs/core/reading/convert.ipynb #8fa701b5
-import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from .arrow_files import read_arrow
-from .cache import cached_store, check_cache_argument, fingerprint, is_cache_file
-from .csv_files import read_csv
-from .guess_cells import Guess, guess_as_pandas, guess_columns
-from fastai_memsafe.core.reading.infer_types import (
+from .cache import cached_store, check_cache_argument
+from fastai_memsafe.core.reading.cells.column_types import (
     JSON,
     MAX_WARNINGS,
     TEXT,
@@ -31,11 +29,24 @@ from fastai_memsafe.core.reading.infer_types import (
     arrow_type,
     check_decimal_marks,
 )
+from .cells.guessing import Guess, guess_as_pandas, guess_columns
+from .cells.parsing import MISSING_WORDS, without_words
+from .compression import first_bytes
+from .delimited.files import read_csv
 from .json_files import read_json
 from .options import TextOptions, brief, check_width, checked_names
-from .parse_cells import MISSING_WORDS, without_words
+from fastai_memsafe.core.reading.paths import (
+    File,
+    Partitions,
+    absolute,
+    find_tables,
+    partitions_of,
+    patterns_of,
+    table_suffix,
+)
 from .progress import Progress
-from .sources import Batch, find_files, open_sources, patterns_of, table_suffix
+from .room import Growth
+from .sources import Batch, Request, open_sources
 from ..storage.store import Store
 from ..storage.table import write_batches
 from ..system.arguments import MB
@@ -46,27 +57,22 @@ from ..system.messages import warn
 _READERS = {"csv": read_csv, "json": read_json, "arrow": read_arrow}
 _NO_HEADER_FIX = "If the files have no header, pass `names`."
 _PANDAS_GAPS = ("", *MISSING_WORDS, "nan", "NaN", "-nan", "-NaN")
-_FORMATS_OF_OPTION = {"sep": {"csv"}, "names": {"csv"}, "encoding": {"csv", "json"}}
+_FORMATS_OF_OPTION = {
+    **{option: {"csv"} for option in ("sep", "names", "quoting", "comment")},
+    "encoding": {"csv", "json"},
+    "records": {"json"},
+}
 
 
-def _read_file(path: str, wanted: list[str] | None, options: TextOptions | None = None) -> Generator[Batch, None, None]:
-    with open_sources(path, options) as sources:
+def _read_file(file: File, request: Request, partitions: Partitions) -> Generator[tuple[Batch, Partitions], None, None]:
+    "The batches of `file`, each with the columns that only its folders have."
+    with open_sources(file, request, partitions) as sources:
         for source in sources:
-            yield from _READERS[source.format()](source, wanted)
-
-
-def _read_all(
-    files: list[str], wanted: list[str] | None, options: TextOptions, comment: str
-) -> Generator[Batch, None, None]:
-    sizes = [os.path.getsize(file) for file in files]
-    progress, done = Progress(sum(sizes), comment), 0
-    for file, size in zip(files, sizes, strict=True):
-        with closing(_read_file(file, wanted, options)) as batches:
-            for batch in batches:
-                yield batch
-                progress.show(done + size * batch.share_read)
-        done += size
-    progress.finish()
+            if not first_bytes(source.stream):  # A job writes an empty part where a worker had no rows.
+                continue
+            wanted = {name: cell for name, cell in source.partitions.items() if name in (request.wanted or [name])}
+            for batch in _READERS[source.format()](source):
+                yield batch, {name: cell for name, cell in wanted.items() if name not in batch.columns}
 
 
 def _check_options_apply(options: TextOptions, files: list[str], formats: set[str]) -> None:
@@ -97,24 +103,33 @@ def _reuse_freed_memory() -> None:
     np.empty(12 * MB, np.uint8)
 
 
+class _Converted(NamedTuple):
+    batch: Batch
+    partitions: Partitions
+    arrays: dict[str, pa.Array]
+
+
 class _Conversion:
     "Turns the batches of `files` into one table."
 
     def __init__(
         self,
-        files: list[str],
+        files: list[File],
+        partitions: list[Partitions],
         wanted: list[str] | None,
         dtypes: dict[str, pa.DataType],
         path_col: str | None,
         options: TextOptions,
     ) -> None:
-        self.files = files
-        self.wanted = wanted
+        self.files = list(zip(files, partitions, strict=True))
+        self.names = [file.name for file in files]
+        self.request = Request(wanted, options, self._expected_types)
+        self.growth = Growth()
         self.dtypes = dtypes
         self.path_col = path_col
         self.options = options
         self.columns: dict[str, GivenType | InferredType] = {}
-        self.first_header: Batch | None = None
+        self.first_header: tuple[str, list[str]] | None = None  # Its source, and its columns
         self.found: set[str] = set()
         self.formats: set[str] = set()
         self.warnings: list[str] = []
@@ -131,21 +146,24 @@ class _Conversion:
         types = {name: column.type for name, column in self.columns.items()}
         return types if self.path_col is None else {**types, self.path_col: TEXT}
 
-    def _check_names(self, batch: Batch) -> None:
-        if self.path_col in batch.columns:
+    def _expected_types(self) -> dict[str, pa.DataType]:
+        return {name: column.expected_in_json for name, column in self.columns.items() if name in self.found}
+
+    def _check_names(self, batch: Batch, names: list[str]) -> None:
+        if self.path_col in names:
             raise ValueError(f"{batch.source} has a column {self.path_col!r} already. Choose another `path_col`.")
         if batch.format == "json" or batch.n:  # Of other formats, the first batch stands for the header.
             return
         if self.first_header is None:
-            self.first_header = batch
+            self.first_header = batch.source, names
             # A misspelt name should not wait for the last row, unless a JSON row may still bring it.
-            if all(table_suffix(file) in (".csv", ".tsv", ".parquet", ".feather") for file in self.files):
-                self._check_dtypes(list(batch.columns))
-        first = self.first_header
-        if different := sorted(first.columns.keys() ^ batch.columns.keys()):
-            shared = [name for name in first.columns if name in batch.columns]
+            if all(table_suffix(name) in (".csv", ".tsv", ".parquet", ".feather") for name in self.names):
+                self._check_dtypes(names)
+        first_source, first_names = self.first_header
+        if different := sorted(set(first_names) ^ set(names)):
+            shared = [name for name in first_names if name not in different]
             raise ValueError(
-                f"{batch.where(0)}: the columns {brief(different)} are in only one of this file and {first.source}. "
+                f"{batch.where(0)}: the columns {brief(different)} are in only one of this file and {first_source}. "
                 + (f"Pass columns={brief(shared)} to read those in both." if shared else _NO_HEADER_FIX)
             )
 
@@ -161,51 +179,86 @@ class _Conversion:
             return {name: guess_as_pandas(batch.columns[name]) for name in names}
         return dict(zip(names, guess_columns([batch.columns[name] for name in names]), strict=True))
 
-    def _convert(self, batch: Batch) -> dict[str, pa.Array]:
-        "The columns that `batch` has, each in its type so far."
-        self._check_names(batch)
+    def _typed(self, batch: Batch) -> dict[str, pa.Array]:
+        guesses = self._guesses(batch)
+        return {name: self.columns[name].convert(batch, guesses.get(name)) for name in batch.columns}
+
+    def _convert(self, batch: Batch, partitions: Partitions) -> dict[str, pa.Array]:
+        "The columns that `batch` and its folders have, each in its type so far."
+        names = [*batch.columns, *partitions]
+        self._check_names(batch, names)
         self.formats.add(batch.format)
-        self.found.update(batch.columns)
-        self._add_columns(batch.columns)
+        self.found.update(names)
+        self._add_columns(names)
         check_width(batch.source, len(self.columns))
         if batch.format == "csv" and not batch.n:
             return {}
         if self.options.as_pandas:
             batch.columns = {name: without_words(cells, _PANDAS_GAPS) for name, cells in batch.columns.items()}
-        guesses = self._guesses(batch)
-        arrays = {name: self.columns[name].convert(batch, guesses.get(name)) for name in batch.columns}
+        arrays = self._typed(batch)
+        if partitions:  # The names of folders are typed as the cells of a CSV file are.
+            cells = {name: pa.array([cell], TEXT) for name, cell in partitions.items()}
+            values = self._typed(Batch(batch.source, "csv", 1, cells, lambda _: batch.source, 0))
+            arrays |= {name: pa.repeat(value[0], batch.n) for name, value in values.items()}
         if self.path_col is not None:
             arrays[self.path_col] = pa.repeat(pa.scalar(batch.source, TEXT), batch.n)
         return arrays
 
-    def _converted(self, comment: str) -> Generator[tuple[int, dict[str, pa.Array]], None, None]:
-        with closing(_read_all(self.files, self.wanted, self.options, comment)) as batches:
-            for batch in batches:
-                arrays = self._convert(batch)
-                if batch.n:
-                    yield batch.n, arrays
+    def _converted(self, comment: str) -> Generator[_Converted, None, None]:
+        progress, done = Progress(sum(file.size for file, _ in self.files), comment), 0
+        for file, folders in self.files:
+            self.growth.start(file.name, file.size)
+            with closing(_read_file(file, self.request, folders)) as batches:
+                for batch, partitions in batches:
+                    try:
+                        arrays = self._convert(batch, partitions)
+                    except ValueError:
+                        file.check_unchanged()
+                        raise
+                    self.growth.add(sum(array.nbytes for array in arrays.values()), batch.share_read)
+                    if batch.n:
+                        yield _Converted(batch, partitions, arrays)
+                    progress.show(done + file.size * batch.share_read)
+            done += file.size
+        progress.finish()
+        self._check_result()
+
+    def _check_result(self) -> None:
+        if not self.formats:
+            raise ValueError(f"{self.names[0]} is empty, and no other file has rows. Export the data again.")
         if missing := [name for name in self.columns if name not in self.found]:
             raise ValueError(
-                f"`columns` asks for {missing}, but no row of {brief(self.files)} has such a key. Check the spelling."
+                f"`columns` asks for {missing}, but no row of {brief(self.names)} has such a key. Check the spelling."
             )
         if not self.columns:
-            raise ValueError(f"There are no columns in {brief(self.files)}. Check `paths`, or export the data again.")
-        _check_options_apply(self.options, self.files, self.formats)
+            raise ValueError(f"There are no columns in {brief(self.names)}. Check `paths`, or export the data again.")
+        _check_options_apply(self.options, self.names, self.formats)
         self._check_dtypes(list(self.columns))
         check_decimal_marks([column for column in self.columns.values() if isinstance(column, InferredType)])
+
+    def _first_rows(self, batches: Iterator[_Converted]) -> Iterator[_Converted]:
+        "The batches whose types we write with. The first of a JSON file is too small to go by."
+        first = list(islice(batches, 1))
+        if first and first[0].batch.format == "json":
+            types = self._types()
+            first += islice(batches, 1)
+            if self._types() != types:
+                batch, partitions, _ = first[0]
+                first[0] = _Converted(batch, partitions, self._convert(batch, partitions))
+        return iter(first)
 
     def _write(self, comment: str, path: Path | None, note: object) -> Store | None:
         "One pass over the files. Gives `None` if the types of the first rows did not hold."
         with closing(self._converted(comment)) as batches:
-            first = next(batches, None)
+            first = self._first_rows(batches)
             types = self._types()
             schema = pa.schema([_field(name, kind, "csv" in self.formats) for name, kind in types.items()])
 
             def while_types_hold() -> Iterator[pa.RecordBatch]:
-                for n, arrays in chain([] if first is None else [first], batches):
+                for batch, _, arrays in chain(first, batches):
                     if self._types() != types or not types:
                         raise _TypesChanged
-                    columns = [arrays[name] if name in arrays else pa.nulls(n, kind) for name, kind in types.items()]
+                    columns = [arrays[n] if n in arrays else pa.nulls(batch.n, kind) for n, kind in types.items()]
                     yield pa.RecordBatch.from_arrays(columns, schema=schema)
                 if self._types() != types:
                     raise _TypesChanged
@@ -218,12 +271,14 @@ class _Conversion:
 
     def run(self, path: Path | None = None, note: object = None) -> Store:
         _reuse_freed_memory()
+        self.growth = Growth(path and path.parent)
         try:
-            store = self._write("MB read", path, note) or self._write("MB read again, with wider types", path, note)
+            with self.growth.naming_the_file():
+                store = self._write("MB read", path, note) or self._write("MB read again, with wider types", path, note)
         finally:
             trim_heap()  # Or workers would inherit what was freed.
         if store is None:
-            raise RuntimeError(f"{brief(self.files)} changed while being read. Try again once they are complete.")
+            raise RuntimeError(f"{brief(self.names)} changed while being read. Try again once they are complete.")
         for number, warning in enumerate(self.warnings, 1):
             warn(warning if number < MAX_WARNINGS else f"{warning} Further columns were not checked for this.")
         return store
@@ -251,20 +306,23 @@ def read_files(
         raise ValueError(
             f"`dtypes` names {brief(unread)}, which `columns` leaves out. Put them in both, or in neither."
         )
-    files = [file for pattern in patterns for file in find_files(pattern) if not is_cache_file(file)]
-    if all(table_suffix(file) in (".parquet", ".feather") for file in files):
-        _check_options_apply(options, files, {"arrow"})  # Without waiting for the last row
-    conversion = _Conversion(files, wanted, types, path_col, options)
+    files = [file for pattern in patterns for file in find_tables(pattern)]
+    if not files:
+        raise FileNotFoundError(f"{brief(patterns)} matches no file with rows. Check `paths`.")
+    if all(table_suffix(file.name) in (".parquet", ".feather") for file in files):
+        _check_options_apply(options, [file.name for file in files], {"arrow"})  # Without waiting for the last row
+    conversion = _Conversion(files, partitions_of(files, patterns), wanted, types, path_col, options)
     if cache is None:
         return conversion.run()
     # `path_col` holds the paths as they were spelt.
     spelling = None if path_col is None else [path_col, patterns]
     request: list[object] = [
-        list(map(os.path.abspath, patterns)),
+        list(map(absolute, patterns)),
         wanted,
         sorted((name, str(kind)) for name, kind in types.items()),
         spelling,
     ]
     if options.given():  # Otherwise the request reads as it always has, and finds the caches of earlier releases.
         request.append(options.given())
-    return cached_store(cache, request, [fingerprint(file) for file in files], conversion.run)
+    barriers = set().union(*(file.barriers() for file in files))
+    return cached_store(cache, request, [file.fingerprint() for file in files], barriers, conversion.run)

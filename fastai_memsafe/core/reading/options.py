@@ -10,6 +10,7 @@ __all__ = ['MAX_COLUMNS', 'brief', 'check_width', 'checked_names', 'TextOptions'
 
 # %% ../../../nbs/core/reading/options.ipynb #a0914355
 import codecs
+import csv
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -44,26 +45,61 @@ def checked_names(names: object, argument: str) -> list[str] | None:
 
 # %% ../../../nbs/core/reading/options.ipynb #66166733
 class TextOptions(NamedTuple):
-    "How text files are written. What is `None` is inferred."
+    "How text files are written. What is `None` was not said."
 
     sep: str | None = None
     names: list[str] | None = None
     encoding: str | None = None  # By Python's own name for it
+    quoting: int | None = None
+    comment: str | None = None  # Empty if no line is a comment
+    records: str | None = None
     as_pandas: bool = False  # Infer nothing but the types, and those as `pd.read_csv` does
     skipinitialspace: bool = False  # With `as_pandas`
 
     @classmethod
-    def checked(cls, sep: object, names: object, encoding: object) -> TextOptions:
-        return cls(_checked_separator(sep), checked_names(names, "names"), _checked_encoding(encoding))
+    def checked(
+        cls, sep: object, names: object, encoding: object, quoting: object, comment: object, records: object
+    ) -> TextOptions:
+        if records is not None and not (isinstance(records, str) and records):
+            raise TypeError(f'`records` must be a key or a dotted path, such as "data.paragraphs", not {records!r}.')
+        return cls(
+            _checked_separator(sep),
+            checked_names(names, "names"),
+            _checked_encoding(encoding),
+            _checked_quoting(quoting),
+            _checked_comment(comment, sep),
+            records,
+        )
 
     def given(self) -> dict[str, object]:
         return {name: value for name, value in self._asdict().items() if value is not self._field_defaults[name]}
 
 
 def _checked_separator(sep: object) -> str | None:
-    if sep is None or (isinstance(sep, str) and len(sep) == 1 and sep not in '"\r\n\0'):
+    if sep is None:
+        return None
+    # pandas takes several characters for a pattern, which matters only with those that are special in one.
+    if isinstance(sep, str) and sep and not set(sep) & set('"\r\n\0' + (r"\[+*" if len(sep) > 1 else "")):
         return sep
-    raise ValueError(f'`sep` must be one character, such as ";" or "\\t", and no quote or line end, not {sep!r}.')
+    raise ValueError(
+        f'`sep` must be the very characters between cells, such as ";", "\\t" or "::", and no quote, line end or '
+        f"pattern, not {sep!r}."
+    )
+
+
+def _checked_quoting(quoting: object) -> int | None:
+    if quoting is None or (type(quoting) is int and quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE)):
+        return quoting
+    raise ValueError(
+        "`quoting` must be csv.QUOTE_MINIMAL or csv.QUOTE_ALL, if quotes enclose cells, or csv.QUOTE_NONE, if they are "
+        f"plain characters, not {quoting!r}. For the types of columns there is `dtypes`."
+    )
+
+
+def _checked_comment(comment: object, sep: object) -> str | None:
+    if comment is None or (isinstance(comment, str) and len(comment) <= 1 and comment not in (sep, '"', "\r", "\n")):
+        return comment
+    raise ValueError(f'`comment` must be one character, such as "#", and no separator or quote, not {comment!r}.')
 
 
 def _checked_encoding(encoding: object) -> str | None:

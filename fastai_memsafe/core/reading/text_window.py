@@ -6,14 +6,16 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['MAX_ROW_BYTES', 'BLOCK_BYTES', 'count_lines', 'Text']
+__all__ = ['MAX_ROW_BYTES', 'BLOCK_BYTES', 'count_lines', 'arrow_copy', 'Text']
 
 # %% ../../../nbs/core/reading/text_window.ipynb #4de119f6
 import codecs
-import re
+from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
 
+from .compression import first_bytes
 from .sources import Source
 from ..system.arguments import MB
 
@@ -22,6 +24,7 @@ MAX_ROW_BYTES = 32 * MB
 BLOCK_BYTES = MB
 
 _MARKS = {
+    codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -39,104 +42,77 @@ def count_lines(data: bytes, end: int) -> int:
         ends |= returns
     return int(np.count_nonzero(ends))
 
+
+def arrow_copy(data: bytes, end: int) -> pa.Buffer:
+    "Arrow lets go of a block on a thread of its own. If the block were Python's, that could abort an exit."
+    copy = pa.allocate_buffer(end)
+    memoryview(copy).cast("B")[:] = memoryview(data)[:end]
+    return copy
+
 # %% ../../../nbs/core/reading/text_window.ipynb #39986caf
-def _marked_encoding(start: bytes) -> str | None:
-    "UTF-16 or UTF-32, if the text starts with their byte-order mark."
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+_ENCODING_FIX = 'Save the file as UTF-8, or name its encoding, as in encoding="cp1252" or encoding="utf-16-le".'
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    if marked := _marked_encoding(start):
-        return marked
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) // 5:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _looks_western(raw: bytes) -> bool:
-    if re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|[a-z][\x82-\x84\x88-\x8a\x8c\x8e\x9f][a-z]", raw):
-        return False
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", raw)]
-    return 2 * sum(n for n in runs if n > 3) <= sum(runs)
-
-
-def _check_mark(source: Source, start: bytes) -> None:
-    "A byte-order mark must not contradict the `encoding` that was given."
-    encoding = str(source.options.encoding)
-    marked = "utf-8" if start.startswith(codecs.BOM_UTF8) else _marked_encoding(start)
-    if marked and not encoding.startswith(marked):
-        raise ValueError(f"{source.name} says that it is {marked}, but `encoding` is {encoding!r}. Leave that out.")
+def _encoding_of(source: Source) -> str:
+    start, given = first_bytes(source.stream), source.options.encoding
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    if marked and given and not given.startswith(marked):
+        raise ValueError(f"{source.name} says that it is {marked}, but `encoding` is {given!r}. Leave that out.")
+    if not marked and not given and b"\0" in start:
+        raise ValueError(f"{source.name}, line 1: the file has zero bytes, which text has not. {_ENCODING_FIX}")
+    return given or marked or "utf-8"
 
 
 class Text:
     "`data` is the next part of `source`, in UTF-8. It starts on line `line`, and `ended` says that no more follows."
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, tidy: Callable[[bytes], bytes] | None = None) -> None:
         self.source = source
         self.data = b""
         self.line = 1
+        self.dropped = 0  # Bytes
         self.ended = False
-        self._pending = b""
-        start = source.stream.peek(512)[:512]
-        if source.options.encoding:
-            _check_mark(source, start)
-        # `None` for as long as all is ASCII. A byte-order mark settles it as any other character does.
-        self._encoding = source.options.encoding or _wide_encoding(start)
-        self._decoder = codecs.getincrementaldecoder(self._encoding or "utf-8")()
+        self._encoding = _encoding_of(source)
+        self._decoder = codecs.getincrementaldecoder(self._encoding)()
+        self._tidy = tidy  # Is given the whole lines in `data` whenever there are more
         self.fill(BLOCK_BYTES)
-        self.data = self.data.removeprefix(codecs.BOM_UTF8)
-        if self.ended and not self.data.strip():
-            raise ValueError(f"{source.name} is empty. Export it again, or leave it out of `paths`.")
 
     def where(self, position: int = 0) -> str:
         return f"{self.source.name}, line {self.line + count_lines(self.data, position)}"
 
     def fill(self, size: int) -> None:
         "Read on until `data` has `size` bytes or the source ends."
+        if len(self.data) >= size or self.ended:
+            return
         blocks, length = [self.data], len(self.data)
         while length < size and not self.ended:
             raw = self.source.stream.read(BLOCK_BYTES)
             self.ended = len(raw) < BLOCK_BYTES
-            raw, self._pending = self._pending + raw, b""
             try:
                 blocks.append(self._as_utf8(raw))
             except UnicodeError as error:
                 good = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
                 self.data = b"".join([*blocks, good.replace(b"\0", b"")])
-                expected = self.source.options.encoding or "UTF-8, UTF-16 or Windows-1252"
-                raise ValueError(
-                    f"{self.where(len(self.data))}: the text is not {expected} throughout. Save the file as UTF-8, "
-                    'or name its encoding, as in encoding="cp1251" or encoding="shift_jis".'
-                ) from error
+                where = self.where(len(self.data))
+                raise ValueError(f"{where}: the text is not {self._encoding}. {_ENCODING_FIX}") from error
             length += len(blocks[-1])
         self.data = b"".join(blocks)
+        if not self.dropped:
+            self.data = self.data.removeprefix(codecs.BOM_UTF8)
+        if self._tidy:
+            end = self.last_line_end()
+            self.data = self._tidy(self.data[:end]) + self.data[end:]
 
     def _as_utf8(self, raw: bytes) -> bytes:
-        is_given = self.source.options.encoding is not None
-        if self._encoding != "utf-8" and (is_given or self._encoding not in (None, "cp1252")):
-            return self._decoder.decode(raw, self.ended).encode()
-        if raw.isascii():
+        if self._encoding == "utf-8" and raw.isascii() and not self._decoder.getstate()[0]:
             return raw
-        try:
-            text, used = codecs.utf_8_decode(raw, "strict", self.ended)
-        except UnicodeDecodeError:
-            if self._encoding == "utf-8" or not _looks_western(raw):
-                raise
-            self._encoding = "cp1252"
-        if self._encoding == "cp1252":
-            if not _looks_western(raw):
-                raw.decode("ascii")  # Fails at the first byte in doubt.
-            return raw.decode("cp1252").encode()
-        if not text.isascii():
-            self._encoding = "utf-8"
-        self._pending = raw[used:]  # The first part of a character that the block cut in two
-        return raw[:used]
+        return self._decoder.decode(raw, self.ended).encode()
 
     def drop(self, size: int, lines: int | None = None) -> None:
         "Move past the first `size` bytes, in which `lines` lines end."
         self.line += count_lines(self.data, size) if lines is None else lines
         self.data = self.data[size:]
+        self.dropped += size
 
     def grow(self, hint: str) -> None:
         "Read more, because `data` holds no whole row."

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_in_ram', 'scratch_folder', 'scratch_file', 'explain_full_disk', 'sync_folder', 'start_writeback', 'atomic_file']
+__all__ = ['FULL_DISK', 'is_in_ram', 'scratch_folder', 'scratch_file', 'explain_full_disk', 'sync_folder', 'start_writeback',
+           'atomic_file']
 
 # %% ../../../nbs/core/system/files.ipynb #5c0bc420
 import ctypes
@@ -27,10 +28,15 @@ from typing import IO
 
 import psutil
 
+from .privacy import copy_rights
+
 if sys.platform != "win32":
     import fcntl
 
 # %% ../../../nbs/core/system/files.ipynb #a4724459
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 @cache
 def is_in_ram(folder: str) -> bool:
     mounts = [m for m in psutil.disk_partitions(all=True) if Path(folder).resolve().is_relative_to(m.mountpoint)]
@@ -56,7 +62,7 @@ def explain_full_disk(folder: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or error.__cause__:
+        if error.errno not in FULL_DISK or error.__cause__:
             raise
         raise OSError(
             error.errno,
@@ -127,20 +133,29 @@ def start_writeback(file: IO[bytes]) -> None:
 
 @contextmanager
 def atomic_file(path: str | Path) -> Iterator[IO[bytes]]:
-    "A file that replaces `path` when the block ends without an error."
-    path = Path(path)
+    "A file that replaces `path` when the block ends without an error. It keeps its rights, and a link stays one."
+    path = Path(os.path.realpath(path) if os.path.islink(path) else path)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
+    old = path.stat() if path.exists() else None
+    if old and not path.is_file():
+        raise ValueError(f"{path} is a device or a pipe. Give the name of a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_leftovers(path)
     partial = path.with_name(f".{path.name}.{os.getpid()}.{_host_tag()}{uuid.uuid4().hex[:8]}.partial")
+
+    def create(name: str, flags: int) -> int:
+        return os.open(name, flags, 0o600 if old else 0o666)
+
     _being_written.add(partial.name)
     try:
-        with explain_full_disk(path.parent), open(partial, "w+b") as file:
+        with explain_full_disk(path.parent), open(partial, "w+b", opener=create) as file:
             _try_lock(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if old:
+            copy_rights(old, partial)
         os.replace(partial, path)
         sync_folder(path.parent)
     finally:

@@ -7,9 +7,10 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
-from test_read_files import save, zipped
+from test_read_files import save, values, zipped
 
 from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import archives
@@ -52,8 +53,9 @@ def rows(paths, **options):
 def test_every_kind_of_source_gives_the_same_files():
     members = {**CLUTTER, **FILES}
     packed = [zipped({"cat/": b"", **members}), *(tarred(members, f"w:{kind}") for kind in ("", "gz", "bz2", "xz"))]
+    packed.append(pa.compress(tarred(members), "zstd", asbytes=True))
     paths = [save(f"archives/{i}", content) for i, content in enumerate(packed)]
-    assert rows("archives/*") == rows(paths) == list(FILES.items()) * 5
+    assert rows("archives/*") == rows(paths) == list(FILES.items()) * 6
     assert rows(Path(folder("data [v2]", members))) == sorted(FILES.items())
 
 
@@ -115,8 +117,8 @@ def test_a_broken_archive_is_named_and_leaves_nothing(case):
 
 
 def test_the_cache_packs_once_and_notices_changes(monkeypatch):
-    packs, write = [], archives.write_batches
-    monkeypatch.setattr(archives, "write_batches", lambda *args: packs.append(1) or write(*args))
+    packs, write = [], archives.write_rows
+    monkeypatch.setattr(archives, "write_rows", lambda *args: packs.append(1) or write(*args))
 
     def load():
         return dict(rows([folder("data", {}), "a.zip"], cache="data/cache"))
@@ -130,6 +132,21 @@ def test_the_cache_packs_once_and_notices_changes(monkeypatch):
     assert load() == {"deep/b": b"22", "z": b"1"}
     save("a.zip", zipped({"z": "3"}))
     assert load() == load() == {"deep/b": b"22", "z": b"3"} and len(packs) == 4
+
+
+def test_samples_have_a_column_for_each_extension():
+    first = {"a.b/1.jpg": b"1", "a.b/1.cls": b"0", "README": b"", "a.b/2.JPG": b"2" * 5 * 2**20}
+    paths = [save("0.tar", tarred(first)), save("1.tar", tarred({"a.b/2.jpg": b"3", "a.b/2.seg.png": b"m"}))]
+    assert len(SharedFrame.from_archives(paths, cache="cache")) == 6
+    assert values(SharedFrame.from_archives(paths, cache="cache", samples=True)) == {
+        "name": ["a.b/1", "a.b/2", "a.b/2"],
+        "jpg": [b"1", first["a.b/2.JPG"], b"3"],
+        "cls": [b"0", None, None],
+        "seg.png": [None, None, b"m"],
+    }
+    for members in ({"1.jpg": b"", "1.JPG": b""}, {"1.name": b""}, {f"shot.{i}.jpg": b"" for i in range(101)}):
+        with pytest.raises(ValueError, match="cannot be part of a sample.*Leave out `samples`"):
+            SharedFrame.from_archives(save("bad.tar", tarred(members)), samples=True)
 
 
 def test_an_image_block_trains_on_the_pixels_of_the_files():

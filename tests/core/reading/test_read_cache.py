@@ -19,6 +19,7 @@ from test_read_files import CLEAN, MANY, ROWS, read, save, values
 from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import cache as conversion_cache
 from fastai_memsafe.core.reading import convert as readers
+from fastai_memsafe.core.reading.paths import File
 from fastai_memsafe.core.storage.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tmpfs")
@@ -73,7 +74,7 @@ def test_a_damaged_store_is_rebuilt_and_a_broken_source_loses_nothing():
     (store,) = Path("cache").glob("*.frame")
     os.truncate(store, 100)
     assert load() == ROWS
-    save("a.csv", CLEAN + "broken\n")
+    save("a.csv", CLEAN + "one,cell,too,many,here\n")
     with pytest.raises(ValueError, match="line 5"):
         load()
     assert values(SharedFrame.open(store)) == ROWS
@@ -142,8 +143,8 @@ def as_released(monkeypatch, sample, request_key, source):
     """Put a cache that a release wrote where it put it, and let `source` pass for the file that it was made of."""
     path = save(f"cache/rows-{request_key}.frame", (FORMATS / sample).read_bytes())
     (noted,) = Store.open(path).meta["note"]["sources"]
-    monkeypatch.setattr(readers, "fingerprint", lambda path: noted)
-    monkeypatch.setattr(readers, "find_files", lambda pattern: [source])
+    monkeypatch.setattr(File, "fingerprint", lambda file: noted)
+    monkeypatch.setattr(readers, "find_tables", lambda pattern: [File(source)])
     return noted[0]
 
 

@@ -23,6 +23,8 @@ from processes import in_child
 from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import convert as readers
 from fastai_memsafe.core.reading import text_window as text_blocks
+from fastai_memsafe.core.reading.paths import File
+from fastai_memsafe.core.reading.sources import Request
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -71,7 +73,7 @@ SAME_ROWS = {
     "tabs.tsv": SEMICOLONS.replace(";", "\t"),
     "tabs.txt": SEMICOLONS.replace(";", "\t"),
     "sep-line.csv": "sep=;\r\n" + SEMICOLONS,
-    **{f"{e}.csv": CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")},
+    **{f"{e}.csv": CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-32")},
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "cr.csv": CLEAN.replace("\n", "\r"),
     "crcrlf.csv": CLEAN.replace("\n", "\r\r\n"),
@@ -86,6 +88,9 @@ SAME_ROWS = {
     "UPPER.CSV.GZ": gzip.compress(CLEAN.encode()),
     "a.csv.bz2": bz2.compress(CLEAN.encode()),
     "a.csv.xz": lzma.compress(CLEAN.encode()),
+    "a.csv.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "two-frames.jsonl.zst": b"".join(pa.compress(p.encode(), "zstd", asbytes=True) for p in (LINES[:9], LINES[9:])),
+    "comments.csv": "# Prices\n\n#\n# id, name, price, ok\n" + CLEAN,
     "a.ZIP": zipped({"README.md": "hello", "data/a.csv": CLEAN, "__MACOSX/data/._a.csv": "junk"}),
     "data [v2]/a [1].csv": CLEAN,
     "a.jsonl": LINES,
@@ -113,6 +118,7 @@ def test_same_rows_as_a_clean_file(name):
         (["9007199254740993", ""], [9007199254740993, None]),
         (["18446744073709551615", "1"], [2**64 - 1, 1]),
         (["1.000000000000000056e-01", "0.30000000000000004"], [0.1, 0.1 + 0.2]),
+        (["0.33333333333333333333", "1e22", "0.000000"], [1 / 3, 1e22, 0.0]),
         (["True", "false", "", "NA"], [True, False, None, None]),
         (["NA", "9007199254740993", "#N/A", " null "], [None, 9007199254740993, None, None]),
         (["None", "", "2.5", "n/a", "nan"], [None, None, 2.5, None, None]),
@@ -128,7 +134,6 @@ def test_same_rows_as_a_clean_file(name):
                 ["123456789012345678901234", "1"],
                 ["9007199254740993", "0.5"],
                 ["18446744073709551615", "-1"],
-                ["0.12345678901234567890123"],
                 ["1e999", "1e-999"],
                 ["0x10", "1_0"],
                 ["NA", "null", "None", " x "],
@@ -179,15 +184,21 @@ def test_cells_of_several_megabytes():
     assert read(json.dumps([{"b": cell}, {"b": "x"}]), "a.json") == {"b": [cell, "x"]}
 
 
-def test_late_changes_of_type_key_and_encoding():
-    frame = SharedFrame.from_files(save("a.csv", f"a,b\n{MANY}007,é\n".encode("cp1252")))
+def test_late_changes_of_type_and_key():
+    frame = SharedFrame.from_files(save("a.csv", f"a,b\n{MANY}007,é\n"))
     assert (frame.iloc[1].a, frame.iloc[-1].a, frame.iloc[-1].b, len(frame)) == ("1", "007", "é", 25_001)
     frame = SharedFrame.from_files(save("a.jsonl", f'{{"a": 1, "b": "{"x" * 100}"}}\n' * 20_000 + '{"a": [], "c": 1}'))
     assert values(frame.iloc[-2:]) == {"a": [1, []], "b": ["x" * 100, None], "c": [None, 1]}
 
 
 BROKEN = [
-    ("a.csv", "a,b\n1,2\n\n3\n4,5\n", "line 4: this row has 1 cells"),
+    ("a.csv", "a,b\n1,2\n\n3", "line 4: the file ends in the middle"),
+    ("a.csv", "a,b\n1,2\n# more\n4,5\n", "line 3.*comment="),
+    ("a.csv", "a,b\n1,2\n" + "," * 3_000_000 + "\n", "line 3.*more cells than the limit of 1,000,000"),
+    ("a.csv", 'a,b,c\n1,2,3\n"4,5,6"\n', "line 3.*several cells or rows"),
+    ("a.csv", CLEAN.encode("utf-16-le"), "line 1.*encoding="),
+    ("a.csv", "a\nx\nŁódź\n".encode("cp1250"), "line 3: the text is not utf-8.*encoding="),
+    ("a.csv.zst", pa.compress(("a,b\n" + MANY).encode(), "zstd", asbytes=True)[:-200], "truncated or damaged"),
     ("a.csv", "a,b\nx,y,z\nu,v,w\n", "line 2: this row has 3 cells"),
     ("a.csv", f"a,b\n{MANY}1,2,3\n".replace("\n", "\r\n"), "line 25002: this row has 3"),
     ("a.csv", 'a,b\r1,"x\ry"\r2,"open\r3,z\r', "line 4: a quote"),
@@ -266,7 +277,7 @@ def test_dtypes():
         ({"paths": "*.tsv"}, "No file matches"),
         ({"paths": ["a.csv", "b.csv"]}, "No file matches 'b.csv'"),
         ({"paths": []}, "is empty"),
-        ({"paths": "."}, "is a folder"),
+        ({"paths": "."}, "is a folder with several kinds of table"),
         ({"paths": io.StringIO("a")}, "not a StringIO"),
         ({"columns": "id"}, "list of names"),
         ({"columns": ["nme"]}, "asks for .'nme'., but the columns are"),
@@ -332,7 +343,7 @@ def test_parquet_from_pandas():
 def test_parquet_batches_follow_the_size_of_a_row():
     def sizes(column):
         pa.parquet.write_table(pa.table({"a": column}), "a.parquet")
-        return [batch.n for batch in readers._read_file("a.parquet", None)]
+        return [batch.n for batch, _ in readers._read_file(File("a.parquet"), Request(), {})]
 
     assert 10_000 < max(sizes(np.arange(300_000))) <= 65_536
     assert max(sizes(["x" * 100_000] * 300)) < 50

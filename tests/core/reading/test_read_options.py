@@ -1,6 +1,7 @@
 """`sep`, `names` and `encoding` settle what the errors name them for, and wide files read as narrow ones do."""
 
 import json
+import re
 import warnings
 
 import numpy as np
@@ -12,9 +13,9 @@ from hypothesis import strategies as st
 from test_read_files import CLEAN, LINES, PARQUET, ROWS, SEMICOLONS, read, save, values
 
 from fastai_memsafe.core.frame import SharedFrame
-from fastai_memsafe.core.reading import csv_files
-from fastai_memsafe.core.reading.guess_cells import guess_columns
-from fastai_memsafe.core.reading.infer_types import GivenType
+from fastai_memsafe.core.reading.cells.column_types import GivenType, InferredType
+from fastai_memsafe.core.reading.cells.guessing import guess_columns
+from fastai_memsafe.core.reading.delimited import files as csv_files
 from fastai_memsafe.core.reading.sources import Batch
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*tmpfs")
@@ -48,11 +49,10 @@ def test_the_argument_that_an_error_names_settles_it(content, named, options, ex
         "Go.\tVas y !\nRun!\tCours vite !\n",
     ],
 )
-def test_a_first_row_like_the_others_warns(content):
-    with pytest.warns(UserWarning, match="line 1.*is read as the header.*`names`") as caught:
-        lost_one = read(content)
-    assert caught[0].filename.endswith("test_read_files.py")
-    assert read(content, columns=list(lost_one)) == lost_one
+def test_a_first_row_like_the_others_is_refused(content):
+    with pytest.raises(ValueError, match="line 1.*looks like data.*`names`.*`columns`"):
+        read(content)
+    lost_one = read(content, columns=re.split("[,\t]", content.partition("\n")[0]))
     whole = read(content, names=["a", "b"])
     assert list(whole.values()) == [[name, *cells] for name, cells in lost_one.items()]
 
@@ -63,6 +63,7 @@ def test_a_first_row_like_the_others_warns(content):
         "text,label\nWhat a fine film it was,good\nI left after ten minutes,bad\n",
         "word,count\nthe,9\nword,2\n",
         "file1,file2\na.jpg,b.jpg\nc.jpg,d.jpg\n",
+        "id,What did you think of it?\nr_1,It was a fine film\nr_2,I left after ten minutes\n",
         "How did you get here?,Why\nbus,work\ncar,fun\n",
     ],
 )
@@ -95,7 +96,10 @@ def test_text_options_go_to_the_files_that_they_are_for():
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.csv", CLEAN, {"sep": r"\s+"}, "one character"),
+        ("a.csv", CLEAN, {"sep": r"\s+"}, "no quote, line end or pattern"),
+        ("a.csv", CLEAN, {"quoting": 2}, "`quoting` must be"),
+        ("a.csv", CLEAN, {"comment": "//"}, "one character"),
+        ("a.csv", CLEAN, {"records": "data"}, "`records` is for JSON files"),
         ("a.csv", CLEAN, {"sep": '"'}, "no quote"),
         ("a.csv", CLEAN, {"names": "id"}, "`names` must be a list"),
         ("a.csv", CLEAN, {"names": ["a", "a"]}, "none twice"),
@@ -219,11 +223,13 @@ def test_too_many_columns_are_refused_unless_some_are_chosen():
     assert read(content, columns=["c100000"]) == {"c100000": [8]}
 
 
-def test_too_many_json_keys_are_refused_before_any_is_converted(monkeypatch):
-    monkeypatch.setattr("fastai_memsafe.core.reading.infer_types.InferredType.convert", None)
+def test_too_many_json_keys_are_refused_before_more_than_the_first_rows_are_converted(monkeypatch):
+    converted, convert = [], InferredType.convert
+    monkeypatch.setattr(InferredType, "convert", lambda *args: converted.append(1) or convert(*args))
     content = "".join(json.dumps({f"k{i}": i}) + "\n" for i in range(10_001))
     with pytest.raises(ValueError, match="line 10001: the rows have over 10,000 keys"):
         read(content, "a.jsonl")
+    assert len(converted) == 100
 
 
 def test_json_rows_that_share_no_keys():

@@ -16,11 +16,14 @@ from hypothesis import strategies as st
 from test_read_files import read, save, values, written, zipped
 
 from fastai_memsafe.core.frame import SharedFrame
-from fastai_memsafe.core.reading import csv_files as read_csv_files
 from fastai_memsafe.core.reading import json_files as read_json_files
+from fastai_memsafe.core.reading import json_values
 from fastai_memsafe.core.reading import text_window as text_blocks
+from fastai_memsafe.core.reading.delimited import files as read_csv_files
+from fastai_memsafe.core.reading.delimited import quotes
+from fastai_memsafe.core.storage.digests import column_digests
 
-WESTERN = st.text(st.sampled_from([*"ab1 ,;\t|\"'\r\n\\.-", "é"]), max_size=8).filter(lambda text: "éé" not in text)
+WESTERN = st.text(st.sampled_from([*"ab1 ,;\t|\"'\r\n\\.-", "é"]), max_size=8)
 ANY_TEXT = WESTERN | st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=6)
 INTEGERS = st.integers(-(2**63), 2**63 - 1)
 FLOATS = st.floats(allow_nan=False, allow_infinity=False)
@@ -50,9 +53,15 @@ def with_gaps(table):
     return {name: [None if cell == "" else cell for cell in cells] for name, cells in table.items()}
 
 
+def has_lines_like_rows(table, separator):
+    """Whether a cell has both a line break and a separator, without which its lines cannot pass for rows."""
+    cells = [cell for cells in table.values() for cell in cells if isinstance(cell, str)]
+    return any(separator in cell and ("\n" in cell or "\r" in cell) for cell in cells)
+
+
 def blocks_of(size):
     stack = ExitStack()
-    for module in (text_blocks, read_csv_files, read_json_files):
+    for module in (text_blocks, read_csv_files, read_json_files, json_values, quotes):
         stack.enter_context(patch.object(module, "BLOCK_BYTES", size))
     return stack
 
@@ -79,16 +88,19 @@ def test_csv(data, separator, ending, block):
     )
     pack = data.draw(st.sampled_from([bytes, gzip.compress, lambda content: zipped({"a.csv": content})]))
     with blocks_of(block):
-        assert read(pack(content)) == with_gaps(table)
+        told = {"encoding": encoding} if encoding == "cp1252" else {}
+        if has_lines_like_rows(table, separator):
+            told["quoting"] = quoting
+        assert read(pack(content), **told) == with_gaps(table)
 
 
 @given(tables(ANY_TEXT), st.randoms())
 def test_the_two_csv_parsers_agree(table, random):
     content = as_csv(table, ending=random.choice(["\n", "\r\n", "\r", "\n\n"])) + random.choice(["", "\n"])
-    dtypes = dict.fromkeys(table, str)
-    quick = read(content, dtypes=dtypes)
-    with patch.object(read_csv_files, "_parse_quickly", return_value=None):
-        assert read(content, dtypes=dtypes) == quick
+    told = {"dtypes": dict.fromkeys(table, str), "quoting": csv.QUOTE_MINIMAL}
+    quick = read(content, **told)
+    with patch.object(read_csv_files, "parse_tidy", return_value=None):
+        assert read(content, **told) == quick
 
 
 @settings(max_examples=80)
@@ -101,6 +113,54 @@ def test_json(rows, indent, block):
     rows = json.loads(json.dumps(rows))
     with blocks_of(block):
         assert read(content, "a.jsonl") == {key: [r.get(key) for r in rows] for row in rows for key in row}
+
+
+LISTS = st.lists(st.lists(st.integers(-3, 300) | st.none(), max_size=2), max_size=2)
+USUAL = {"text": ANY_TEXT, "whole": INTEGERS, "real": st.floats(-9, 9) | st.integers(0, 9), "lists": LISTS}
+SURPRISES = [
+    *("null", "[]", "{}", '{"new": 1}', '{"text": 1}', '{"text": "\\udc00"}', '{"text": "a", "text": "b"}'),
+    *('{"whole": 1.0}', '{"whole": "1"}', '{"whole": 9223372036854775808}', '{"whole": true}', '{"whole": 01}'),
+    *('{"real": 9007199254740993}', '{"real": NaN}', '{"real": Inf}', '{"real": 1e999}', '{"real": "1.5"}'),
+    *('{"lists": [[-0]]}', '{"lists": [[1.50]]}', '{"lists": [1]}', '{"lists": [[1,]]}', '{"l\\u0069sts": [[7]]}'),
+    *(
+        '{"new": {"lists": [[5]]}}',
+        '{"text": "\\"lists\\": [[5]]"}',
+        '{"whole": 1} {"whole": 2}',
+        '{"whole":\n1}',
+        '{"text": "\t"}',
+    ),
+]
+
+
+@pytest.mark.parametrize("columns", [None, ["lists", "real"]])
+@settings(max_examples=5)
+@given(st.lists(st.fixed_dictionaries({}, optional=USUAL), max_size=4), st.booleans())
+def test_the_two_json_parsers_agree(columns, rows, as_ascii):
+    def outcome():
+        try:
+            frame = SharedFrame.from_files("a.jsonl", columns=columns)
+        except ValueError as error:
+            return str(error)
+        return repr(values(frame)), column_digests(frame)
+
+    first = {"text": "2024-01-02", "whole": 1, "real": 0.5, "lists": [[1]]}
+    lines = [json.dumps(row, ensure_ascii=as_ascii) for row in [first, *rows, first]]
+    with patch.object(read_json_files, "_FIRST_ROWS", 1):
+        for surprise in ["", *SURPRISES]:
+            save("a.jsonl", "\n".join([*lines, surprise, lines[0]]))
+            quick = outcome()
+            with patch.object(read_json_files, "parse_tidy", return_value=None):
+                assert outcome() == quick, surprise
+
+
+def test_tidy_rows_do_not_go_through_python(monkeypatch):
+    rows = [{"id": i, "day": "2024-01-02", "size": i / 2, "drawing": [[i, 0], []]} for i in range(300)]
+    decoded, decode = [], json_values._decode
+    monkeypatch.setattr(json_values, "_decode", lambda *args: decoded.append(1) or decode(*args))
+    monkeypatch.setattr(read_csv_files, "_parse_carefully", None)
+    table = {key: [row[key] for row in rows] for key in rows[0]}
+    assert read("".join(json.dumps(row) + "\n" for row in rows), "a.jsonl") == table and len(decoded) == 100
+    assert read(as_csv(table) + "\r\n") == {**table, "drawing": list(map(str, table["drawing"]))}
 
 
 NESTED = [([[1]], st.lists(st.lists(INTEGERS, max_size=3), max_size=3)), (b"x", st.binary(max_size=4))]
