@@ -90,12 +90,10 @@ website:
           - {section: core, contents: core/*.ipynb}
           - {section: core.system, contents: core/system/*.ipynb}
           - {section: core.storage, contents: core/storage/*.ipynb}
-<<<<<<< HEAD
           - {section: core.operations, contents: core/operations/*.ipynb}
           - {section: core.reading, contents: core/reading/*.ipynb}
-=======
-          - {section: core.reading, contents: "core/reading/**.ipynb"}
->>>>>>> 92718c5 (Read files as they are shipped, and refuse what cannot fit)
+          - {section: core.reading.delimited, contents: core/reading/delimited/*.ipynb}
+          - {section: core.reading.cells, contents: core/reading/cells/*.ipynb}
           - {section: core.order, contents: core/order/*.ipynb}
           - {section: core.loader, contents: core/loader/*.ipynb}
           - {section: core.workers, contents: core/workers/*.ipynb}

@@ -14,6 +14,7 @@ import mmap
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -24,6 +25,7 @@ from .compression import first_bytes
 from .room import Growth
 from .sources import Batch, Source, choose_columns
 from ..storage.columns import next_chunk_rows
+from ..storage.encoding import nullable_columns
 from ..storage.writer import storable_type
 from ..system.arguments import MB
 from ..system.files import explain_full_disk, scratch_file, scratch_folder
@@ -206,7 +208,8 @@ def read_arrow(source: Source) -> Iterator[Batch]:
             return Batch(source.name, "arrow", len(rows), columns, partial(_place, source.name, first), share)
 
         schema = schema_without_views(pa.schema(fields))
-        yield as_batch(pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema), 0, 0)
+        header = as_batch(pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema), 0, 0)
+        yield replace(header, nullable=nullable_columns(reader.schema))
         first = 0
         for rows, share in reader.batches([field.name for field in fields]):
             yield as_batch(rows, first, source.share_read(share))

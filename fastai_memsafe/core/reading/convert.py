@@ -86,12 +86,14 @@ class _TypesChanged(Exception):
     "The rows written so far have the wrong types."
 
 
-def _field(name: str, kind: pa.DataType, has_csv: bool) -> pa.Field:
+def _field(name: str, kind: pa.DataType, has_csv: bool, is_nullable: bool) -> pa.Field:
     "JSON values come back as `json.loads` gives them, and the gaps of CSV files and lists of typed ones as in pandas."
     if kind == JSON:
         return pa.field(name, TEXT, metadata={"codec": "json"})
     if kind == TEXT and has_csv:
         return pa.field(name, TEXT, metadata={"codec": "csv"})
+    if is_nullable:
+        return pa.field(name, kind, metadata={"codec": "masked"})
     return pa.field(name, kind, metadata={"codec": "numpy"} if kind.num_fields else None)
 
 
@@ -130,6 +132,7 @@ class _Conversion:
         self.options = options
         self.columns: dict[str, GivenType | InferredType] = {}
         self.first_header: tuple[str, list[str]] | None = None  # Its source, and its columns
+        self.nullable: set[str] = set()
         self.found: set[str] = set()
         self.formats: set[str] = set()
         self.warnings: list[str] = []
@@ -189,6 +192,7 @@ class _Conversion:
         self._check_names(batch, names)
         self.formats.add(batch.format)
         self.found.update(names)
+        self.nullable.update(name for name in batch.nullable if name not in self.dtypes)
         self._add_columns(names)
         check_width(batch.source, len(self.columns))
         if batch.format == "csv" and not batch.n:
@@ -252,7 +256,8 @@ class _Conversion:
         with closing(self._converted(comment)) as batches:
             first = self._first_rows(batches)
             types = self._types()
-            schema = pa.schema([_field(name, kind, "csv" in self.formats) for name, kind in types.items()])
+            has_csv = "csv" in self.formats
+            schema = pa.schema([_field(name, kind, has_csv, name in self.nullable) for name, kind in types.items()])
 
             def while_types_hold() -> Iterator[pa.RecordBatch]:
                 for batch, _, arrays in chain(first, batches):

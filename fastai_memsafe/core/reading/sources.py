@@ -11,7 +11,7 @@ __all__ = ['Request', 'Source', 'open_sources', 'Batch', 'choose_columns']
 # %% ../../../nbs/core/reading/sources.ipynb #a2cfef27
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -143,6 +143,7 @@ class Batch:
     where: Callable[[int], str]  # A row's file and line, for messages
     share_read: float
     separator: str = ","
+    nullable: Collection[str] = ()  # The columns that pandas wrote from a nullable type
 
 
 def choose_columns(source: Source, where: str, names: list[str], hint: str = "") -> dict[str, int]:

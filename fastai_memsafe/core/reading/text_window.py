@@ -58,8 +58,8 @@ def _encoding_of(source: Source) -> str:
     marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
     if marked and given and not given.startswith(marked):
         raise ValueError(f"{source.name} says that it is {marked}, but `encoding` is {given!r}. Leave that out.")
-    if not marked and not given and b"\0" in start:
-        raise ValueError(f"{source.name}, line 1: the file has zero bytes, which text has not. {_ENCODING_FIX}")
+    if not marked and not given and start.count(0) > len(start) // 5:
+        raise ValueError(f"{source.name}, line 1: the file is full of zero bytes, so it is not UTF-8. {_ENCODING_FIX}")
     return given or marked or "utf-8"
 
 

@@ -145,7 +145,7 @@ def test_samples_have_a_column_for_each_extension():
         "seg.png": [None, None, b"m"],
     }
     for members in ({"1.jpg": b"", "1.JPG": b""}, {"1.name": b""}, {f"shot.{i}.jpg": b"" for i in range(101)}):
-        with pytest.raises(ValueError, match="cannot be part of a sample.*Leave out `samples`"):
+        with pytest.raises(ValueError, match=r"cannot be part of a sample.*Leave out `samples`"):
             SharedFrame.from_archives(save("bad.tar", tarred(members)), samples=True)
 
 

@@ -159,7 +159,7 @@ def test_a_released_cache_of_a_csv_file_opens_and_is_replaced(monkeypatch, reads
 def test_a_released_cache_of_a_parquet_file_is_used(monkeypatch, reads):
     pd.DataFrame({"e": [np.ones(2, np.float32)]}).to_parquet("a.parquet")
     with monkeypatch.context() as released:
-        released.setattr(readers, "_field", lambda name, kind, _: pa.field(name, kind))
+        released.setattr(readers, "_field", lambda name, kind, *_: pa.field(name, kind))
         released.setattr(conversion_cache, "CACHE_VERSION", 1)
         assert SharedFrame.from_files("a.parquet", cache="cache").iloc[0].e == [1, 1]
     assert SharedFrame.from_files("a.parquet", cache="cache").iloc[0].e.dtype == np.float32 and reads() == 1

@@ -159,6 +159,7 @@ def test_no_value_changes(cells, expected, spread):
         ("price\n1,5\n2,25\n", {"price": [1.5, 2.25]}),
         (",a\n0,x\n", {"Unnamed: 0": [0], "a": ["x"]}),
         ("a,,c\r\r\nx,y,z\r\r\nu,v,w\r\r\n", {"a": ["x", "u"], "Unnamed: 1": ["y", "v"], "c": ["z", "w"]}),
+        ("a,b\nx\0y,1\n", {"a": ["x\0y"], "b": [1]}),
         ("0,1\n5,7\n", {"0": [5], "1": [7]}),
         ("land,2020,2021\nx,1,2\n", {"land": ["x"], "2020": [1], "2021": [2]}),
         ('a,b\n5" nail,"x\r\n\r\ny"\n', {"a": ['5" nail'], "b": ["x\r\n\r\ny"]}),
@@ -193,6 +194,7 @@ def test_late_changes_of_type_and_key():
 
 BROKEN = [
     ("a.csv", "a,b\n1,2\n\n3", "line 4: the file ends in the middle"),
+    ("a.csv", "a,b\nx,2\n\nSource: the shop\n", "line 4.*a note below the table"),
     ("a.csv", "a,b\n1,2\n# more\n4,5\n", "line 3.*comment="),
     ("a.csv", "a,b\n1,2\n" + "," * 3_000_000 + "\n", "line 3.*more cells than the limit of 1,000,000"),
     ("a.csv", 'a,b,c\n1,2,3\n"4,5,6"\n', "line 3.*several cells or rows"),
@@ -250,6 +252,11 @@ def test_doubtful_readings_warn():
         assert read("Prices\n" + CLEAN) == ROWS
     with pytest.warns(UserWarning, match=r"a\.csv, line 3.*because of '-'.*dtypes"):
         assert read("a\n1.5\n-\nNA\n") == {"a": ["1.5", "-", "NA"]}
+
+
+def test_a_row_of_totals_warns():
+    with pytest.warns(UserWarning, match=r"a\.csv, line 4.*If it sums up"):
+        assert read("word,kind,n\ncat,pet,1\neye,part,2\nTotal,,3\n")["n"] == [1, 2, 3]
 
 
 def test_prices_with_units_stay_text_with_a_warning():
@@ -324,7 +331,7 @@ def test_parquet_from_pandas():
     df.to_parquet("unnamed.parquet")
     frame = SharedFrame.from_files("unnamed.parquet")
     assert values(frame) == {"word": ["b", "a"], "when": list(when), "n": [None, 2]}
-    assert str(frame.iloc[0].when.tz) == "Europe/Paris"
+    assert str(frame.iloc[0].when.tz) == "Europe/Paris" and frame["n"].dtype == "Int8"
     for index in (pd.Index(["x", "y"], name="key"), pd.RangeIndex(5, 9, 2, name="key")):
         df.set_axis(index).to_parquet("named.parquet")
         assert values(SharedFrame.from_files("named.parquet"))["key"] == list(index)

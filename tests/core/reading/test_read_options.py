@@ -50,7 +50,7 @@ def test_the_argument_that_an_error_names_settles_it(content, named, options, ex
     ],
 )
 def test_a_first_row_like_the_others_is_refused(content):
-    with pytest.raises(ValueError, match="line 1.*looks like data.*`names`.*`columns`"):
+    with pytest.raises(ValueError, match=r"line 1.*looks like data.*`names`.*`columns`"):
         read(content)
     lost_one = read(content, columns=re.split("[,\t]", content.partition("\n")[0]))
     whole = read(content, names=["a", "b"])

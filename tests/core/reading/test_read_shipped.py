@@ -142,7 +142,7 @@ def test_comments_that_are_as_wide_as_the_table_are_refused_until_settled():
     rows, names = "c1,10\nc2,20\n", ["clip", "start"]
     content = "# Clips\n# clips=2, kinds=1\n# clip, start\n" + rows
     for options in ({}, {"names": names}):
-        with pytest.raises(ValueError, match='line 2: this line may be a comment.*comment="#"'):
+        with pytest.raises(ValueError, match=r'line 2: this line may be a comment.*comment="#"'):
             read(content, **options)
     assert (
         read(content, names=names, comment="#") == read("# Clips\n" + rows, names=names) == by_pandas(rows, names=names)
@@ -172,7 +172,7 @@ def test_tsv_without_quoting_wherever_its_first_quote_stands(odd, pack):
 
 def test_a_stray_quote_swallows_no_rows_of_a_csv_file():
     content = 'id,text\n1,fine\n2,"It was late.\n3,between\n4,So we left."\n'
-    with pytest.raises(ValueError, match="line 3: the quotes here enclose.*QUOTE_NONE.*QUOTE_MINIMAL"):
+    with pytest.raises(ValueError, match=r"line 3: the quotes here enclose.*QUOTE_NONE.*QUOTE_MINIMAL"):
         read(content)
     assert read(content, quoting=csv.QUOTE_NONE)["id"] == [1, 2, 3, 4]
     assert read(content, quoting=csv.QUOTE_MINIMAL) == by_pandas(content)

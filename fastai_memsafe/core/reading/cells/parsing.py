@@ -20,8 +20,10 @@ import pyarrow.compute as pc
 _WHOLE = r"(0|[1-9]\d*)"
 _NOT_FINITE = r"(?i:[+-]?(nan|inf|infinity))"
 # What pandas takes for a missing value. `nan` is left out, since it is read as the float that it spells.
-MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None")
-MISSING_WORDS += ("1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN")
+MISSING_WORDS = (
+    *("NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None"),
+    *("1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+)
 _GAP = r"(?i:n/?a|nan|null|none|<na>|#n/a|#[a-z/0]+[!?]|\\n|[-?.])"
 
 
@@ -71,10 +73,11 @@ def trimmed(cells: pa.Array) -> pa.Array:
 def stray_cell(cells: pa.Array, numbers_before: bool) -> int | None:
     "The position of the cell that keeps a column of numbers from being one, if that is what `cells` look like."
     dressed_up = r"[(−$€£]?[+-]?(\d+|\d{1,3}([,.'\x{a0}\x{202f} ]\d{3})+)([.,]\d+)?(\)|-| ?[%€$£])?"  # noqa: RUF001
+    dressed_up += r"|[\p{Nd}\x{ff0e}]+"  # The digits of other scripts, and the full-width point
     number = decimal_pattern(".,", r"\d+")
     if matches(without_words(trimmed(cells[:20])), f"{number}|{_GAP}|{dressed_up}").false_count > 1:
         return None  # Most columns of text show it at once.
-    if not numbers_before and not pc.match_substring_regex(cells, r"\d").true_count:
+    if not numbers_before and not pc.match_substring_regex(cells, r"\p{Nd}").true_count:
         return None
     cells = without_words(trimmed(cells))
     numbers = matches(cells, number)

@@ -40,7 +40,8 @@ def drop_comments_above(text: Text, separators: list[str]) -> None:
         return
     names, options = text.source.options.names, {"delimiter": separator}
     tops = [bool(NUMBER.fullmatch(name)) for name in names_over_numbers(rows)]
-    has_header_below = not names and (not all(tops) or set(text.source.needed or [None]) <= set(rows[0].cells))
+    needed = set(text.source.needed)
+    has_header_below = not names and (not all(tops) or bool(needed and needed <= set(rows[0].cells)))
     widths = range(_width(rows), max(len(names or []), *(len(row.cells) for row in rows)) + 1)
     # Those of the lines that may be part of the table: the last ones, as far up as they are as wide as it is.
     lines = list(re.finditer(rb"#[^\r\n]*", above[0]))
@@ -51,7 +52,7 @@ def drop_comments_above(text: Text, separators: list[str]) -> None:
             break
         first -= 1
     fitting = lines[first:]
-    is_lone_header = len(fitting) == 1 and not names and (tops or text.source.needed)
+    is_lone_header = len(fitting) == 1 and not names and (tops or needed)
     doubtful = [line for line in fitting if re.match(rb"#+( |$)", line[0])]  # Such as `# x`, but not `#id` or `#,name`
     if doubtful and not is_lone_header:
         where = text.where(doubtful[0].start())

@@ -10,8 +10,11 @@ __all__ = ['read_csv']
 
 # %% ../../../../nbs/core/reading/delimited/files.ipynb #c3467dc6
 import csv
+import re
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import partial
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,12 +22,14 @@ import pyarrow.compute as pc
 from .blocks import Rows, parse_tidy
 from .comments import COMMENT_FIX
 from .dialect import Dialect, open_text, read_header
+from .header import NUMBER
 from .quotes import QUOTING_FIX, is_quoted_tsv, may_be_swallowed, spans_lines
 from .records import TOO_WIDE, UNCLOSED, Record, parse_records, used_width
 from ..options import brief
 from ..read_ahead import read_ahead
 from ..sources import Batch, Source, choose_columns
 from ..text_window import BLOCK_BYTES, Text, count_lines
+from ...system.messages import warn
 
 # %% ../../../../nbs/core/reading/delimited/files.ipynb #75c62b7b
 _MOST_FILLED_CELLS = 2_000_000  # In a batch, however short the rows of a wide table are
@@ -34,27 +39,29 @@ _QUOTE_FIX = (
 )
 
 
-def _short_row_fault(text: Text, record: Record, dialect: Dialect) -> str | None:
+def _short_row_fault(text: Text, record: Record, dialect: Dialect, is_apart: bool) -> str | None:
     told, row = text.source.options, text.data[record.start : record.end]
     if row.startswith(b"#") and told.comment is None and not told.as_pandas:
         return f"this line may be a comment, or a short row. {COMMENT_FIX}"
     if not row.endswith((b"\n", b"\r")) and not dialect.has_short_rows:
         return "the file ends in the middle of this row. Copy it again or, if the row is whole, end its line."
+    if len(record.cells) == 1 and (is_apart or row.startswith(b"```")) and not dialect.has_short_rows:
+        return f"{brief(record.cells[0])} looks like a note below the table. Remove it, or give it its separators."
     is_unclosed = record.cells[-1].startswith('"') and row.count(b'"') % 2
     if is_unclosed and dialect.may_lack_quoting and not dialect.has_quoting:
         return f"this row is short, and a quote in it is not closed. {QUOTING_FIX}"
     return None
 
 
-def _fault(text: Text, record: Record, dialect: Dialect) -> str | None:
-    "What is wrong with a row, if anything. `dialect` learns from one that is right."
+def _fault(text: Text, record: Record, dialect: Dialect, is_apart: bool) -> str | None:
+    "What is wrong with a row, which `is_apart` if a blank line is above it. `dialect` learns from one that is right."
     cells, width = record.cells, len(dialect.names)
     if not dialect.are_quotes_settled and (len(cells) < width or spans_lines(record)):
         if may_be_swallowed(text.data, record, dialect.separator, width):
             return f"the quotes here enclose what look like several cells or rows. {QUOTING_FIX}"
         dialect.are_quotes_settled = spans_lines(record)
     if len(cells) < width:
-        if fault := _short_row_fault(text, record, dialect):
+        if fault := _short_row_fault(text, record, dialect, is_apart):
             return fault
         dialect.has_short_rows = True
     elif used_width(cells) > width:
@@ -71,10 +78,11 @@ def _parse_carefully(text: Text, end: int, dialect: Dialect, chosen: list[int]) 
     "The whole rows in `text.data[:end]`."
     records, stop, problem = parse_records(text.data, end, dialect.options)
     for number, record in enumerate(records):
-        if fault := _fault(text, record, dialect):
+        above = records[number - 1].end if number else 0
+        if fault := _fault(text, record, dialect, is_apart=record.start > above and not text.source.options.comment):
             if not number:
                 raise ValueError(f"{text.where(record.start)}: {fault}")
-            records, stop = records[:number], record.start  # They go first, since one of them may have a fault too.
+            records, stop = records[:number], above  # They go first, since one of them may have a fault too.
             break
         if (number + 1) * len(chosen) >= _MOST_FILLED_CELLS:
             records, stop = records[: number + 1], record.end
@@ -127,6 +135,13 @@ def _place_of_row(name: str, line: int, data: bytes, dialect: Dialect, row: int)
     return f"{name}, line {line + count_lines(data, record.start)}"
 
 
+def _warn_of_totals(last: Batch) -> None:
+    "Spreadsheets often end with a row of sums."
+    cells = [cell for column in islice(last.columns.values(), 20) if (cell := column[-1].as_py())]
+    if len(cells) > 1 and re.fullmatch(r"(?i)(grand )?totals?:?", cells[0]) and all(map(NUMBER.fullmatch, cells[1:])):
+        warn(f"{last.where(last.n - 1)}: {brief(cells)} is read as a row. If it sums up the others, remove it.")
+
+
 def read_csv(source: Source) -> Iterator[Batch]:
     "The rows of a CSV file. The first batch has none, and stands for the header."
     text = open_text(source)
@@ -139,7 +154,12 @@ def read_csv(source: Source) -> Iterator[Batch]:
     text.fill(_batch_bytes(dialect.cell_bytes))
     batches = _read_rows(text, dialect, chosen)
     # Wide batches are too large to hold two, and their time goes to Python, which a second thread cannot share.
-    yield from batches if text.ended or len(chosen) >= _WIDE_FROM else read_ahead(batches, depth=1)
+    batch = None
+    with closing(batches if text.ended or len(chosen) >= _WIDE_FROM else read_ahead(batches, depth=1)) as coming:
+        for batch in coming:
+            yield batch
+    if batch and not source.options.as_pandas:
+        _warn_of_totals(batch)
 
 
 def _batch_bytes(cell_bytes: float) -> int:

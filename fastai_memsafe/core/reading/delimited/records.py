@@ -22,6 +22,7 @@ from ..text_window import MAX_ROW_BYTES
 
 # %% ../../../../nbs/core/reading/delimited/records.ipynb #7cbbf89c
 _FIELD_LIMIT_LOCK = threading.Lock()  # The limit is global, and rows are read ahead on a second thread.
+_NUL = "\ud800"  # Python 3.10 refuses a zero byte, so it goes as a character that no text has.
 _LINE_END = re.compile(rb"\r\n?|\n")
 
 
@@ -78,6 +79,7 @@ def parse_records(data: bytes, end: int, options: dict[str, Any], most: int | No
     start = position = 0
     counted_from = MAX_CELLS  # The length of row at which its cells are next counted
     last_quote, has_returns = data.rfind(b'"', 0, end), data.find(b"\r", 0, end) >= 0
+    has_nul = b"\0" in data
 
     def next_line() -> str:
         nonlocal position, counted_from
@@ -90,12 +92,14 @@ def parse_records(data: bytes, end: int, options: dict[str, Any], most: int | No
             counted_from = 2 * (position - start)
             if count_cells(data[start:position], options) > MAX_CELLS:
                 raise csv.Error(TOO_WIDE)
-        return data[line_start:position].decode()
+        return data[line_start:position].decode().replace("\0", _NUL)
 
     try:
         with _large_cells():
             for cells in csv.reader(iter(next_line, ""), **options):
                 if any(map(str.strip, cells)) or data.find(b'"', start, position) >= 0:
+                    if has_nul:
+                        cells[:] = [cell.replace(_NUL, "\0") for cell in cells]
                     records.append(Record(cells, start, position))
                 start, counted_from = position, MAX_CELLS
                 if len(records) == most:
