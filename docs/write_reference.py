@@ -65,7 +65,8 @@ change.
 
 Sizes are bytes or strings such as `"12GB"`, in binary units. Importing the package sets no option of pandas, and
 patches nothing in fastai, torch or pandas. The names that need fastai import it, with its own patches. The first
-`SafeDL` wraps three of fastai's methods, so that it is [told who reads it](how-it-works.md#the-loader)."""
+`SafeDL` wraps three of fastai's methods, so that it is [told who reads it](how-it-works.md#the-loader). The first
+`SharedFrame` wraps `Tokenizer.setup`, so that a stock `TextBlock` [takes a frame](frames.md#sharedframe)."""
 
 FASTAI_1_OPENING = f"""# Reference for fastai 1
 

@@ -28,6 +28,7 @@ from ..core.frame import SharedFrame, is_table
 from ..core.loader.row_choice import is_weighted, weights_from_wgts
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
 from ..core.reading.options import brief
+from ..core.storage.array_items import is_hdf5
 from ..core.storage.rows import Row
 from ..core.storage.selection import Selection, selection_of
 from ..core.storage.shared_list import SharedList
@@ -41,7 +42,8 @@ def _shared(items: Any) -> View:
         return items
     if is_table(items) or is_hugging_face(items, "DatasetDict"):  # The frame says which part of the latter to pass.
         return SharedFrame(items)
-    if isinstance(items, (Sequence, np.ndarray, pd.Series, torch.Tensor)) and not isinstance(items, (str, bytes)):
+    is_list = isinstance(items, (Sequence, np.ndarray, pd.Series, torch.Tensor)) or is_hdf5(items)
+    if is_list and not isinstance(items, (str, bytes)):
         return SharedList(items)
     if isinstance(items, (str, Path)):
         raise TypeError(

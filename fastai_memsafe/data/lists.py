@@ -27,6 +27,7 @@ from ..core.frame import SharedFrame, is_table
 from ..core.loader.naming import preview_item
 from ..core.loader.origins import SplitRows, learns_from_rows, origin_of
 from ..core.migrations.stores import current_list_state
+from ..core.storage.array_items import is_hdf5
 from ..core.storage.rows import Row
 from ..core.storage.selection import Span
 from ..core.storage.shared_list import SharedList
@@ -42,6 +43,8 @@ def _shared_test_items(items: Any) -> Any:
     "What `test_dl` was given, shared where that is worth a file. `predict` passes one item, of any kind."
     if is_table(items) and not isinstance(items, SharedFrame):
         return SharedFrame(items)
+    if isinstance(items, range) or is_hdf5(items):
+        return SharedList(items)
     is_long_list = isinstance(items, (list, L)) and len(items) > 1000
     return SharedList(items) if is_long_list and isinstance(items[0], (str, Path)) else items
 

@@ -9,22 +9,31 @@ from __future__ import annotations
 __all__ = ['SafeCollabDataLoaders']
 
 # %% ../../../nbs/applications/tabular/collab.ipynb #7d4518c8
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from fastai.collab import CollabDataLoaders
 from fastai.tabular.core import Categorify
 from fasttransform import Pipeline
 
 from .columns import Label
 from .csv_files import CsvFile, read_csv
-from .loaders import SafeTabularDataLoaders, fitted_table, loaders_of, shared_rows
+from fastai_memsafe.applications.tabular.loaders import (
+    SafeTabularDataLoaders,
+    fitted_table,
+    loaders_of,
+    shared_rows,
+    split_by,
+)
 from .procs import Roles
 from .splits import split_as_fastai
 from ...core.frame import SharedFrame
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.reading.options import brief
+from ...data.datablock import Split
 
 # %% ../../../nbs/applications/tabular/collab.ipynb #07944cbf
 class SafeCollabDataLoaders(SafeTabularDataLoaders, CollabDataLoaders):
@@ -43,6 +52,7 @@ class SafeCollabDataLoaders(SafeTabularDataLoaders, CollabDataLoaders):
         rating_name: Label | None = None,  # The column of ratings; by default the third
         seed: int | None = None,  # Gives fastai's split for this seed, and seeds torch as fastai does
         path: str | Path = ".",  # Where the learner keeps its models
+        splitter: Callable[[Any], Any] | None = None,  # Any splitter, in place of `valid_pct` and the seed's split
         **kwargs: Any,  # As for `dataloaders` and `SafeDL`
     ) -> SafeCollabDataLoaders:
         """Loaders of the ratings in a DataFrame or a `SharedFrame`.
@@ -60,9 +70,13 @@ class SafeCollabDataLoaders(SafeTabularDataLoaders, CollabDataLoaders):
                 "columns with user_name, item_name and rating_name."
             )
         checked = SafeRandomSplitter(valid_pct, seed)
-        splits = None if checked.seed is None else split_as_fastai(len(frame), valid_pct, checked.seed)
+        split = None
+        if splitter is not None:
+            split = split_by(splitter, ratings, frame)
+        elif checked.seed is not None:
+            split = Split(split_as_fastai(len(frame), valid_pct, torch.manual_seed(checked.seed)), is_unseeded=False)
         roles = Roles([user, item], [], [rating])
-        table = fitted_table(frame, Pipeline([Categorify]), roles, splits, valid_pct, with_cont=False)
+        table = fitted_table(frame, Pipeline([Categorify]), roles, split, valid_pct, with_cont=False)
         return loaders_of(cls, table, path, seed=seed, **kwargs)
 
     @classmethod

@@ -19,35 +19,56 @@ import pyarrow as pa
 from fasttransform import Pipeline
 
 from .columns import Block, Dtypes, Label, as_numbers, block_ranges, read_block
-from .procs import CategorifyStep, CustomStep, Roles, Step, step_for
+from .procs import CategorifyStep, CustomStep, NormalizeStep, Roles, Step, step_for
 from .splits import RowSet
 from ...core.frame import SharedFrame
 from ...core.reading.options import brief
 from ...core.storage.columns import PandasArray
-from ...core.storage.selection import Positions
+from ...core.storage.selection import Positions, as_array
 from ...core.storage.table import Table, write_batches
 from ...core.storage.view import column_of, view_of
 
 # %% ../../../nbs/applications/tabular/encoding.ipynb #42668969
+def _check_finite(block: Block, labels: Sequence[Label], positions: np.ndarray, frame: SharedFrame) -> None:
+    "One infinite cell makes a column's mean, or a batch's loss, NaN. So does one that a `float32` cannot hold."
+    for label in labels:
+        if label not in block or block[label].dtype.kind in "biu":
+            continue
+        values = as_numbers(block[label], label)
+        is_too_large = np.abs(values) > np.finfo(np.float32).max
+        if is_too_large.any():
+            place = is_too_large.argmax()
+            cells = f"df[{label!r}]"
+            raise ValueError(
+                f"Column {label!r} holds {values[place]} in row {frame.iloc[int(positions[place])].name}, which "
+                "would make the loss NaN. Leave such rows out, or make the cells missing for FillMissing to fill: "
+                f"rows.assign(**{{{label!r}: lambda df: {cells}.mask({cells}.abs() > 1e38)}})"
+            )
+
+
 def _blocks(
     frame: SharedFrame,
     dtypes: Dtypes,
     steps: Sequence[Step],
     labels: Sequence[Label],  # The columns that are wanted, if the frame or a step has them
     left_out: RowSet | None = None,
+    finite: Sequence[Label] = (),  # The columns that must come out finite
 ) -> Iterator[Block]:
     wanted = set(labels)
     reads_all = not wanted or any(isinstance(step, CustomStep) for step in steps)
     read = [label for label in frame if reads_all or label in wanted or f"{label}_na" in wanted]
     for rows in block_ranges(frame, len(read)):
-        block = read_block(frame, rows, read, dtypes)
+        block, positions = read_block(frame, rows, read, dtypes), as_array(rows)
         if left_out is not None:
             kept = np.flatnonzero(left_out.lacks(rows))
             if not len(kept):
                 continue
-            block = {label: values.take(kept) for label, values in block.items()}
+            block, positions = {label: values.take(kept) for label, values in block.items()}, positions[kept]
         for step in steps:
+            if isinstance(step, NormalizeStep):  # Afterwards every row would look alike.
+                _check_finite(block, step.roles.cont_names, positions, frame)
             block = step.encode(block)
+        _check_finite(block, finite, positions, frame)
         yield block
 
 
@@ -128,7 +149,7 @@ class Records:
         self, frame: SharedFrame, dtypes: Dtypes, steps: Sequence[Step], roles: Roles, code_type: np.dtype
     ) -> None:
         self.roles = roles
-        blocks = _blocks(frame, dtypes, steps, roles.all())
+        blocks = _blocks(frame, dtypes, steps, roles.all(), finite=[*roles.cont_names, *roles.y_names])
         first = next(blocks)
         require_columns(first, [*roles.cat_names, *roles.cont_names], frame)
         fields = [("cats", code_type, (len(roles.cat_names),)), ("conts", np.float32, (len(roles.cont_names),))]

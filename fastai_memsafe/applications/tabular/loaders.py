@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Loaders', 'RecordMaker', 'SafeTabDL', 'shared_rows', 'fitted_table', 'loaders_of', 'SafeTabularDataLoaders']
+__all__ = ['Loaders', 'RecordMaker', 'SafeTabDL', 'shared_rows', 'split_by', 'fitted_table', 'loaders_of',
+           'SafeTabularDataLoaders']
 
 # %% ../../../nbs/applications/tabular/loaders.ipynb #ffe29b4e
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ from .csv_files import CsvFile, read_csv
 from .dataset import EncodedFrame, SafeTabular
 from .encoding import Encoder
 from .procs import Roles, pipeline_of
-from .splits import RowSet, Splits, split_by_chance, split_by_index
+from .splits import RowSet, split_by_chance, split_by_index
 from ...core.frame import SharedFrame
 from ...core.loader.makers import BatchMaker, Made
 from ...core.loader.row_choice import weights_from_wgts
@@ -36,6 +37,7 @@ from ...core.storage.selection import Positions
 from ...core.storage.view import parts_of
 from ...core.workers.failures import Current
 from ...data.batches.collate import makes_batches_as_usual
+from ...data.datablock import Split, split_rows
 from ...data.loader import SafeDL
 
 # %% ../../../nbs/applications/tabular/loaders.ipynb #e56d09d2
@@ -93,11 +95,16 @@ def _target_procs(frame: SharedFrame, y_names: list[Label], y_block: Any) -> L:
     return (y_block() if callable(y_block) else y_block).type_tfms
 
 
+def split_by(splitter: Callable[[Any], Any], rows: Any, frame: SharedFrame) -> Split:
+    "A splitter may know only pandas' ways, so it gets the user's DataFrame if there is one."
+    return split_rows(splitter, rows if isinstance(rows, pd.DataFrame) else frame)
+
+
 def fitted_table(
     frame: SharedFrame,
     procs: Pipeline,
     roles: Roles,
-    splits: Splits | None,  # None draws them
+    split: Split | None,  # None draws one
     valid_pct: float = 0.2,
     with_cont: bool = True,
 ) -> SafeTabular:
@@ -112,20 +119,21 @@ def fitted_table(
         dtypes, labels = shrunk_dtypes(frame, conts, cats + targets), targets
     else:
         dtypes, labels = shrunk_dtypes(frame, conts + targets, cats), []
-    is_unseeded = splits is None
-    if splits is None:
+    if split is None:
         # The classes of a categorical are all of its categories, wherever their rows fall.
         types = {label: dtypes.get(label, dtype_of(frame, label)) for label in cats}
         from_training = [label for label in cats if not isinstance(types[label], pd.CategoricalDtype)]
-        splits = split_by_chance(frame, valid_pct, from_training + labels, conts)
-    if not len(splits[0]):
+        split = Split(split_by_chance(frame, valid_pct, from_training + labels, conts), is_unseeded=True)
+    train, *others = split.parts
+    if not len(train):
         raise ValueError("Every row is a validation row, so there is none to train on. Hold out fewer.")
-    encoder.fit(frame, dtypes, RowSet(len(frame), splits[1]))
+    has_every_row = len(others) == 1 and len(train) + len(others[0]) == len(frame)  # A splitter may leave a gap.
+    encoder.fit(frame, dtypes, RowSet(len(frame), others[0] if has_every_row else RowSet(len(frame), train).others()))
     encoded = EncodedFrame(frame, dtypes, encoder)
     if not encoded.records().has_targets:
         raise KeyError(f"The targets {encoder.roles.y_names} are not all among the columns {brief(list(frame))}.")
-    table = SafeTabular(encoder, encoded, L(splits), with_cont)
-    table.split_is_unseeded = is_unseeded
+    table = SafeTabular(encoder, encoded, L(list(split.parts)), with_cont)
+    table.split_is_unseeded = split.is_unseeded
     return table
 
 
@@ -162,6 +170,7 @@ class SafeTabularDataLoaders(TabularDataLoaders):
         y_names: Label | Sequence[Label] | None = None,  # The targets
         y_block: TransformBlock | None = None,  # By default `RegressionBlock` for numbers, or else `CategoryBlock`
         valid_idx: Any = None,  # The validation rows, as positions, a slice or a mask; by default a random fifth
+        splitter: Callable[[Any], Any] | None = None,  # Or else any splitter, as for a DataBlock
         **kwargs: Any,  # As for `dataloaders` and `SafeDL`. `seed` also decides a random split.
     ) -> Loaders:
         """Loaders of the rows of a DataFrame or a `SharedFrame`.
@@ -171,13 +180,17 @@ class SafeTabularDataLoaders(TabularDataLoaders):
         frame = shared_rows(df)
         cats, targets = _labels(cat_names), _labels(y_names)
         conts = [label for label in frame if label not in cats + targets] if cont_names is None else _labels(cont_names)
-        splits = None
+        if splitter is not None and valid_idx is not None:
+            raise TypeError("`splitter` and `valid_idx` both choose the validation rows. Pass one of them.")
+        if splitter is None and kwargs.get("seed") is not None:
+            splitter = SafeRandomSplitter(seed=kwargs["seed"])
+        split: Split | None
         if valid_idx is not None:
-            splits = split_by_index(len(frame), valid_idx)
-        elif kwargs.get("seed") is not None:
-            splits = SafeRandomSplitter(seed=kwargs["seed"])(frame)
+            split = Split(split_by_index(len(frame), valid_idx), is_unseeded=False)
+        else:
+            split = None if splitter is None else split_by(splitter, df, frame)
         pipeline = pipeline_of(L(procs) + _target_procs(frame, targets, y_block))
-        return loaders_of(cls, fitted_table(frame, pipeline, Roles(cats, conts, targets), splits), path, **kwargs)
+        return loaders_of(cls, fitted_table(frame, pipeline, Roles(cats, conts, targets), split), path, **kwargs)
 
     @classmethod
     def from_csv(

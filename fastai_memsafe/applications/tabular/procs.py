@@ -12,6 +12,7 @@ __all__ = ['TrainingBlocks', 'Roles', 'Step', 'FillStep', 'NormalizeStep', 'Cate
 # %% ../../../nbs/applications/tabular/procs.ipynb #7d74c40a
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -170,6 +171,16 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.number) else value
 
 
+def _as_read_alone(text: str) -> object:
+    "What a code is read as from a file in which no other cell makes its column text."
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for kind in (int, float) if "_" not in text else ():
+        with suppress(ValueError):
+            return kind(text)
+    return text
+
+
 class _Lookup:
     "Finds values among classes."
 
@@ -194,12 +205,43 @@ class _Lookup:
             return self._places[values.codes]
         if values.dtype == object:
             values = values_of(series_of(values).infer_objects())
+        if self._is_of_other_type(values):
+            return self._codes_across_types(values, label)
         if self._are_float32 and pd.api.types.is_numeric_dtype(values.dtype):
             values = as_numbers(values, label).astype(np.float32)  # As the training rows were rounded
         codes = codes_in(self.classes, values)
         if len(self.classes) and codes.max(initial=-1) < 0:
             self._warn_of_another_type(values[~pd.isna(values)], label)
         return codes
+
+    def _is_of_other_type(self, values: PandasArray) -> bool:
+        numbers = ("integer", "floating", "mixed-integer-float", "boolean")
+        if self._are_text:
+            return pd.api.types.infer_dtype(values) in numbers
+        return self.classes.inferred_type in numbers and pd.api.types.infer_dtype(values) == "string"
+
+    @cached_property
+    def _places_of_numbers(self) -> dict[object, int]:
+        "Of `007` and `7`, the number 7 stands for the shorter."
+        longest_first = sorted(enumerate(self.classes), key=lambda entry: -len(entry[1]))
+        return {_as_read_alone(text): place for place, text in longest_first}
+
+    def _codes_across_types(self, values: PandasArray, label: Label) -> np.ndarray:
+        "One `02134` or `A7` makes a file's codes text, and another file may have none such."
+        codes, distinct = pd.factorize(values)
+        if self._are_text:
+            places = [self._places_of_numbers.get(_plain(value), -1) for value in distinct]
+        else:
+            read = [_as_read_alone(text) for text in distinct]
+            read = [np.float32(one) if self._are_float32 and isinstance(one, float) else one for one in read]
+            places = [self._places_of_classes.get(value, -1) for value in read]
+        if max(places, default=0) < 0:
+            self._warn_of_another_type(distinct, label)
+        return np.array([*places, -1])[codes]
+
+    @cached_property
+    def _places_of_classes(self) -> dict[object, int]:
+        return {value: place for place, value in enumerate(self.classes)}
 
     def _warn_of_another_type(self, values: PandasArray, label: Label) -> None:
         if len(values) and isinstance(values[0], str) != self._are_text:

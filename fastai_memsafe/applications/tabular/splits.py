@@ -26,7 +26,6 @@ from ...core.order.splitters import SafeRandomSplitter
 from ...core.storage.permutation import BLOCK
 from ...core.storage.selection import Listed, Selection, Shuffled, as_array, selection_of, slices
 from ...core.system.files import explain_full_disk, scratch_file, scratch_folder
-from ...core.system.messages import warn
 
 # %% ../../../nbs/applications/tabular/splits.ipynb #e9d688b0
 Splits = tuple[Selection, Selection]
@@ -58,15 +57,14 @@ def split_by_index(n: int, valid_idx: Any) -> Splits:
     return RowSet(n, valid).others(), valid
 
 # %% ../../../nbs/applications/tabular/splits.ipynb #47ec66c9
-def split_as_fastai(n: int, valid_pct: float, seed: int) -> Splits:
-    "As `RandomSplitter(valid_pct, seed)`, which also seeds torch."
+def split_as_fastai(n: int, valid_pct: float, generator: torch.Generator) -> Splits:
+    "As `RandomSplitter(valid_pct)`, if `generator` were torch's own."
     with explain_full_disk(scratch_folder()), scratch_file() as file:
         for start in range(0, n, BLOCK):  # On a full disk, a write through the mapping would kill the process.
             file.write(bytes(8 * min(BLOCK, n - start)))
         file.flush()
         mapped = np.memmap(file, np.int64, "r+", shape=(n,))
-    torch.manual_seed(seed)
-    torch.randperm(n, out=torch.from_numpy(mapped))
+    torch.randperm(n, generator=generator, out=torch.from_numpy(mapped))
     mapped.flush()
     cut = int(valid_pct * n)
     return Listed(np.asarray(mapped[cut:])), Listed(np.asarray(mapped[:cut]))
@@ -93,22 +91,27 @@ def _rare_rows(
         yield np.flatnonzero(is_rare) + rows.start
 
 
+def _drawn_as_fastai(n: int, valid_pct: float) -> Splits:
+    "It takes one number from torch's generator, as every drawn split does. The starting weights depend on that."
+    generator = torch.Generator()
+    generator.set_state(torch.get_rng_state())
+    seed_or_drawn(None)
+    return split_as_fastai(n, valid_pct, generator)
+
+
 def split_by_chance(
     frame: SharedFrame,
     valid_pct: float,
     categories: Sequence[Label],  # The columns whose classes come from the training rows
     numbers: Sequence[Label],  # The columns that get a `_na` column if a training row lacks a value
 ) -> Splits:
-    "A random split whose training rows have the same classes at every draw."
+    "A random split whose training rows have the same classes at every start of the script."
+    if has_seed():
+        return _drawn_as_fastai(len(frame), valid_pct)
     fewest = math.ceil(math.log(1e-12, valid_pct)) if 0 < valid_pct < 1 else 0
     rare = Listed.from_blocks(_rare_rows(frame, categories, numbers, fewest))
     if not len(rare):
         return SafeRandomSplitter(valid_pct)(frame)
-    if has_seed() and len(rare) > 0.8 * len(frame):
-        warn(
-            f"set_seed does not decide this split: {len(rare):,} of the {len(frame):,} rows hold a rare category, and "
-            "the same ones of those are held out at every start, so that a run can resume. Pass seed= to from_df."
-        )
     rare_train, rare_valid = (rare.select(part) for part in SafeRandomSplitter(valid_pct, seed=0)(rare))
     common, seed = RowSet(len(frame), rare).others(), seed_or_drawn(None)
     cut = int(valid_pct * len(frame)) - len(rare_valid)

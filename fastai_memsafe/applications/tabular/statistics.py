@@ -64,7 +64,7 @@ class Moments:
         values = _without_nan(values).astype(np.float64)
         if not len(values):
             return
-        with np.errstate(invalid="ignore"):  # An infinite value gives NaN, as in pandas.
+        with np.errstate(invalid="ignore", over="ignore"):  # An infinite value is named when its row is encoded.
             mean = values.mean()
             values -= mean
             self._squares += np.square(values, out=values).sum()

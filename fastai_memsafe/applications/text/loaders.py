@@ -67,6 +67,19 @@ class SafeTextDataLoaders(TextDataLoaders):
         return safe_dataloaders(dblock, source, path=path, bs=bs, **kwargs)
 
     @classmethod
+    def from_df(
+        cls,
+        df: Any,  # A DataFrame, a `SharedFrame` or another table
+        *args: Any,  # As for fastai's `from_df`
+        splitter: Callable[[Any], Any] | None = None,  # Splits the rows, in place of `valid_pct` and `seed`
+        **kwargs: Any,  # As for fastai's `from_df`, and for `safe_dataloaders`
+    ) -> DataLoaders:
+        "Loaders for the texts in a table."
+        if splitter is not None and kwargs.get("valid_col") is not None:
+            raise TypeError("`splitter` and `valid_col` both choose the validation rows. Pass one of them.")
+        return super().from_df(df, *args, splitter=splitter, **kwargs)
+
+    @classmethod
     def from_dsets(
         cls,
         *datasets: Any,  # For training, for validation, and any others

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 # %% auto #0
 __all__ = ['TOKENS', 'UnreadableText', 'read_text_file', 'Chunks', 'token_column', 'length_column', 'with_tokens',
-           'rules_and_tokenizer']
+           'rules_and_tokenizer', 'tokenized_rows']
 
 # %% ../../../nbs/applications/text/tokens.ipynb #e9300ea0
 from collections import Counter
@@ -164,11 +164,9 @@ def rules_and_tokenizer(tokenizer: Tokenizer, texts: Chunks) -> Callable[[list[s
     return partial(_tokenized, tokenizer.tok, compose(*L(tokenizer.rules)), compose(*defaults.text_postproc_rules))
 
 # %% ../../../nbs/applications/text/tokens.ipynb #0c358bf0
-@prepare_rows.register(Tokenizer)
-def _tokenize_rows(tokenizer: Tokenizer, tl: SafeLists) -> None:
-    frame = tl.items
-    if tokenizer.mode != "df" or not isinstance(frame, SharedFrame):
-        return
+def tokenized_rows(tokenizer: Tokenizer, frame: SharedFrame) -> SharedFrame:
+    if tokenizer.mode != "df":
+        return frame
     options = tokenizer.kwargs
     if unknown := sorted(set(options) - {"tok", "n_workers", "mark_fields", "tok_text_col"}):
         raise TypeError(f"Tokenizer.from_df has no argument {', '.join(unknown)}. Check the spelling, or remove it.")
@@ -177,6 +175,12 @@ def _tokenize_rows(tokenizer: Tokenizer, tl: SafeLists) -> None:
     texts = Chunks(len(frame), partial(_joined_columns, frame[labels], mark_fields))
     tokenize = rules_and_tokenizer(tokenizer, texts)
     tokenized, counts = with_tokens(frame, texts, tokenize, token_column(tokenizer), labels, options.get("n_workers"))
-    tl.items = tl.source = tokenized
     if tokenizer.counter is None:
         tokenizer.counter = counts
+    return tokenized
+
+
+@prepare_rows.register(Tokenizer)
+def _tokenize_rows(tokenizer: Tokenizer, tl: SafeLists) -> None:
+    if isinstance(tl.items, SharedFrame):
+        tl.items = tl.source = tokenized_rows(tokenizer, tl.items)

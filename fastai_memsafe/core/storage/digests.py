@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from .array_items import ArrayColumn
 from .columns import Column
 from .selection import Selection, Span, as_array
 from .view import View, parts_of
@@ -42,6 +43,8 @@ def _digest(column: Column, rows_digest: str) -> ColumnDigest | None:
     def joined(*digests: str) -> str:
         return xxh3_64_hexdigest(" ".join([*digests, rows_digest]).encode())
 
+    if isinstance(column, ArrayColumn):
+        return None if column.digest is None else ColumnDigest(joined(column.digest), None, None, is_pickled=False)
     own = column.layout
     if "digest" not in own:
         return None

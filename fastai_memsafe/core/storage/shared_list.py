@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import pandas as pd
 
+from .array_items import ArrayColumn, Source, source_of
 from .encoding import write_objects
 from .store import writing_store
 from .table import Table, table_meta
@@ -28,28 +29,40 @@ _SHORT.maxstring = _SHORT.maxother = 100
 _SHORT.maxlevel = 2
 
 
+def _stored_items(items: Iterable[Any]) -> Table:
+    # A tensor's rows are views, and each would pickle the whole tensor.
+    items = [row.clone() for row in items] if hasattr(items, "untyped_storage") else list(items)
+    with writing_store() as writer:
+        spec = write_objects(writer, lambda: [items], "item")
+        writer.meta = {**table_meta(len(items), ["item"], [spec]), "holds": "list"}
+    return Table(writer.store)
+
+
+def _array_items(source: Source) -> Table:
+    with writing_store() as writer:
+        writer.meta = {**table_meta(source.shape[0], [], []), "holds": "list"}
+    return Table(writer.store).with_columns({"item": ArrayColumn(source, writer.store)})
+
+
 class SharedList(View, holds="list"):
     """A read-only list in a memory-mapped file, which workers share instead of copying.
 
     It has `len`, iteration, and indexing by a position, a slice, positions or a mask. All but the first give a view.
-    The file is temporary, and goes away with the process; `save` keeps one.
+    The file is temporary, and goes away with the process; `save` keeps one. A mapped array and an HDF5 dataset are
+    read where they lie.
     """
 
     def __init__(
         self,
-        items: Iterable[Any],  # Paths, strings or any objects that can be pickled
+        items: Iterable[Any],  # Paths, strings or any objects that can be pickled; a range, an array or an HDF5 dataset
     ) -> None:
         if isinstance(items, SharedList):
             super().__init__(*parts_of(items))
             return
         if isinstance(items, (str, bytes, Path, Mapping, pd.DataFrame, View)) or not isinstance(items, Iterable):
             raise TypeError(f"SharedList takes a list of items, not {a_type(items)}. For a table, use `SharedFrame`.")
-        # A tensor's rows are views, and each would pickle the whole tensor.
-        items = [row.clone() for row in items] if hasattr(items, "untyped_storage") else list(items)
-        with writing_store() as writer:
-            spec = write_objects(writer, lambda: [items], "item")
-            writer.meta = {**table_meta(len(items), ["item"], [spec]), "holds": "list"}
-        super().__init__(Table(writer.store))
+        source = source_of(items)
+        super().__init__(_stored_items(items) if source is None else _array_items(source))
 
     def __getitem__(self, key: Any) -> Any:
         "An item by its position, or a view by a slice, positions or a mask."

@@ -173,7 +173,7 @@ class Table:
         "This table with `columns` added or replaced."
         return _assembled(self.store, self.n, {**self.columns, **columns}, self.row_index)
 
-    def with_nullable(self, dtypes: Mapping[str, Any]) -> Table:
+    def with_nullable(self, dtypes: Mapping[Any, Any]) -> Table:
         "This table, where the columns for which `dtypes` names a nullable type, such as `Int64`, come back in it."
         columns = {label: self.columns[label] for label, dtype in dtypes.items() if is_nullable(dtype)}
         masked = {label: Column(one.store, {**one.spec, "masked": True}, one.rows) for label, one in columns.items()}

@@ -3,6 +3,7 @@
 import io
 import pickle
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -229,7 +230,7 @@ def test_the_collaborative_filtering_tutorial(use_nn, monkeypatch):
 def test_a_split_without_a_seed_varies_and_its_classes_do_not():
     draws = []
     for seed in (0, 1, 0):
-        fa.set_seed(seed)
+        torch.manual_seed(2**40 + seed)  # As large as the seed of a run that sets none
         draws.append(adult_loaders())
     first, second, first_again = (list(dls.valid.items.index) for dls in draws)
     assert first == first_again and set(first) != set(second) and len(first) == len(second) == 40
@@ -371,8 +372,8 @@ def test_test_rows_that_do_not_fit_are_named():
         dls.test_dl(df.assign(age=np.nan))
     with pytest.raises(KeyError, match="with_labels=True needs"):
         dls.test_dl(df.drop(columns="salary"), with_labels=True)
-    with pytest.warns(UserWarning, match="'zone' holds values such as '.*none of them matches"):
-        dls.test_dl(df.astype({"zone": str}))
+    with pytest.warns(UserWarning, match="'zone' holds values such as 'north.*none of them matches"):
+        dls.test_dl(df.assign(zone="north"))
     with pytest.warns(UserWarning, match="'salary' holds 'rich', which is not among its classes"):
         dls.test_dl(df.assign(salary="rich"))
     assert len(dls.test_dl(df, with_labels=False).one_batch()) == 2
@@ -405,15 +406,81 @@ def test_set_up_keeps_nothing_for_each_row():
     assert kept(300_000) - kept(100_000) < 200_000
 
 
-def test_set_seed_is_not_taken_to_vary_the_split_of_a_sparse_table(recwarn):
-    sparse = pd.DataFrame({"user": np.arange(400) // 4, "film": np.arange(400) % 5, "rating": 1.0})
+def held_out(dls):
+    return list(dls.valid.items.index)
 
-    def held_out(rows, torch_seed, **kwargs):
-        torch.manual_seed(torch_seed)
-        return set(SafeCollabDataLoaders.from_df(rows, **kwargs).valid.items.index)
 
-    held_out(sparse, 2**40)  # As large as the seed of a run that sets none
-    held_out(sparse.assign(user=np.maximum(sparse["user"], 40)), 1)
-    assert len(held_out(sparse, 1, seed=1) & held_out(sparse, 1, seed=2)) < 40 and not recwarn
-    with pytest.warns(UserWarning, match="set_seed does not decide this split: 400 of the 400 rows.*Pass seed="):
-        held_out(sparse, 1)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_set_seed_gives_the_split_that_fastai_draws(seed):
+    def drawn(build):
+        fa.set_seed(seed)
+        with quietly():
+            return build()
+
+    assert_same_as_stock(drawn(adult_loaders), drawn(lambda: stock_loaders(adults())))
+    ours, stock = (
+        drawn(partial(kind.from_df, ratings())) for kind in (SafeCollabDataLoaders, collab.CollabDataLoaders)
+    )
+    assert held_out(ours) == held_out(stock)
+
+
+def test_draws_after_one_seed_are_independent_even_where_every_user_is_rare():
+    fa.set_seed(1)
+    first, second = (set(held_out(SafeCollabDataLoaders.from_df(ratings()))) for _ in range(2))
+    assert len(first) == len(second) == 60 and len(first & second) < 24
+
+
+@pytest.mark.parametrize(
+    "splitter",
+    [fa.ColSplitter(), fa.RandomSplitter(0.3, seed=1), lambda rows: (list(range(120)), list(range(150, 200)))],
+)
+def test_a_splitter_chooses_the_rows(splitter):
+    df = adults().assign(is_valid=lambda df: df["age"] > 70)
+    given = settings()
+    with quietly():
+        table = fa.TabularPandas(df, splits=splitter(df), **{name: given[name] for name in given if name != "bs"})
+        stock = table.dataloaders(bs=16)
+    assert_same_as_stock(adult_loaders(SharedFrame(df), splitter=splitter), stock)
+    collaborative = SafeCollabDataLoaders.from_df(df, user_name="zone", rating_name="fnlwgt", splitter=splitter)
+    assert held_out(collaborative) == held_out(stock)
+    with pytest.raises(TypeError, match="Pass one of them"):
+        adult_loaders(splitter=splitter, valid_idx=[0])
+
+
+@pytest.mark.parametrize(
+    ("training", "test", "expected"),
+    [
+        (["02134", "10001", "A7"], ["10001", "", "99"], ["10001", "#na#", "#na#"]),
+        (["007", "7", "08"], ["7", "8"], ["7", "08"]),
+        (["1.50", "2", "x"], ["1.50", "2"], ["1.50", "2"]),
+        (["true", "false", "maybe"], ["false", "true"], ["false", "true"]),
+        (["10001", "7", "9"], ["A7", "10001", "07"], ["#na#", 10001, 7]),
+        (["0.1", "2", "3"], ["0.1", "x", "2"], [np.float32(0.1), "#na#", 2]),
+    ],
+)
+def test_the_codes_of_a_test_file_take_the_type_of_the_training_file(training, test, expected):
+    def read(name, codes):
+        Path(name).write_text("code,x,y\n" + "".join(f"{code},1,2\n" for code in codes))
+        return SharedFrame.from_files(name)
+
+    with quietly():  # The reader tells of a lone word among numbers.
+        rows, test_rows = read("train.csv", training * 5), read("test.csv", test)
+    dls = SafeTabularDataLoaders.from_df(
+        rows, procs=[fa.Categorify], cat_names="code", y_names="y", valid_idx=[0], bs=4
+    )
+    assert [dls.classes["code"][code] for code in dls.test_dl(test_rows).dataset.cats["code"]] == expected
+
+
+@pytest.mark.parametrize("procs", [[fa.Categorify, fa.FillMissing, fa.Normalize], [fa.Categorify, fa.FillMissing]])
+@pytest.mark.parametrize(("row", "value"), [(3, np.inf), (150, -np.inf), (150, 1e300)])
+def test_an_infinite_cell_is_named_with_a_fix_that_works(procs, row, value, small_blocks):
+    df, options = adults().set_index("id"), {"procs": procs, "valid_idx": range(40)}
+    df.loc[1000 + row, "education-num"] = value
+    with pytest.raises(ValueError, match=f"'education-num' holds .* in row {1000 + row}") as refusal:
+        adult_loaders(df, **options)
+    dls = adult_loaders(eval(str(refusal.value).partition("to fill: ")[2], {"rows": SharedFrame(df)}), **options)
+    assert np.isfinite(dls.train_ds.conts).all(axis=None) and np.isfinite(dls.valid_ds.conts).all(axis=None)
+    with pytest.raises(ValueError, match="'education-num' holds"):
+        dls.test_dl(df)
+    with pytest.raises(ValueError, match="'salary' holds inf"):
+        adult_loaders(adults().assign(salary=np.inf))

@@ -1,11 +1,15 @@
 """Text classifiers, against stock fastai."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from doodles import epoch_of
 from fastai.text import all as text
+from places import ROOT
 from texts import SPACES, queries, write_folder
 
 from fastai_memsafe import SafeTextDataLoaders, SharedFrame, WorkerError, safe_dataloaders, write_preds
@@ -33,6 +37,35 @@ def test_text_matches_stock():
     )
     tokens = torch.cat([x.flatten() for x, _ in ours.train])
     assert (tokens == 1).float().mean() < 0.1
+
+
+def test_stock_loaders_give_the_same_on_a_frame():
+    def stock(rows):
+        return text_block(["title", "text"], tok=SPACES, n_workers=0).dataloaders(rows, bs=16, num_workers=0)
+
+    assert_same_text_loaders(stock(SharedFrame(queries(120))), stock(queries(120)))
+
+
+@pytest.mark.slow
+def test_stock_loaders_take_a_frame_that_was_made_before_fastai_was_imported():
+    code = """
+import sys, pandas
+from fastai_memsafe import SharedFrame
+rows = SharedFrame(pandas.DataFrame({"query": ["my card"]}))
+assert "fastai" not in sys.modules
+from fastai.text.all import *
+assert TfmdLists(rows, [ColReader("text"), Tokenizer.from_df("query", BaseTokenizer())])[0] == ["xxbos", "my", "card"]
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_the_constructors_take_a_splitter():
+    options = {"label_col": "category", "tok_tfm": SPACES, "splitter": text.EndSplitter(0.1), "bs": 4, "num_workers": 0}
+    queries(40).to_csv("labels.csv", index=False)
+    for dls in (SafeTextDataLoaders.from_df(queries(40), **options), SafeTextDataLoaders.from_csv(".", **options)):
+        assert list(dls.valid.items["id"]) == [36, 37, 38, 39]
+    with pytest.raises(TypeError, match="Pass one of them"):
+        SafeTextDataLoaders.from_df(queries(40), valid_col="id", **options)
 
 
 @pytest.mark.slow
