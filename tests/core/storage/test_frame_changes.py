@@ -145,7 +145,9 @@ def test_assign_gives_whole_columns_and_loads_only_those_touched(function, touch
     frame = SharedFrame(df)
     new = frame.assign(new=function)
     assert " ".join(label for label in sorted(frame) if column_of(frame, label) in columns_read) == touched
-    assert_series_equal(new["new"], df.assign(new=function)["new"])
+    expected = df.assign(new=function)["new"]
+    # pandas 2 holds text as objects, and a frame's whole column never does.
+    assert_series_equal(new["new"], expected, check_dtype=expected.dtype != object)
 
 
 def test_assign_by_block_gives_blocks(tiny_blocks):
