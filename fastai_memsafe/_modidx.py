@@ -447,6 +447,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                           'fastai_memsafe/applications/predictions/resuming.py'),
                                                                   'fastai_memsafe.applications.predictions.resuming.Progress._upgraded_batches': ( 'applications/predictions/resuming.html#progress._upgraded_batches',
                                                                                                                                                    'fastai_memsafe/applications/predictions/resuming.py'),
+                                                                  'fastai_memsafe.applications.predictions.resuming.Progress._write': ( 'applications/predictions/resuming.html#progress._write',
+                                                                                                                                        'fastai_memsafe/applications/predictions/resuming.py'),
                                                                   'fastai_memsafe.applications.predictions.resuming.Progress.add': ( 'applications/predictions/resuming.html#progress.add',
                                                                                                                                      'fastai_memsafe/applications/predictions/resuming.py'),
                                                                   'fastai_memsafe.applications.predictions.resuming.Progress.batches': ( 'applications/predictions/resuming.html#progress.batches',

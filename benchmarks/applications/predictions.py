@@ -117,13 +117,18 @@ def segmenter(n: int) -> Learner:
 
 def ours_masks(folder: str, n: int) -> None:
     mark("imported")
-    learn, few = segmenter(n), segmenter(n // 100)
+    learn = segmenter(n)
     path = write_preds(learn, learn.dls.valid, Path(folder, "masks.csv"), decode=run_lengths, resume=True)
     mark(f"write_preds to masks.csv, decode=run_lengths, resume=True, {n:,} masks of {SIDE}x{SIDE}")
-    write_preds(few, few.dls.valid, Path(folder, "masks.parquet")).unlink()
-    mark(f"write_preds to masks.parquet, every score of {n // 100:,} masks")
     areas = [sum(map(int, text.split()[1::2])) for text in pd.read_csv(path)["rle"]]
     assert areas == [40 * (1 + number % 150) for number in range(n)]
+
+
+def ours_whole_masks(folder: str, n: int) -> None:
+    mark("imported")
+    learn = segmenter(n)
+    write_preds(learn, learn.dls.valid, Path(folder, "masks.parquet")).unlink()
+    mark(f"write_preds to masks.parquet, every score of {n:,} masks")
 
 
 def stock_masks(n: int) -> None:
@@ -156,5 +161,6 @@ def main(quick: bool = False) -> None:
         report_stages("ours", str(folder), limit_mb=100)
         report_stages("ours_wide", str(folder), limit_mb=100)
         report_stages("ours_masks", str(folder), n // 10, limit_mb=150)
+        report_stages("ours_whole_masks", str(folder), n // 250, limit_mb=150)
         report_stages("stock", n)
         report_stages("stock_masks", n // 1000)

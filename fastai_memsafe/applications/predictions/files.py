@@ -170,6 +170,10 @@ class Writer:
             # of every page that the writer reuses, have ended.
             if self._group is not None and not self._group.room:
                 self._write_group()
+                if cells is not None and any(
+                    map(pa.types.is_list, cells.schema.types)
+                ):  # Freed masks leave large holes.
+                    trim_heap()
             self._group = self._group or _Group(self._group_size, self._schema)
             room = self._group.room
             self._group.add(rows[:room], None if cells is None else cells[:room])

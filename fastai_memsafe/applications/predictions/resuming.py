@@ -9,7 +9,7 @@ from __future__ import annotations
 __all__ = ['Progress']
 
 # %% ../../../nbs/applications/predictions/resuming.ipynb #7c8cf9d3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,6 +37,7 @@ from .targets import meaning_of, torch_meaning
 from ...compat import ranks_of
 from ...core.migrations.predictions import arrays_in
 from ...core.system.messages import warn
+from ...core.system.privacy import barriers_to, restrict
 from ...data.loader import SafeDL
 
 # %% ../../../nbs/applications/predictions/resuming.ipynb #3303bd0f
@@ -129,10 +130,15 @@ class Progress:
             else:
                 yield rows, self.columns.label_cells(kept)
 
+    def _write(self, head: Head, batches: Iterable[Cells] = ()) -> None:
+        write_record(self.record_path, head, batches)
+        if self.path.exists():  # The record holds what the output will.
+            restrict(self.record_path, barriers_to(str(self.path)))
+
     def _open(self) -> int:
         if self.head.version == 1:
             self.head.version = VERSION
-            write_record(self.record_path, self.head, self._upgraded_batches())
+            self._write(self.head, self._upgraded_batches())
         self.record = Record(self.record_path)
         return self.record.next_row
 
@@ -144,7 +150,7 @@ class Progress:
             # What one batch has changed, such as a counter, is no setting.
             self.head.decode = dict(self.decode.items() & settings_of(self.columns.decode).items())
             self.head.samples = self._samples()
-            write_record(self.record_path, self.head)
+            self._write(self.head)
             self.record = Record(self.record_path)
         self.record.add(rows, cells)
 
@@ -159,6 +165,6 @@ class Progress:
         "Call when the output is in place. One with skipped items is made again next time, as they may be mended."
         samples = self.head.samples or self._samples()
         if has_every_row and samples:
-            write_record(self.record_path, replace(self.head, samples=samples, output=self._output()))
+            self._write(replace(self.head, samples=samples, output=self._output()))
         else:
             discard_record(self.record_path)

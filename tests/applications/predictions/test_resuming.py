@@ -107,6 +107,13 @@ def test_other_augmentations_start_again():
         assert predict("out.csv", block={"batch_tfms": fa.Contrast(p=1)}, **options) == 4
 
 
+def test_the_record_is_as_private_as_the_output():
+    Path("out.csv").touch(0o600)
+    with pytest.raises(KeyboardInterrupt):
+        predict("out.csv", die_at=1)
+    assert os.stat("out.csv.resume").st_mode & 0o777 == 0o600
+
+
 def test_a_file_that_is_no_record_is_left_alone():
     record = Path("out.csv.resume")
     for content, message in (
