@@ -148,7 +148,7 @@ def _both(route: str, chance: np.random.Generator, folder: Path) -> tuple[Shared
         df.to_csv(folder / "rows.csv", index=False)
         return SharedFrame.from_files(folder / "rows.csv"), pd.read_csv(folder / "rows.csv")
     table = pa.Table.from_pandas(df)
-    if chance.random() < 0.5 or route == "Parquet":  # Without pandas' note, as other programs write it
+    if chance.random() < 0.5:  # Without pandas' note, as other programs write it
         table = table.replace_schema_metadata()
     if route == "Arrow":
         return SharedFrame(table), table.to_pandas()

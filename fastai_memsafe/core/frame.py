@@ -455,6 +455,7 @@ class SharedFrame(Frame):
         raise TypeError("Compare one column, as in `frame['a'] == 1`, or a small view's `to_pandas()`.")
 
     __hash__ = object.__hash__
+    __array_ufunc__ = None  # `np.isnan(frame).sum()` would be one number, where pandas gives one for each column.
     __setitem__ = __delitem__ = __setattr__ = refuse_write
 
 # %% ../../nbs/core/frame.ipynb #ea23e5cc

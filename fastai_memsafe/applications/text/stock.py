@@ -9,6 +9,8 @@ from __future__ import annotations
 __all__ = []
 
 # %% ../../../nbs/applications/text/stock.ipynb #a44ba3c9
+from functools import wraps
+from inspect import unwrap
 from typing import Any
 
 from fastai.text.core import Tokenizer
@@ -16,9 +18,10 @@ from fastai.text.core import Tokenizer
 from ...core.frame import SharedFrame
 
 # %% ../../../nbs/applications/text/stock.ipynb #b2f374c6
-_stock_setup = Tokenizer.setup
+_stock_setup = unwrap(Tokenizer.setup)  # This module may be run again, as by a notebook's autoreload.
 
 
+@wraps(_stock_setup)
 def _setup(self: Tokenizer, items: Any = None, train_setup: bool = False) -> Any:
     if isinstance(getattr(items, "items", None), SharedFrame):
         # Only now: this module may be imported in the middle of fastai's own imports.

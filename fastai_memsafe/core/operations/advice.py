@@ -30,6 +30,7 @@ _WAYS = {
     ),
     "query where mask": "Pick rows with a mask, as in `rows[rows.a > 0]`.",
     "nlargest nsmallest": "Use `rows.sort_values('a').head(n)`.",
+    "take": "Use `iloc`. With `train_test_split`, split `np.arange(len(rows))`, and give each part to `iloc`.",
     "tail": "Use `rows.iloc[-5:]`.",
     "at iat": "Use `loc` or `iloc`.",
     "iterrows": "Use `itertuples()`.",

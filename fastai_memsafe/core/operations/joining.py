@@ -78,10 +78,10 @@ def _write_joined(writer: StoreWriter, parts: list[_Part], label: Hashable) -> S
 
 
 def _are_stored_alike(columns: Sequence[Column]) -> bool:
-    first = columns[0]
-    return first.kind != "category" and all(
-        column.type == first.type and {**column.spec, "array": 0} == {**first.spec, "array": 0} for column in columns
-    )
+    def form(column: Column) -> tuple[object, Spec]:
+        return column.type, {key: value for key, value in column.spec.items() if key not in ("array", "had_gaps")}
+
+    return columns[0].kind != "category" and all(form(column) == form(columns[0]) for column in columns)
 
 # %% ../../../nbs/core/operations/joining.ipynb #11ba2fc8
 def stored_column(blocks: Iterable[pd.Series], label: Hashable) -> Column:

@@ -12,6 +12,7 @@ __all__ = ['Frame', 'LazyDataFrame']
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy
 
@@ -92,22 +93,25 @@ class LazyDataFrame(pd.DataFrame):
         return len(self._unloaded)
 
     def groupby(self, by: Any = None, *arguments: Any, **options: Any) -> Any:
-        if arguments or not _labels_in(by, self._unloaded):
+        if type(self) is not LazyDataFrame:  # Working out `by` has loaded it.
+            return self.groupby(by, *arguments, **options)
+        keys = by if isinstance(by, list) else [by]
+        labels = _labels_in([key for key in keys if not isinstance(key, (pd.Series, np.ndarray))], self._unloaded)
+        if arguments or labels is None:
             return self._load().groupby(by, *arguments, **options)
-        return _LazyGroups(self._unloaded, by, options)
+        return _LazyGroups(self._unloaded, labels, {"by": by, **options})
 
 # %% ../../../nbs/core/operations/lazy.ipynb #7fb1eb2c
 class _LazyGroups:
-    "`frame.groupby(by, **options)`, of the keys and of the columns that are picked from it."
+    "`frame.groupby(**options)`, of the columns `keys` and of those that are picked from it."
 
-    def __init__(self, frame: Frame, by: Any, options: dict[str, Any]) -> None:
-        self._frame, self._by, self._options = frame, by, options
+    def __init__(self, frame: Frame, keys: list[Hashable], options: dict[str, Any]) -> None:
+        self._frame, self._keys, self._options = frame, keys, options
 
     def _groups(self, labels: list[Hashable] | None) -> Any:
         "None stands for every column."
-        keys = _labels_in(self._by, self._frame) or []
-        frame = self._frame if labels is None else self._frame[list(dict.fromkeys(keys + labels))]
-        return frame.to_pandas().groupby(self._by, **self._options)
+        frame = self._frame if labels is None else self._frame[list(dict.fromkeys(self._keys + labels))]
+        return frame.to_pandas().groupby(**self._options)
 
     def __getitem__(self, key: Any) -> Any:
         return self._groups(_labels_in(key, self._frame))[key]

@@ -67,6 +67,8 @@ def write_parquet(frame: Frame, path: str | Path, index: bool | None, options: d
 
     if "://" in str(path):
         raise ValueError(f"`to_parquet` writes to a disk, and {path} is a URL. Write a file, and upload it.")
+    if not len(frame.columns):
+        raise ValueError("The frame has no columns, so there is nothing to write. Check which ones were dropped.")
     if "partition_cols" in options:
         raise TypeError("`to_parquet` writes one file. For partitions, write `frame[frame.a == value]` for each value.")
     note, levels = _description(frame, index)

@@ -103,11 +103,11 @@ class Column:
     def has_plain_gaps(self) -> bool:
         "Whether it has whole numbers or booleans with gaps, which were not of a nullable type such as `Int64`."
         is_whole = self.kind == "arrow" and (pa.types.is_integer(self.type) or pa.types.is_boolean(self.type))
-        return is_whole and self.null_count > 0 and not self.spec.get("masked")
+        return is_whole and (self.null_count > 0 or "had_gaps" in self.spec) and not self.spec.get("masked")
 
     @cached_property
     def _is_masked(self) -> bool:
-        return self.has_plain_gaps or self.spec.get("masked", False)
+        return (self.has_plain_gaps and self.null_count > 0) or self.spec.get("masked", False)
 
     @cached_property
     def _stored(self) -> StoredArray:

@@ -83,6 +83,8 @@ def copy_column(writer: StoreWriter, parts: Sequence[tuple[Column, Selection]]) 
     "Write rows of one or more columns, all stored in the same way, as one column."
     first = parts[0][0]
     spec = {**first.spec, "array": writer.new_array(first.type)}
+    if any(column.has_plain_gaps for column, _ in parts):  # In pandas they stay floats, even once the gaps are dropped.
+        spec["had_gaps"] = True
     for column, rows in parts:
         for piece in column.pieces(rows.blocks()):
             writer.arrays[spec["array"]].append(piece)

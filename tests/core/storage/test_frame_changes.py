@@ -133,6 +133,8 @@ def columns_read(monkeypatch):
         (lambda df: np.arange(len(df)) % 5 + df.index, ""),
         (lambda df: df.groupby("word").a.transform("size"), "a word"),
         (lambda df: df.groupby(["word"], sort=False).cumcount(), "word"),
+        (lambda df: df.groupby(df.a // 4)["b"].cumsum(), "a b"),
+        (lambda df: df.groupby(df.loc[:, "a"] // 4).b.cumsum(), "a b word"),
         (lambda df: df[df.a > 9][["a", "b"]].max(axis=1), "a b"),
         (lambda df: df.groupby("word").transform("max").b, "a b word"),
         (lambda df: df.apply(lambda row: row.word * row.b, axis=1), "a b word"),
@@ -145,9 +147,7 @@ def test_assign_gives_whole_columns_and_loads_only_those_touched(function, touch
     frame = SharedFrame(df)
     new = frame.assign(new=function)
     assert " ".join(label for label in sorted(frame) if column_of(frame, label) in columns_read) == touched
-    expected = df.assign(new=function)["new"]
-    # pandas 2 holds text as objects, and a frame's whole column never does.
-    assert_series_equal(new["new"], expected, check_dtype=expected.dtype != object)
+    assert_series_equal(new.to_pandas()["new"], df.assign(new=function)["new"])
 
 
 def test_assign_by_block_gives_blocks(tiny_blocks):

@@ -34,6 +34,8 @@ def test_gaps_compare_as_nan_unless_the_type_was_nullable():
     for mask in (rows.id != LONG_IDS[0], rows.flag != 1, ~(rows.flag > 0), rows.ok != True):  # noqa: E712
         assert rows[mask].index.tolist() == [1, 2]
     assert rows.dropna()["id"].tolist() == LONG_IDS
+    SharedFrame.concat([rows.dropna()] * 2).save("whole")
+    assert SharedFrame.open("whole").dtypes.tolist() == [object, float, object]
     assert [f"{row.flag}" for row in rows.itertuples()] == ["1", "nan", "0"]
     nullable = SharedFrame(pd.DataFrame({"flag": pd.array([1, None, 0])}))
     for rows in (nullable, SharedFrame(pa.table(nullable))):
@@ -101,6 +103,8 @@ def test_json_goes_to_parquet_as_lists():
         ("rows.rename({0: 1})", "Name the columns"),
         ("rows.sort_values('b')", "no column 'b'"),
         ("rows.to_parquet('a', partition_cols=['a'])", "one file"),
+        ("rows[[]].to_parquet('a')", "no columns"),
+        ("np.isnan(rows)", "does not support ufuncs"),
         ("rows.size", r"frame\['size'\]"),
         ("rows.values", "to_numpy"),
         ("rows.b", "The columns are"),
@@ -110,7 +114,7 @@ def test_json_goes_to_parquet_as_lists():
 )
 def test_what_is_not_offered_says_what_to_do(line, message):
     with pytest.raises((TypeError, ValueError, KeyError, AttributeError), match=message):
-        exec(line, {"rows": SharedFrame(pd.DataFrame({"a": [1], "size": [2]}))})
+        exec(line, {"np": np, "rows": SharedFrame(pd.DataFrame({"a": [1], "size": [2]}))})
 
 
 def test_the_lines_of_duckdb_run_as_they_stand():
