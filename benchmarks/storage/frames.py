@@ -42,8 +42,6 @@ def run(n: int, folder: str) -> None:
     mark("`dropna`", cpu=time.process_time())
     labels.to_parquet(f"{folder}/labels.parquet")
     mark("`to_parquet` of the three short columns", cpu=time.process_time())
-    folds.assign(share=lambda df: df.fold / df.fold.mean())
-    mark("`assign` of a function of one whole column", cpu=time.process_time(), is_flat=False)
     last = rows.iloc[-1000:].to_pandas()
     assert folds.iloc[-1000:]["fold"].equals(_fold(last))
 
@@ -82,8 +80,7 @@ def _report_steps(function: str, n: int, folder: Path) -> None:
         result = f"{peak:.0f} MB of extra RAM"
         if "cpu" in before:
             result += f", {step['cpu'] - before['cpu']:.1f} s of CPU"
-        target = ("at most 100 MB", peak <= 100) if step.get("is_flat", True) else ()
-        report(f"{n:,} rows: {step['name']}", result, *target)
+        report(f"{n:,} rows: {step['name']}", result, "at most 100 MB", peak <= 100)
         before = step
 
 
