@@ -55,11 +55,11 @@ def _text_of_lists(name: str, data: bytes, end: int, lists: pa.Array) -> pa.Arra
     return texts.take(pa.array(np.cumsum(is_there) - 1, mask=~is_there))
 
 # %% ../../../nbs/core/reading/json_blocks.ipynb #54ee1797
-def _is_as_in_python(values: pa.Array) -> bool:
+def _is_as_in_python(values: pa.Array, has_escapes: bool) -> bool:
     if pa.types.is_floating(values.type):  # A whole number may have been rounded, and `Inf` is no JSON.
         sizes = np.abs((values.fill_null(0) if values.null_count else values).to_numpy())
         return bool(sizes.max(initial=0) <= EXACT_IN_FLOAT)
-    values.validate(full=True)  # An escape may be half of a character.
+    values.validate(full=has_escapes)  # An escape may be half of a character.
     return True
 
 
@@ -84,7 +84,10 @@ def parse_tidy(data: bytes, end: int, types: Mapping[str, pa.DataType], has_othe
         )
         arrays = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
         columns = dict(zip(table.column_names, arrays, strict=True))
-        if _has_empty_row(arrays) or not all(_is_as_in_python(columns[n]) for n in types if types[n] != JSON):
+        has_escapes = b"\\" in data
+        if _has_empty_row(arrays) or not all(
+            _is_as_in_python(columns[n], has_escapes) for n in types if types[n] != JSON
+        ):
             return None
     except (pa.ArrowException, UnicodeError):
         return None

@@ -140,7 +140,7 @@ def _place_in_block(name: str, line: int, data: bytes, row: int) -> str:
 
 def _tidy_batch(text: Text) -> Batch | None:
     source = text.source
-    text.fill(BLOCK_BYTES)
+    text.fill(2 * BLOCK_BYTES)
     end, expected = text.last_line_end(), source.request.expected_types()
     types = {name: kind for name, kind in expected.items() if name not in source.partitions}
     if not end or not types or not types.keys() >= set(source.wanted or []):

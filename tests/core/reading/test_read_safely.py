@@ -3,13 +3,16 @@
 import bz2
 import gzip
 import os
+import pickle
 import resource
 import shutil
 import stat
 import tarfile
 import tempfile
+from fractions import Fraction
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 from processes import in_child
@@ -17,6 +20,9 @@ from test_read_files import CLEAN, MANY, ROWS, read, save, values, zipped
 
 from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import room, text_window
+from fastai_memsafe.core.storage.encoding import write_series
+from fastai_memsafe.core.storage.store import Store, writing_store
+from fastai_memsafe.core.storage.table import table_meta
 from fastai_memsafe.core.system.arguments import GB, MB
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tmpfs")
@@ -142,6 +148,18 @@ def test_a_replaced_file_keeps_its_rights_and_a_link_is_written_through(public, 
     os.mkfifo("pipe")
     with pytest.raises(ValueError, match="pipe is a device or a pipe"):
         frame.save("pipe")
+
+
+def test_a_cache_with_pickled_cells_is_made_again_unread(monkeypatch):
+    read(CLEAN, cache="cache")
+    (path,) = Path("cache").glob("*.frame")
+    note = Store.open(path).meta["note"]
+    with writing_store(path) as writer:
+        specs = [write_series(writer, pd.Series([Fraction(1, 3)] * 3), "id")]
+        writer.meta = {**table_meta(3, ["id"], specs), "note": note}
+    assert specs[0]["kind"] == "pickle"
+    monkeypatch.setattr(pickle, "loads", None)
+    assert values(SharedFrame.from_files("a.csv", cache="cache")) == ROWS
 
 
 def test_a_link_in_a_cache_folder_is_not_written_through():

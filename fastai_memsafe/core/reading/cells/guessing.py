@@ -12,7 +12,6 @@ __all__ = ['EXACT_IN_FLOAT', 'Guesses', 'Guess', 'guess_columns', 'guess_as_pand
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +31,8 @@ from fastai_memsafe.core.reading.cells.parsing import (
 EXACT_IN_FLOAT = 2**53 - 1  # The next number is also what the one after it is rounded to.
 _CELLS_AT_ONCE = 100_000
 _DIGITS_IN_INT64 = 18
+_FIRST_CELLS = 20
+_MAY_START_VALUE = np.isin(np.arange(256), list(b"0123456789+-., \tTtFfNnIi#<"))  # Or a word for a missing one
 _TRUE, _FALSE = (pa.scalar(word, pa.large_string()) for word in ("true", "false"))
 
 
@@ -91,9 +92,11 @@ class _Grid:
     def codes_at(self, positions: np.ndarray) -> np.ndarray:
         return self.codes.take(positions, mode="clip").reshape(-1, self.n_rows)
 
-    def over_bytes(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
-        "Reduce `values`, of which there is one for each byte, to one for each column. No column may be empty."
-        return function.reduceat(values, self.offsets[: -1 : self.n_rows])
+    @cached_property
+    def byte_range(self) -> tuple[np.ndarray, np.ndarray]:
+        "The lowest and the highest byte of each column. No column may be empty."
+        starts = self.offsets[: -1 : self.n_rows]
+        return np.minimum.reduceat(self.codes, starts), np.maximum.reduceat(self.codes, starts)
 
     def with_cells(self, cells: pa.Array) -> _Grid:
         return _Grid(cells, self.numbers, self.n_rows)
@@ -115,6 +118,14 @@ class _Grid:
 def _gaps(grid: _Grid) -> Guesses:
     for number in grid.numbers[np.diff(grid.offsets[:: grid.n_rows]) == 0].tolist():
         yield number, Guess(pa.nulls(grid.n_rows))
+
+
+def _words(grid: _Grid) -> Guesses:
+    "Most columns of text show it by how one of their first cells starts."
+    starts, ends = (at.reshape(-1, grid.n_rows)[:, :_FIRST_CELLS] for at in (grid.offsets[:-1], grid.offsets[1:]))
+    is_word = ~_MAY_START_VALUE.take(grid.codes.take(starts, mode="clip")) & (starts < ends)
+    for number in grid.numbers[is_word.any(axis=1)].tolist():
+        yield number, None
 
 
 def _booleans(grid: _Grid) -> Guesses:
@@ -142,13 +153,14 @@ def _long_integers(cells: pa.Array) -> Guess | None:
 
 def _integers(grid: _Grid) -> Guesses:
     is_short = grid.lengths.max(axis=1) <= _DIGITS_IN_INT64
-    short, long = grid.only(is_short), grid.only(~is_short)
+    short = grid.only(is_short)
     values = short.cells.cast(pa.int64())
     numbers = short.shaped(values, 0)
     facts = zip(short.columns(values), numbers.min(axis=1).tolist(), numbers.max(axis=1).tolist(), strict=True)
     for number, (column, lowest, highest) in zip(short.numbers.tolist(), facts, strict=True):
         yield number, Guess(column, True, lowest, highest)
-    yield from zip(long.numbers.tolist(), map(_long_integers, long.columns(long.cells)), strict=True)
+    for i in np.flatnonzero(~is_short).tolist():
+        yield int(grid.numbers[i]), _long_integers(grid.cells.slice(i * grid.n_rows, grid.n_rows))
 
 
 def _lose_digits(grid: _Grid, sizes: np.ndarray, has_letters: np.ndarray) -> set[int]:
@@ -167,18 +179,13 @@ def _like_thousands(grid: _Grid) -> np.ndarray:
     "For each cell, whether it is like 1.234."
     starts = grid.offsets[:-1]
     is_negative = grid.codes_at(starts) == ord("-")
-    digits = grid.lengths - is_negative - 4
-    has_point = grid.codes_at(grid.offsets[1:] - 4) == ord(".")
-    ends_in_digits = (grid.codes_at(grid.offsets[1:] - 2) <= ord("9")) & (
-        grid.codes_at(grid.offsets[1:] - 3) <= ord("9")
+    digits_before = grid.lengths - is_negative - len(".234")
+    point, tenths, hundredths = (grid.codes_at(grid.offsets[1:] - back) for back in (4, 3, 2))
+    ends_right = (point == ord(".")) & (np.maximum(tenths, hundredths) <= ord("9"))
+    starts_right = (
+        (digits_before >= 1) & (digits_before <= 3) & (grid.codes_at(starts + is_negative.ravel()) != ord("0"))
     )
-    return (
-        has_point
-        & ends_in_digits
-        & (digits >= 1)
-        & (digits <= 3)
-        & (grid.codes_at(starts + is_negative.ravel()) != ord("0"))
-    )
+    return starts_right & ends_right
 
 
 def _floats(grid: _Grid, mark: str, points: np.ndarray, has_letters: np.ndarray) -> Guesses:
@@ -191,9 +198,11 @@ def _floats(grid: _Grid, mark: str, points: np.ndarray, has_letters: np.ndarray)
     if not is_small.all():
         is_finite = pc.is_finite(values)
         has_number, has_words = grid.some(is_finite), ~grid.every(is_finite)
-    may_be_thousands = np.count_nonzero(grid.codes_at(grid.offsets[1:] - 4) == ord("."), axis=1) >= points
+    first = np.where(np.isfinite(sizes[:, :_FIRST_CELLS]), sizes[:, :_FIRST_CELLS], 0).clip(max=EXACT_IN_FLOAT)
+    is_no_thousand = (first % 1 > 0) & ((first < 1) | (first >= 1000) | (first.round(3) != first))
+    may_be_thousands = (points > 0) & ~is_no_thousand.any(axis=1)  # The first cells mostly rule it out.
     if may_be_thousands.any():
-        may_be_thousands = (np.count_nonzero(_like_thousands(grid), axis=1) == points) & (points > 0)
+        may_be_thousands &= np.count_nonzero(_like_thousands(grid), axis=1) == points
     first_marked = np.zeros(len(points), int)
     if mark == "," or may_be_thousands.any():  # Only these are ever named.
         first_marked = (grid.shaped(pc.find_substring(grid.cells, "."), -1) >= 0).argmax(axis=1)
@@ -209,9 +218,11 @@ def _numbers(grid: _Grid, mark: str) -> Guesses:
     "For cells without spaces or a leading `+`, whose decimal `mark` has been replaced by a point."
     if not len(grid.numbers):
         return
-    is_point, edges = grid.codes == ord("."), grid.offsets[:: grid.n_rows].tolist()
-    points = np.array([np.count_nonzero(is_point[start:stop]) for start, stop in pairwise(edges)])
-    has_letters = grid.over_bytes(np.maximum, grid.codes) > ord("9")
+    lowest, highest = grid.byte_range
+    points, has_letters = np.zeros(len(lowest), int), highest > ord("9")
+    for i in np.flatnonzero(lowest <= ord(".")).tolist():
+        start, stop = grid.offsets[i * grid.n_rows], grid.offsets[(i + 1) * grid.n_rows]
+        points[i] = np.count_nonzero(grid.codes[start:stop] == ord("."))
     is_float = has_letters | (points > 0)
     if not is_float.all():
         yield from _integers(grid.only(~is_float))
@@ -220,14 +231,19 @@ def _numbers(grid: _Grid, mark: str) -> Guesses:
 
 # %% ../../../../nbs/core/reading/cells/guessing.ipynb #a8d98d24
 def _plain_numbers(grid: _Grid) -> Guesses:
-    lowest, highest = (grid.over_bytes(function, grid.codes) for function in (np.minimum, np.maximum))
+    lowest, highest = grid.byte_range
     grid = grid.only((lowest >= ord("-")) & ((highest <= ord("9")) | (highest == ord("e")) | (highest == ord("E"))))
     if not len(grid.numbers):
         return
-    starts = grid.offsets[:-1]
-    starts = starts + (grid.codes.take(starts, mode="clip") == ord("-"))
-    is_zero = (grid.codes_at(starts) == ord("0")) & (starts + 1 < grid.offsets[1:]).reshape(-1, grid.n_rows)
-    has_leading_zero = (is_zero & (grid.codes_at(starts + 1) != ord("."))).any(axis=1)
+    starts, codes_at = grid.offsets[:-1], partial(grid.codes.take, mode="clip")
+    if (lowest == ord("-")).any():
+        starts = starts + (codes_at(starts) == ord("-"))
+    is_zero = codes_at(starts) == ord("0")
+    if (lowest <= ord(".")).any():
+        is_zero &= codes_at(starts + 1) != ord(".")
+    zeros = np.flatnonzero(is_zero)
+    has_leading_zero = np.zeros(len(grid.numbers), bool)
+    has_leading_zero[zeros[starts[zeros] + 1 < grid.offsets[zeros + 1]] // grid.n_rows] = True
     with suppress(pa.ArrowInvalid):  # Such as dates
         yield from _numbers(grid.only(~has_leading_zero), ".")
 
@@ -238,7 +254,7 @@ def _other_numbers(mark: str, grid: _Grid) -> Guesses:
     yield from _numbers(grid.with_cells(pc.replace_substring(cells, ",", ".") if mark == "," else cells), mark)
 
 
-_USUAL_STEPS = (_gaps, _plain_numbers, _booleans)
+_USUAL_STEPS = (_gaps, _words, _plain_numbers, _booleans)
 _STEPS = (_gaps, _plain_numbers, _booleans, _phone_numbers, partial(_other_numbers, "."), partial(_other_numbers, ","))
 
 

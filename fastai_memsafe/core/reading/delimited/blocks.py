@@ -21,6 +21,9 @@ from .dialect import Dialect
 from ..text_window import arrow_copy
 
 # %% ../../../../nbs/core/reading/delimited/blocks.ipynb #eb81d1d0
+_MOST_COLUMNS = 10_000  # Arrow sets aside room for hundreds of rows in each. Past this, Python needs half the RAM.
+
+
 class Rows(NamedTuple):
     "The chosen columns of `n` whole rows, and the room that those take in the text."
 
@@ -69,7 +72,7 @@ def _parse(block: pa.Buffer, dialect: Dialect, chosen: list[int], has_quotes: bo
 
 def parse_tidy(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -> Rows | None:
     "The whole rows in `data[:end]`. `None` if they are not tidy."
-    if not end or data.startswith(codecs.BOM_UTF8) or b"\0" in data:
+    if not end or len(dialect.names) > _MOST_COLUMNS or data.startswith(codecs.BOM_UTF8) or b"\0" in data:
         return None
     codes, has_returns = np.frombuffer(data, np.uint8, end), b"\r" in data
     row_ends = np.flatnonzero((codes == 10) | (codes == 13) if has_returns else codes == 10)
