@@ -1,4 +1,4 @@
-"""The RAM that it takes to read the annotations of a 1 GB file in COCO's layout, which is one JSON object on one line."""
+"""The RAM for reading the annotations of a 1 GB file in COCO's layout, which is one JSON object on one line."""
 
 from __future__ import annotations
 

@@ -83,13 +83,14 @@ def take_turns(path: str, n: int, rounds: int) -> None:
 
 
 def main(quick: bool = False) -> None:
-    size, rounds = (0, 1) if quick else (64 * 2**20, 5)
+    size, rounds = (0, 1) if quick else (64 * 2**20, 9)
     with workspace(0.5) as folder:
         for (kind, content), df in tables().items():
             path, n = write_file(folder, kind, df, size)
             seconds = watch("benchmarks.storage.text_formats", "take_turns", path, n, rounds, every=1)[0]["end"]
             ratio = median_ratio(seconds["ours"], seconds["theirs"])
-            result = f"{min(seconds['ours']):.2f} s against {min(seconds['theirs']):.2f} s at best: {ratio:.2f}x in the median"
+            ours, theirs = min(seconds["ours"]), min(seconds["theirs"])
+            result = f"{ours:.2f} s against {theirs:.2f} s at best: {ratio:.2f}x in the median"
             report(f"{kind} of {content}, {n:,} rows, CPU time against pyarrow", result, "1.3x", ratio <= 1.3)
 
 

@@ -219,7 +219,6 @@ class _Conversion:
                     except ValueError:
                         file.check_unchanged()
                         raise
-                    self.growth.add(sum(array.nbytes for array in arrays.values()), batch.share_read)
                     if batch.n:
                         yield _Converted(batch, partitions, arrays)
                     progress.show(done + file.size * batch.share_read)
@@ -264,7 +263,9 @@ class _Conversion:
                     if self._types() != types or not types:
                         raise _TypesChanged
                     columns = [arrays[n] if n in arrays else pa.nulls(batch.n, kind) for n, kind in types.items()]
-                    yield pa.RecordBatch.from_arrays(columns, schema=schema)
+                    rows = pa.RecordBatch.from_arrays(columns, schema=schema)
+                    self.growth.add(rows.nbytes, batch.share_read)
+                    yield rows
                 if self._types() != types:
                     raise _TypesChanged
 

@@ -22,7 +22,7 @@ import pyarrow.json
 from .cells.column_types import JSON
 from .cells.guessing import EXACT_IN_FLOAT
 from .json_values import MAX_NESTING
-from .text_window import arrow_copy
+from .text_window import arrays_of, arrow_copy
 
 # %% ../../../nbs/core/reading/json_blocks.ipynb #45855eb8
 def _lists_of(name: str) -> re.Pattern[bytes]:
@@ -82,7 +82,7 @@ def parse_tidy(data: bytes, end: int, types: Mapping[str, pa.DataType], has_othe
             pa.json.ReadOptions(use_threads=False, block_size=end + 1),
             pa.json.ParseOptions(schema, unexpected_field_behavior="ignore" if has_others else "error"),
         )
-        arrays = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        arrays = arrays_of(table)
         columns = dict(zip(table.column_names, arrays, strict=True))
         has_escapes = b"\\" in data
         if _has_empty_row(arrays) or not all(

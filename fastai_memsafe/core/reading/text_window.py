@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['MAX_ROW_BYTES', 'BLOCK_BYTES', 'count_lines', 'arrow_copy', 'Text']
+__all__ = ['MAX_ROW_BYTES', 'BLOCK_BYTES', 'count_lines', 'arrow_copy', 'arrays_of', 'Text']
 
 # %% ../../../nbs/core/reading/text_window.ipynb #4de119f6
 import codecs
@@ -48,6 +48,11 @@ def arrow_copy(data: bytes, end: int) -> pa.Buffer:
     copy = pa.allocate_buffer(end)
     memoryview(copy).cast("B")[:] = memoryview(data)[:end]
     return copy
+
+
+def arrays_of(table: pa.Table) -> list[pa.Array]:
+    "The columns that Arrow made of one block, without a copy."
+    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
 # %% ../../../nbs/core/reading/text_window.ipynb #39986caf
 _ENCODING_FIX = 'Save the file as UTF-8, or name its encoding, as in encoding="cp1252" or encoding="utf-16-le".'

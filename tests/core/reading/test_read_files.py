@@ -394,18 +394,18 @@ def test_nothing_is_left_running_or_open():
     assert in_child(read, CLEAN) == ROWS
 
 
-def test_the_first_fault_is_named_although_rows_are_read_ahead():
+def test_the_first_fault_is_the_one_named():
     with pytest.raises(ValueError, match="line 2: 'x"):
         read(f"a,b\n{MANY}one,cell,too many\n", dtypes={"b": int})
     with pytest.raises(ValueError, match="line 50002: this row has 3 cells"):
         read(f"a,b\n{MANY}{MANY}one,cell,too many\n")
 
 
-def test_ctrl_c_ends_a_conversion_and_its_thread(monkeypatch):
+def test_ctrl_c_ends_a_conversion(monkeypatch):
     fill = text_blocks.Text.fill
 
     def fill_and_interrupt(text, size):
-        if threading.current_thread() is not threading.main_thread() and 1000 < text.line < 100_000:
+        if text.line > 1000:
             monkeypatch.setattr(text_blocks.Text, "fill", fill)
             os.kill(os.getpid(), signal.SIGINT)
         fill(text, size)
@@ -414,14 +414,6 @@ def test_ctrl_c_ends_a_conversion_and_its_thread(monkeypatch):
         monkeypatch.setattr(text_blocks.Text, "fill", fill_and_interrupt)
         with pytest.raises(KeyboardInterrupt):
             read("a,b\n" + 5 * MANY)
-        return threading.active_count(), read(CLEAN)
+        return read(CLEAN)
 
-    assert in_child(interrupted) == (1, ROWS)
-
-
-def test_a_file_is_read_whole_where_no_thread_can_start(monkeypatch):
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
-
-    monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert read("a,b\n" + MANY)["a"] == list(range(25_000))
+    assert in_child(interrupted) == ROWS

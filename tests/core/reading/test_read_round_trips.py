@@ -19,8 +19,8 @@ from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import json_files as read_json_files
 from fastai_memsafe.core.reading import json_values
 from fastai_memsafe.core.reading import text_window as text_blocks
+from fastai_memsafe.core.reading.delimited import blocks, quotes
 from fastai_memsafe.core.reading.delimited import files as read_csv_files
-from fastai_memsafe.core.reading.delimited import quotes
 from fastai_memsafe.core.storage.digests import column_digests
 
 WESTERN = st.text(st.sampled_from([*"ab1 ,;\t|\"'\r\n\\.-", "é"]), max_size=8)
@@ -95,10 +95,12 @@ def test_csv(data, separator, ending, block):
 
 
 @given(tables(ANY_TEXT), st.randoms())
-def test_the_two_csv_parsers_agree(table, random):
+def test_the_csv_parsers_agree(table, random):
     content = as_csv(table, ending=random.choice(["\n", "\r\n", "\r", "\n\n"])) + random.choice(["", "\n"])
     told = {"dtypes": dict.fromkeys(table, str), "quoting": csv.QUOTE_MINIMAL}
     quick = read(content, **told)
+    with patch.object(blocks, "_MOST_COLUMNS", 0):
+        assert read(content, **told) == quick
     with patch.object(read_csv_files, "parse_tidy", return_value=None):
         assert read(content, **told) == quick
 

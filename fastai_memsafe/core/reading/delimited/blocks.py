@@ -17,11 +17,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from ..cells.parsing import offsets_of, without_empty
 from .dialect import Dialect
-from ..text_window import arrow_copy
+from ..text_window import arrays_of, arrow_copy
 
 # %% ../../../../nbs/core/reading/delimited/blocks.ipynb #eb81d1d0
-_MOST_COLUMNS = 10_000  # Arrow sets aside room for hundreds of rows in each. Past this, Python needs half the RAM.
+_MOST_COLUMNS = 2000  # Arrow's parser sets aside room for hundreds of rows in each, which is too much for more.
 
 
 class Rows(NamedTuple):
@@ -45,34 +46,48 @@ def _enclose_cells(codes: np.ndarray, quotes: np.ndarray, separator: str) -> boo
     return bool(_is_one_of(codes.take(neighbours, mode="clip"), f'{separator}\r\n"'.encode()).all())
 
 
-def _has_blank_row(data: bytes, row_ends: np.ndarray, separator: str) -> bool:
+def _has_blank_row(data: bytes, rows: pa.Array, separator: str) -> bool:
     "Arrow skips empty lines, but not those of spaces and separators. Most rows are settled by their first byte."
-    offsets = np.append(0, row_ends + 1)
-    firsts = np.frombuffer(data, np.uint8).take(offsets[:-1])
+    firsts = np.frombuffer(data, np.uint8).take(offsets_of(rows)[:-1])
     suspects = np.flatnonzero(_is_one_of(firsts, separator.encode() + b" \t\v\f\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3"))
-    if not len(suspects):
-        return False
-    rows = pa.Array.from_buffers(pa.large_string(), len(row_ends), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
     blank = rf"^[\s\pZ\v\x1c-\x1f\x85\x{ord(separator):02x}]*$"
-    return bool(pc.match_substring_regex(rows.take(suspects), blank).true_count)
+    return bool(len(suspects) and pc.match_substring_regex(rows.take(suspects), blank).true_count)
 
 
-def _parse(block: pa.Buffer, dialect: Dialect, chosen: list[int], has_quotes: bool) -> pa.Table:
+def _split(rows: pa.Array, dialect: Dialect, chosen: list[int]) -> tuple[list[pa.Array], int] | None:
+    "The chosen columns of `rows`, which have no quotes, and their length."
+    rows, width = without_empty(pc.ascii_rtrim(rows, "\r\n")).drop_null(), len(dialect.names)
+    cells, n = pc.split_pattern(rows, dialect.separator), len(rows)
+    if not n or (cells.value_lengths().to_numpy() != width).any():
+        return None
+    by_column = cells.values.take((np.array(chosen, int)[:, None] + width * np.arange(n)).ravel())
+    return [by_column.slice(start, n) for start in range(0, len(by_column), n)], n
+
+
+def _parse(
+    block: pa.Buffer, dialect: Dialect, chosen: list[int], has_quotes: bool
+) -> tuple[list[pa.Array], int] | None:
     names = list(map(str, range(len(dialect.names))))
     kept = [names[i] for i in chosen or [0]]
-    return pa.csv.read_csv(
-        block,
-        pa.csv.ReadOptions(use_threads=False, block_size=block.size + 1, column_names=names),
-        pa.csv.ParseOptions(delimiter=dialect.separator, quote_char=has_quotes and '"', newlines_in_values=has_quotes),
-        pa.csv.ConvertOptions(
-            check_utf8=False, column_types=dict.fromkeys(kept, pa.large_string()), include_columns=kept
-        ),
-    )
+    try:
+        table = pa.csv.read_csv(
+            block,
+            pa.csv.ReadOptions(use_threads=False, block_size=block.size + 1, column_names=names),
+            pa.csv.ParseOptions(
+                delimiter=dialect.separator, quote_char=has_quotes and '"', newlines_in_values=has_quotes
+            ),
+            pa.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(kept, pa.large_string()), include_columns=kept
+            ),
+        )
+    except pa.ArrowInvalid:  # Such as a row with too few cells
+        return None
+    return arrays_of(table)[: len(chosen)], table.num_rows
 
 
 def parse_tidy(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -> Rows | None:
     "The whole rows in `data[:end]`. `None` if they are not tidy."
-    if not end or len(dialect.names) > _MOST_COLUMNS or data.startswith(codecs.BOM_UTF8) or b"\0" in data:
+    if not end or data.startswith(codecs.BOM_UTF8) or b"\0" in data:
         return None
     codes, has_returns = np.frombuffer(data, np.uint8, end), b"\r" in data
     row_ends = np.flatnonzero((codes == 10) | (codes == 13) if has_returns else codes == 10)
@@ -87,12 +102,12 @@ def parse_tidy(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -> Ro
             row_ends, lines = row_ends[~is_in_cell], None
     if not len(row_ends):
         return Rows([], 0, 0)
-    if _has_blank_row(data, row_ends, dialect.separator):
+    length, buffers = int(row_ends[-1]) + 1, [None, pa.py_buffer(np.append(0, row_ends + 1)), pa.py_buffer(data)]
+    rows = pa.Array.from_buffers(pa.large_string(), len(row_ends), buffers)
+    if _has_blank_row(data, rows, dialect.separator):
         return None
-    length = int(row_ends[-1]) + 1
-    try:
-        table = _parse(arrow_copy(data, length), dialect, chosen, has_quotes)
-    except pa.ArrowInvalid:  # Such as a row with too few cells
-        return None
-    columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
-    return Rows(columns[: len(chosen)], table.num_rows, length, lines)
+    if len(dialect.names) <= _MOST_COLUMNS:
+        found = _parse(arrow_copy(data, length), dialect, chosen, has_quotes)
+    else:
+        found = None if has_quotes else _split(rows, dialect, chosen)
+    return None if found is None else Rows(*found, length, lines)

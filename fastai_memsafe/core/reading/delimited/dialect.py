@@ -178,7 +178,6 @@ class Dialect:
     names: list[str]
     header_place: str
     options: dict[str, Any]  # For `csv.reader`
-    cell_bytes: float  # On average, in the first rows
     start: int  # Of the rows, in bytes
     are_quotes_settled: bool = True  # Whether the caller or the file has shown what its quotes mean
     may_lack_quoting: bool = False
@@ -221,7 +220,7 @@ def _pandas_dialect(text: Text) -> Dialect:
     cells, start, end = records[0]
     place = text.where(start)
     text.drop(end)
-    return Dialect([name or f"Unnamed: {i}" for i, name in enumerate(cells)], place, options, 1, text.dropped)
+    return Dialect([name or f"Unnamed: {i}" for i, name in enumerate(cells)], place, options, text.dropped)
 
 
 def _check_rows_are_split(text: Text, rows: list[Record], width: int) -> None:
@@ -269,11 +268,10 @@ def read_header(text: Text) -> Dialect | None:
     header_end = records[0].start if given_names else records[0].end
     has_quoted_names = b'"' in text.data[records[0].start : header_end]
     text.drop(header_end)
-    cell_bytes = (records[-1].end - records[0].start) / (len(records) * width)
     # A separator at the end of each line makes no column.
     if not given_names and used_width(reading.names) < width:
         width = max(1, *(used_width(record.cells[:width]) for record in records))
     names = given_names or [name or f"Unnamed: {i}" for i, name in enumerate(reading.names[:width])]
     is_settled = told.quoting is not None or not _has_quoting(told)
     may_lack_quoting = separator == "\t" and not has_quoted_names and not is_settled
-    return Dialect(names, place, options, cell_bytes, text.dropped, is_settled, may_lack_quoting)
+    return Dialect(names, place, options, text.dropped, is_settled, may_lack_quoting)

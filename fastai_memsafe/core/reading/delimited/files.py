@@ -11,8 +11,7 @@ __all__ = ['read_csv']
 # %% ../../../../nbs/core/reading/delimited/files.ipynb #c3467dc6
 import csv
 import re
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
@@ -26,7 +25,6 @@ from .header import NUMBER
 from .quotes import QUOTING_FIX, is_quoted_tsv, may_be_swallowed, spans_lines
 from .records import TOO_WIDE, UNCLOSED, Record, parse_records, used_width
 from ..options import brief
-from ..read_ahead import read_ahead
 from ..sources import Batch, Source, choose_columns
 from ..text_window import BLOCK_BYTES, Text, count_lines
 from ...system.messages import warn
@@ -151,24 +149,15 @@ def read_csv(source: Source) -> Iterator[Batch]:
     chosen = choose_columns(source, dialect.header_place, dialect.names, "" if source.options.names else hint)
     no_cells = dict.fromkeys(chosen, pa.array([], pa.large_string()))
     yield Batch(source.name, "csv", 0, no_cells, lambda _: dialect.header_place, source.share_read(), dialect.separator)
-    text.fill(_batch_bytes(dialect.cell_bytes))
-    batches = _read_rows(text, dialect, chosen)
-    # Wide batches are too large to hold two, and their time goes to Python, which a second thread cannot share.
     batch = None
-    with closing(batches if text.ended or len(chosen) >= _WIDE_FROM else read_ahead(batches, depth=1)) as coming:
-        for batch in coming:
-            yield batch
+    for batch in _read_rows(text, dialect, chosen):
+        yield batch
     if batch and not source.options.as_pandas:
         _warn_of_totals(batch)
 
 
-def _batch_bytes(cell_bytes: float) -> int:
-    "A batch has a fixed cost in time, and each of its cells one in RAM."
-    return BLOCK_BYTES * min(max(int(cell_bytes) // 4, 1), 4)
-
-
 def _fill_for_wide_rows(text: Text, separator: str) -> None:
-    "Each column of a batch has a fixed cost too, so a wide table needs more cells in one."
+    "Each column of a batch has a fixed cost, so a wide table needs more cells in one."
     cells, counted = 0, 0
     while not text.ended and len(text.data) < _MOST_BLOCKS * BLOCK_BYTES:
         cells += text.data.count(separator.encode(), counted)
@@ -178,10 +167,10 @@ def _fill_for_wide_rows(text: Text, separator: str) -> None:
         text.fill(counted + 1)
 
 
-def _read_rows(text: Text, dialect: Dialect, chosen: dict[str, int]) -> Generator[Batch, None, None]:
-    source, cell_bytes = text.source, dialect.cell_bytes
+def _read_rows(text: Text, dialect: Dialect, chosen: dict[str, int]) -> Iterator[Batch]:
+    source = text.source
     while text.data or not text.ended:
-        text.fill(_batch_bytes(cell_bytes))
+        text.fill(2 * BLOCK_BYTES)
         if len(chosen) >= _WIDE_FROM:
             _fill_for_wide_rows(text, dialect.separator)
         rows = _parse(text, dialect, list(chosen.values()))
@@ -189,7 +178,6 @@ def _read_rows(text: Text, dialect: Dialect, chosen: dict[str, int]) -> Generato
             where = partial(_place_of_row, source.name, text.line, text.data, dialect)
             text.drop(rows.length, rows.lines)
             if n := rows.n:
-                cell_bytes = rows.length / (n * len(dialect.names))
                 cells = dict(zip(chosen, rows.columns, strict=True))
                 yield Batch(source.name, "csv", n, cells, where, source.share_read(), dialect.separator)
         elif not text.ended:
