@@ -43,6 +43,7 @@ website:
           - docs/tabular.md
           - docs/predictions.md
           - docs/pytorch.md
+          - docs/dataloader.md
           - docs/fastai1.md
       - section: Long runs
         contents:

@@ -52,8 +52,8 @@ def _shared(items: Any) -> View:
         )
     raise TypeError(
         f"A {type(items).__name__} cannot be the items here. Pass a DataFrame, a list, a SharedFrame, a SharedList, "
-        "an Arrow table or a Hugging Face Dataset. For a map-style dataset use SafeDL, and in place of TabularPandas "
-        "use SafeTabularDataLoaders.from_df. Other iterable datasets are not supported."
+        "an Arrow table or a Hugging Face Dataset. For a torch dataset or a stream use SafeDL, and in place of "
+        "TabularPandas use SafeTabularDataLoaders.from_df."
     )
 
 # %% ../../nbs/data/datablock.ipynb #b61602d2

@@ -6,19 +6,19 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['EngineDL']
+__all__ = ['InTurn', 'EngineDL']
 
 # %% ../../nbs/data/engine_adapter.ipynb #5b52f2c4
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
-from fastai.torch_core import num_distrib, to_detach
+from fastai.torch_core import find_bs, num_distrib, to_detach
 from torch.utils.data import get_worker_info
 
 from ..compat import TypedLoader, is_stock, ranks_of
@@ -26,10 +26,14 @@ from ..core.loader.context import Context, Role
 from ..core.loader.delivery import Delivery
 from ..core.loader.engine import Engine
 from ..core.loader.holdings import Holdings
+from ..core.loader.job import LoaderJob, Workshop
 from ..core.loader.makers import BatchMaker
+from ..core.loader.sources import Planned
+from ..core.loader.supply import Seeds
 from ..core.order.plan import BatchPlan, ServedOrder
 from ..core.order.randomness import own_randomness
-from ..core.storage.selection import Selection, Span, selection_of
+from ..core.storage.selection import Positions, Selection, Span, selection_of
+from ..core.system.ranks import Ranks
 from ..core.workers.settling import set_worker_info
 from .agreement import agree_on_splits, check_same_rows
 from .batches.collate import HookedMaker, makes_batches_as_usual
@@ -60,16 +64,54 @@ def _call_wif(dl: TfmdDL) -> None:
             del attributes["d"]
     show_dataset(dl.dataset)
 
+
+@dataclass
+class _LoaderWorkshop:
+    dl: EngineDL
+    context: Context
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.dl._told = self.context  # A spawned worker has no learner.
+
+    def maker(self) -> BatchMaker:
+        return self.dl._batch_maker()
+
+    def holdings(self) -> Holdings:
+        return item_holdings(self.dl)
+
+    def call_hooks(self) -> bool:
+        dl = self.dl
+        _call_wif(dl)
+        if dl.worker_init_fn is not None:
+            dl.worker_init_fn(dl.offs)
+        return dl.worker_init_fn is not None or not is_stock(dl, TfmdDL, "wif")
+
+
+class InTurn(Selection):
+    "Stands for the indices of a stream in `get_preds`, which asks for them only once it has read every batch."
+
+    n_served = 0
+
+    def __len__(self) -> int:
+        return self.n_served
+
+    def take(self, positions: Positions) -> Positions:
+        return positions
+
 # %% ../../nbs/data/engine_adapter.ipynb #0e1cc836
 class EngineDL(Engine, Followed, TypedLoader):
     "The base of `SafeDL`."
 
     collate_fn: Callable[[Any], Any] | None
+    worker_init_fn: Callable[[int], object] | None
+    _in_turn: InTurn | None = None
     _served: ServedOrder | None = None  # What `get_idxs` gave last
     _has_joined = False
+    _told: Context | None = None  # By a spawned worker's parent, or by accelerate
 
     def _context(self) -> Context:
-        return context_of(self, running_learner())
+        return self._told or context_of(self, running_learner())
 
     def _is_in_run(self) -> bool:
         return super()._is_in_run() or running_learner() is not None
@@ -78,19 +120,14 @@ class EngineDL(Engine, Followed, TypedLoader):
         return self.fake_l.num_workers  # fastai's `num_workers` means something else.
 
     def _batch_maker(self) -> BatchMaker:
-        if self.collate_fn is not None:
+        "How a batch is made. A subclass may return another maker."
+        if self.collate_fn is not None or self._stream is not None:
             return HookedMaker(self, self.collate_fn)
         maker = default_maker(self)
         return HookedMaker(self, None) if isinstance(maker, PlainMaker) and makes_batches_as_usual(self) else maker
 
-    def _holdings(self) -> Holdings:
-        return item_holdings(self)
-
-    def _call_hooks(self) -> bool:
-        _call_wif(self)
-        if self.worker_init_fn is not None:
-            self.worker_init_fn(self.offs)
-        return self.worker_init_fn is not None or not is_stock(self, TfmdDL, "wif")
+    def _workshop(self, context: Context) -> Workshop:
+        return _LoaderWorkshop(self, context)
 
     def _delivery(self) -> Delivery:
         return TransformingDelivery(self)
@@ -112,10 +149,12 @@ class EngineDL(Engine, Followed, TypedLoader):
 
     def get_idxs(self) -> Selection:
         "Every index once, computed on demand. `get_preds` goes by this, so no choice of training rows applies."
+        if self._stream is not None:
+            return self._in_turn if self._in_turn is not None else InTurn()
         self._served = ServedOrder(self._every_row(self._context()))
         return self._served
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Generator[Any, None, None]:
         learn = running_learner()
         if learn is not None and num_distrib():
             self._follow_model(learn)
@@ -129,12 +168,18 @@ class EngineDL(Engine, Followed, TypedLoader):
             if reader is not None and scores_together
             else nullcontext()
         ):
-            yield from batches
+            yield from batches if self._in_turn is None else self._counted(batches, self._in_turn)
+
+    def _counted(self, batches: Iterator[Any], indices: InTurn) -> Iterator[Any]:
+        for batch in batches:
+            indices.n_served += find_bs(batch)
+            yield batch
 
     def one_batch(self) -> Any:
         "A batch with fresh randomness. It uses up no epoch."
-        for _, batch in self._spare_pass(replace(self._context(), role=Role.SPARE), n_workers=0):
-            return batch
+        with closing(self._spare_pass(replace(self._context(), role=Role.SPARE), n_workers=0)) as batches:
+            for _, batch in batches:
+                return batch
         raise ValueError(
             f"This DataLoader does not contain any batches: it has {self.n:,} rows, and bs={self.bs}. Check the split, "
             "lower bs, or pass drop_last=False."
@@ -142,9 +187,13 @@ class EngineDL(Engine, Followed, TypedLoader):
 
     def _sample_batch(self) -> Any:
         # As fastai's, which reads item 0, but past bad items and without drawing random numbers.
-        for batch, _, _ in self._results(BatchPlan(Span(range(len(self.dataset))), 1, False), self.seed, 0):
-            if batch is not None:
-                return self._delivery()(batch, self.seed)
+        if self._stream is not None:
+            return self.one_batch()
+        job, n_items = LoaderJob(self._workshop(self._context())), len(self.dataset)
+        source = Planned(BatchPlan(Span(range(n_items)), 1, False), n_items, job.maker.views)
+        for _, result in self._results(job, source, Seeds(0, 0, self.seed, 0), n_workers=0):
+            if result.batch is not None:
+                return self._delivery()(result.batch, self.seed)
         raise ValueError("The dataset has no item that can be loaded. Check the filter or the split.")
 
     # Inside `distrib_ctx`
@@ -164,6 +213,25 @@ class EngineDL(Engine, Followed, TypedLoader):
         for dl in loaders:
             dl.seed, dl._spare_seed = ranks.share((dl.seed, dl._spare_seed))
             dl._has_joined = True
+
+    def share_among(self, ranks: Ranks) -> None:
+        if ranks.size > 1 and self._told is None and not self._is_listed():
+            check_same_rows(self.dataset, ranks)
+            self.seed, self._spare_seed = ranks.share((self.seed, self._spare_seed))
+            self._told = Context(ranks=ranks)
+
+    def set_epoch(
+        self,
+        epoch: int,  # Counted from 0
+    ) -> None:
+        "Make the next pass epoch number `epoch`. A place that was loaded within that epoch is kept."
+        # A trainer says this to a loader that it believes to be sharded.
+        if Ranks(together=True).size > self._context().ranks.size and not self._is_listed():
+            raise TypeError(
+                "Every rank would train on the same rows of this SafeDL. Use SafeDataLoader, which trainers share out, "
+                "or pass sampler=DistributedSampler(dataset)."
+            )
+        super().set_epoch(epoch)
 
     def _follow_model(self, learn: Learner) -> None:
         "The loaders were built before each rank had its own GPU, so all of them point at the first."

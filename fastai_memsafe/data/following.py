@@ -23,6 +23,7 @@ from fastai.torch_core import num_distrib
 
 from ..compat import is_finding_lr, leave_unwrapped, ranks_of, surround_stages
 from ..core.loader.context import Context, Role
+from ..core.system.ranks import Ranks
 
 # %% ../../nbs/data/following.ipynb #ab3aa76a
 _learner: ContextVar[Learner | None] = ContextVar("learner", default=None)
@@ -60,6 +61,9 @@ class Followed:
     def stand_beside(self, train: object) -> None:
         "Called when the loader joins a `DataLoaders`, whose first loader is `train`."
 
+    def share_among(self, ranks: Ranks) -> None:
+        "Called on every rank when accelerate prepares the loader."
+
 
 def _introduce_loaders() -> None:
     gather = DataLoaders.__init__
@@ -85,8 +89,25 @@ def _follow_ranks() -> None:
     leave_unwrapped(import_module("fastai.distributed").DistributedTrainer, Followed)
 
 
+@cache
+def _follow_accelerate() -> None:
+    "accelerate shares out only torch's loaders, and would leave every rank with all the rows of ours."
+    accelerator = import_module("accelerate").Accelerator
+    prepare = accelerator._prepare_one  # `prepare` itself may be bound already, as in `prepare(SafeDL(rows))`.
+
+    @wraps(prepare)
+    def prepared(self: object, thing: object, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(thing, Followed):
+            thing.share_among(Ranks(together=True))
+        return prepare(self, thing, *args, **kwargs)
+
+    accelerator._prepare_one = prepared
+
+
 def follow_fastai() -> None:
     "Called for each loader that is built or unpickled."
     _follow_training()
     if num_distrib() or "fastai.distributed" in sys.modules:  # Importing that would patch `Learner`.
         _follow_ranks()
+    if "accelerate" in sys.modules:
+        _follow_accelerate()

@@ -10,21 +10,37 @@ __all__ = ['SafeDL']
 
 # %% ../../nbs/data/loader.ipynb #54edce29
 from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import partial
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import numpy as np
 import torch
+from fastai.data.core import TfmdDL
+from fasttransform import Pipeline
+from torch.utils.data import IterableDataset
 
 from ..compat import is_stock
-from ..core.loader.arguments import ROW_CHOICES, check_epoch_size, check_row_choices, seed_of
+from fastai_memsafe.core.loader.arguments import (
+    ROW_CHOICES,
+    check_epoch_size,
+    check_row_choices,
+    check_stream,
+    length_of,
+    seed_of,
+)
 from ..core.loader.context import Context, Role
+from ..core.loader.samplers import EpochSampler
+from ..core.loader.streams import Stream
 from ..core.migrations.loaders import EXPORT_VERSION, loader_attributes
 from ..core.order.place import Place
 from ..core.order.plan import BatchPlan
 from ..core.order.weights import PerRow
 from ..core.storage.selection import Selection
 from ..core.system.arguments import optional_whole_number, whole_number
-from ..core.workers.pool import default_worker_count
+from ..core.system.handover import is_handing_over
+from ..core.workers.crew import default_worker_count
+from ..core.workers.starting import Start, method_of
 from .batches.collate import makes_batches_as_usual
 from .engine_adapter import EngineDL
 from .following import follow_fastai
@@ -37,12 +53,19 @@ from fastai_memsafe.data.loader_arguments import (
 )
 
 # %% ../../nbs/data/loader.ipynb #4b5e4f86
+_OF_EPOCHS = ("epoch_size", "val_epoch_size", "persistent_workers", "in_order")
+_OF_WORKERS = ("stall_seconds", "max_worker_ram", "worker_init_fn", "prefetch_factor", "multiprocessing_context")
+
+
 class SafeDL(EngineDL):
-    """A loader for any map-style dataset, in flat RAM, whose workers cannot kill, hang or bloat a run.
+    """A loader for any dataset, in flat RAM, whose workers cannot kill, hang or bloat a run.
 
     It takes the arguments of fastai's `TfmdDL` and of torch's `DataLoader`. Each iteration is the next epoch. A worker
     that dies, hangs or bloats is replaced, and the batches stay the same. `state_dict` holds the place in the rows.
     """
+
+    multiprocessing_context: str | None = None
+    _n: int | None = None
 
     # Until a loader that `from_dsets` may have built knows whether it trains
     _given: Mapping[str, int] = {}  # The ids of its arguments that choose rows
@@ -50,10 +73,10 @@ class SafeDL(EngineDL):
 
     def __init__(
         self,
-        dataset: Any,  # Anything with `__len__` and `__getitem__`
+        dataset: Any,  # Anything with `__len__` and `__getitem__`, or an `IterableDataset`
         bs: int | None = DEFAULT_BS,  # Rows in a batch, also spelt `batch_size`. None gives the items as they are
         shuffle: bool = False,  # Whether each pass over the rows has a new order
-        num_workers: int | None = None,  # By default one for each usable core, up to 16
+        num_workers: int | None = None,  # By default one for each usable core, up to 16; for a stream, none
         epoch_size: int | None = None,  # Rows in a training epoch; by default all of them
         seed: int | None = None,  # Decides the order and the random transforms; by default `set_seed` does
         stall_seconds: float = 300,  # A worker that spends this long on one item is replaced
@@ -65,11 +88,14 @@ class SafeDL(EngineDL):
         val_epoch_size: int | None = None,  # Rows in a validation; by default all of them
         fast_images: bool = False,  # Decode and resize by the fastest route, whose pixels differ slightly from fastai's
         collate_fn: Callable[[Any], Any] | None = None,  # Makes a batch of a list of items, as in torch
-        sampler: Iterable[int] | None = None,  # Gives the indices of an epoch, as in torch
-        batch_sampler: Iterable[Iterable[int]] | None = None,  # Gives the indices of each batch, as in torch
+        sampler: Iterable[Any] | None = None,  # Gives the keys of an epoch, as in torch
+        batch_sampler: Iterable[Any] | None = None,  # Gives the keys of each batch, as in torch
         worker_init_fn: Callable[[int], object] | None = None,  # Called in each worker with its id, as in torch
         generator: torch.Generator | None = None,  # The seed is drawn from it
         prefetch_factor: int | None = None,  # Batches that each worker makes ahead
+        multiprocessing_context: str | BaseContext | None = None,  # By default "fork" on Linux, and "spawn" elsewhere
+        persistent_workers: bool = False,  # Keep the workers, and their copies of the dataset, from pass to pass
+        in_order: bool = True,  # False gives each batch of a training epoch as soon as it is made
         **kwargs: Any,  # As for `TfmdDL`
     ) -> None:
         follow_fastai()
@@ -78,6 +104,9 @@ class SafeDL(EngineDL):
         kwargs = fastai_arguments(kwargs)
         self._set_up_engine(seed_of(seed, generator), stall_seconds, max_worker_ram, on_bad_item)
         self.prefetch_factor = optional_whole_number(prefetch_factor, "prefetch_factor")
+        self.multiprocessing_context = method_of(multiprocessing_context)
+        self.persistent_workers, self.in_order = bool(persistent_workers), bool(in_order)
+        self._stream = Stream() if isinstance(dataset, IterableDataset) else None
         self.fast_images, self.collate_fn, self.worker_init_fn = bool(fast_images), collate_fn, worker_init_fn
         self.epoch_size = optional_whole_number(epoch_size, "epoch_size")
         self.val_epoch_size = optional_whole_number(val_epoch_size, "val_epoch_size")
@@ -90,14 +119,37 @@ class SafeDL(EngineDL):
         }
         choices |= {"batch_sampler": batch_sampler, "get_idxs": kwargs.get("get_idxs")}
         self._take_choices(dataset, bs, bool(shuffle), choices, kwargs)
-        workers = default_worker_count() if num_workers is None else whole_number(num_workers, "num_workers", least=0)
-        super().__init__(dataset, bs, bool(shuffle), workers, **kwargs)
+        if num_workers is None:  # Workers would each repeat a stream that does not share itself out.
+            num_workers = default_worker_count() if self._stream is None else 0
+        super().__init__(dataset, bs, bool(shuffle), whole_number(num_workers, "num_workers", least=0), **kwargs)
+        self.fake_l.num_workers = int(num_workers)  # fastai gives up its workers on macOS and Windows.
         self._check_maker_arguments()
 
+    @property
+    def n(self) -> int:  # type: ignore[override]
+        return length_of(self.dataset) or 0 if self._n is None else self._n
+
+    @n.setter
+    def n(self, rows: int | None) -> None:
+        self._n = None if rows == length_of(self.dataset) else rows  # All rows, however many there will be
+
+    @property
+    def worker_start(self) -> Start:  # type: ignore[override]
+        return Start(self.multiprocessing_context, runs_main=self.multiprocessing_context is not None)
+
     def _take_choices(
-        self, dataset: Sized, bs: int | None, shuffle: bool, choices: dict[str, Any], kwargs: Mapping[str, Any]
+        self, dataset: Any, bs: int | None, shuffle: bool, choices: dict[str, Any], kwargs: Mapping[str, Any]
     ) -> None:
         n, drop_last = kwargs.get("n"), kwargs.get("drop_last")
+        if self._stream is not None:
+            others = {
+                "shuffle": shuffle,
+                "n": n,
+                "on_bad_item": self.on_bad_item == "skip",
+                "fast_images": self.fast_images,
+            }
+            hooks = {name: not is_stock(self, TfmdDL, name) for name in ("create_item", "do_item")}
+            check_stream(dataset, {**choices, "epoch_size": None, **others, **hooks})
         if n is not None and whole_number(n, "n", least=0) > len(dataset):
             raise ValueError(f"n={n} is more than the {len(dataset)} items. For longer epochs use epoch_size.")
         check_row_choices(
@@ -106,8 +158,8 @@ class SafeDL(EngineDL):
         if drop_last is not None:  # `from_dsets` always says.
             self._given = {name: id(value) for name, value in choices.items() if value is not None}
         try:
-            check_epoch_size(self.epoch_size, len(dataset), bs or 1, bool(drop_last))
-            self._choose_rows(dataset, len(dataset) if n is None else n, choices)
+            check_epoch_size(self.epoch_size, length_of(dataset), bs or 1, bool(drop_last))
+            self._choose_rows(dataset, length_of(dataset) or 0 if n is None else n, choices)
         except (ValueError, KeyError) as error:
             if drop_last is not False or shuffle:
                 raise
@@ -150,9 +202,13 @@ class SafeDL(EngineDL):
 
     @property
     def sampler(self) -> Any:
-        "The sampler that was given, for calls such as `dl.sampler.set_epoch(epoch)`."
-        user = self._user_sampler()
-        return user.sampler if user is not None and not user.gives_batches else None
+        "The sampler that was given, or else the loader's own, for calls such as `dl.sampler.set_epoch(epoch)`."
+        if (user := self._user_sampler()) is not None:
+            return None if user.gives_batches else user.sampler
+        own = EpochSampler(self.dataset, partial(self._order, Context()), self.seed, self.epoch_size or self.n)
+        own.epoch = self.next_place.epoch
+        own.report_to(self.set_epoch)
+        return own
 
     @property
     def batch_sampler(self) -> Any:
@@ -177,22 +233,32 @@ class SafeDL(EngineDL):
         if dataset is not None and dataset is not self.dataset:
             return self._copy(dataset, cls, self._for_other_rows(dataset, kwargs))
 
+        if self._stream is not None:
+            return self._copy_of_stream(cls, kwargs)
         # fastai turns shuffling off or passes `get_idxs` to predict, and predictions cover every row.
         is_listed = "get_idxs" in kwargs
         same_epochs = not is_listed and kwargs.get("shuffle") is not False
-        keeps_n = (same_epochs or is_listed) and self.n <= len(self.dataset)
+        keeps_n = (same_epochs or is_listed) and self.n <= (length_of(self.dataset) or 0)
         inherited = {
-            "n": self.n if keeps_n else None,
+            "n": self._n if keeps_n else None,
             "seed": self._fresh_seed() if is_listed else self.seed,  # Each round of `tta` needs other transforms.
         }
         if same_epochs:
-            inherited |= {"epoch_size": self.epoch_size, "val_epoch_size": self.val_epoch_size}
+            inherited |= {name: getattr(self, name) for name in _OF_EPOCHS}
         copy = self._copy(dataset, cls, {**inherited, **kwargs})
         if copy.on_bad_item == self.on_bad_item:
             copy._skipped = self._skipped
         if same_epochs:
             copy.next_place = self.next_place._replace(batch=0, lead=0)
             self._hand_on_choice(copy, kwargs)
+        copy._keeps_workers = same_epochs  # A copy for predictions is read once.
+        return copy
+
+    def _copy_of_stream(self, cls: type | None, kwargs: dict[str, Any]) -> Any:
+        listed = kwargs.pop("get_idxs", None)
+        sizes = {"epoch_size": self.epoch_size, "val_epoch_size": self.val_epoch_size or self.epoch_size}
+        copy = self._copy(None, cls, {**sizes, "seed": self.seed, **kwargs})
+        copy._in_turn, copy._keeps_workers = listed and listed(), False
         return copy
 
     def _hand_on_choice(self, copy: SafeDL, kwargs: Mapping[str, Any]) -> None:
@@ -216,7 +282,9 @@ class SafeDL(EngineDL):
         return arguments
 
     def _copy(self, dataset: Any, cls: type | None, kwargs: dict[str, Any]) -> Any:
-        names = "stall_seconds max_worker_ram on_bad_item fast_images collate_fn worker_init_fn prefetch_factor".split()  # noqa: SIM905
+        names = (*_OF_WORKERS, "on_bad_item", "fast_images", "collate_fn")
+        if kwargs.get("num_workers") == 0:  # as in `predict`
+            kwargs = {"timeout": 0, **kwargs}
         if kwargs.get("generator") is not None:
             kwargs = {**kwargs, "seed": None}
         copy = super().new(dataset, cls, **{**{name: getattr(self, name) for name in names}, **kwargs})
@@ -225,7 +293,12 @@ class SafeDL(EngineDL):
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in super().__getstate__().items() if name not in ("_served", "_given")}
+        kept = {
+            name: value for name, value in super().__getstate__().items() if name not in ("_served", "_given", "_told")
+        }
+        if is_handing_over():  # A worker neither chooses rows nor delivers batches.
+            kept |= {"_choice": None, "after_batch": Pipeline()}
+            kept.pop("get_idxs", None)
         return {**kept, "next_place": tuple(self.next_place), "_export_version": EXPORT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ __all__ = ['DEFAULT_BS', 'check_dataset', 'check_overrides', 'fastai_arguments',
 
 # %% ../../nbs/data/loader_arguments.ipynb #db20b1c7
 import sys
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 from fastai.data.core import TfmdDL
@@ -22,23 +22,18 @@ from ..core.system.arguments import optional_whole_number
 # %% ../../nbs/data/loader_arguments.ipynb #a33bd4f6
 DEFAULT_BS = 64
 
-_FASTAI_ARGUMENTS = {"verbose", "do_setup", "pin_memory", "batch_size", "drop_last", "n", "device"}
+_FASTAI_ARGUMENTS = {"verbose", "do_setup", "pin_memory", "batch_size", "drop_last", "n", "device", "timeout"}
 _ORDER_HOOKS = ("sample", "shuffle_fn", "chunkify", "create_batches")
-_UNSUPPORTED = {
-    "timeout": "Use stall_seconds, which replaces a stuck worker.",
-    "pin_memory_device": "Memory is pinned for the current accelerator.",
-    **dict.fromkeys(_ORDER_HOOKS, "Give the order with sampler or get_idxs instead."),
-}
-# Workers are forked for each epoch, and batches come in order, whatever these say. fastai passes `process` for tables.
-_WITHOUT_EFFECT = ("persistent_workers", "in_order", "process")
+_UNSUPPORTED = dict.fromkeys(_ORDER_HOOKS, "Give the order with sampler or get_idxs instead.")
+# torch pins for the current accelerator whatever the first says, and fastai passes the second for tables.
+_WITHOUT_EFFECT = ("pin_memory_device", "process")
 
 
 def check_dataset(dataset: object, is_indexed: bool | None) -> None:
-    has_items = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
-    if isinstance(dataset, IterableDataset) or not has_items or is_indexed is False:
+    if not isinstance(dataset, IterableDataset) and (not hasattr(dataset, "__getitem__") or is_indexed is False):
         raise TypeError(
-            f"Iterable datasets are not supported: SafeDL reads items by index, and a {type(dataset).__name__} is not "
-            "read that way. Use a dataset with __len__ and __getitem__."
+            f"SafeDL cannot read a {type(dataset).__name__} by index. Use a dataset with __len__ and __getitem__, or "
+            "torch's IterableDataset."
         )
     # Importing fastai's tabular module would change an option of pandas.
     if isinstance(dataset, getattr(sys.modules.get("fastai.tabular.core"), "Tabular", ())):
@@ -62,9 +57,6 @@ def fastai_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
             raise TypeError(f"SafeDL cannot honour {name}. {advice}")
     if kwargs.pop("wgts", None) is not None:
         raise TypeError("SafeDL takes wgts as weights=: a column's label, or an entry for each row of the source.")
-    context = kwargs.pop("multiprocessing_context", None)
-    if context not in (None, "fork") and getattr(context, "get_start_method", str)() != "fork":
-        raise TypeError("SafeDL cannot honour multiprocessing_context: its workers are forked. Remove the argument.")
     # fastai gives every loader the `val_` arguments, and spells them out for the one that validates.
     kwargs = {name: value for name, value in kwargs.items() if not name.startswith("val_")}
     kwargs = {name: value for name, value in kwargs.items() if name not in _WITHOUT_EFFECT}

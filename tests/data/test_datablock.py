@@ -216,8 +216,7 @@ def test_validation_arguments_apply_to_validation():
     "argument",
     [
         {"epoch_sise": 8},
-        {"timeout": 5},
-        {"multiprocessing_context": "spawn"},
+        {"multiprocessing_context": "thread"},
         {"shuffle_fn": sorted},
         {"epoch_size": 3},
         {"on_bad_item": "ignore"},
@@ -232,8 +231,8 @@ def test_arguments_that_cannot_be_honoured_are_errors(argument):
         safe_dataloaders(image_block(), table(), bs=8, **argument)
 
 
-def test_iterable_datasets_are_refused_by_name():
-    with pytest.raises(TypeError, match="Iterable datasets"):
+def test_an_iterator_is_refused_by_name():
+    with pytest.raises(TypeError, match="torch's IterableDataset"):
         SafeDL(iter(range(5)))
 
 

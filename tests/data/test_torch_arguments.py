@@ -1,7 +1,6 @@
 """`SafeDL` in place of torch's `DataLoader`, and our sampler inside it."""
 
 import dataclasses
-import itertools
 import random
 from collections import OrderedDict, namedtuple
 from itertools import islice
@@ -74,7 +73,7 @@ def test_batches_are_torchs(data, shape, order, n):
     assert list(epochs_of(ours)) == list(epochs_of(DataLoader(dataset, **arguments, **ORDERS[order](n))))
 
 
-def test_items_without_batching_and_arguments_without_effect():
+def test_items_without_batching_and_torchs_other_arguments():
     dataset = [SHAPES["array"](i) for i in range(3)]
     arguments = {"batch_size": None, "num_workers": 1, "persistent_workers": True, "prefetch_factor": 3}
     arguments |= {"shuffle": None, "timeout": 0, "multiprocessing_context": "fork", "in_order": True}
@@ -197,11 +196,6 @@ def test_a_sampler_that_cannot_resume_says_so():
         list(restored)
 
 
-class Endless(list):
-    def __iter__(self):
-        return itertools.repeat(0)
-
-
 @pytest.mark.parametrize(
     "arguments, message",
     [
@@ -211,10 +205,11 @@ class Endless(list):
         ({"batch_sampler": [[0]], "batch_size": 8}, "no batch size"),
         ({"batch_sampler": [[0]], "drop_last": True}, "drop_last=False"),
         ({"batch_sampler": [0]}, "Pass it as sampler"),
-        ({"sampler": ["key"]}, "whole numbers"),
+        ({"sampler": ["key"], "create_item": abs}, "whole numbers"),
+        ({"sampler": ["key"], "on_bad_item": "skip"}, "by their number"),
+        ({"timeout": 5}, "num_workers is 0"),
+        ({"multiprocessing_context": "thread"}, "must be one of"),
         ({"sampler": [7]}, "index 7"),
-        ({"sampler": itertools.count()}, "a length and an end"),
-        ({"sampler": Endless([0])}, "a length and an end"),
         ({"seed": 0, "generator": seeded()}, "only one"),
         ({"collate_fn": list, "create_batch": list}, "cannot honour collate_fn"),
     ],

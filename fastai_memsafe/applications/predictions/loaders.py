@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['unshuffled', 'transformed_as', 'sample_rows', 'describe_inputs', 'loaders_for', 'moves_targets']
+__all__ = ['refuse_stream', 'unshuffled', 'transformed_as', 'sample_rows', 'describe_inputs', 'loaders_for', 'moves_targets']
 
 # %% ../../../nbs/applications/predictions/loaders.ipynb #1e378b05
 import sys
@@ -18,6 +18,7 @@ import numpy as np
 from fastai.data.core import DataLoaders, Datasets, TfmdDL, TfmdLists
 from fastai.learner import Learner
 from fastai.torch_core import TensorImageBase, apply
+from torch.utils.data import IterableDataset
 
 from .weights import digest_of_tensors
 from ...core.loader.makers import BatchMaker
@@ -76,8 +77,16 @@ def _as_safe(dl: TfmdDL, changes: Mapping[str, Any]) -> SafeDL:
     return safe
 
 
+def refuse_stream(dl: object) -> None:
+    if isinstance(getattr(dl, "dataset", None), IterableDataset):
+        raise TypeError(
+            "A stream has no row numbers to match results with. Use `learn.get_preds`, or a map-style dataset."
+        )
+
+
 def unshuffled(dl: TfmdDL, **changes: Any) -> SafeDL:
     "A `SafeDL` that serves each row of `dl` once, with `changes` to its arguments."
+    refuse_stream(dl)
     changes = {"shuffle": False, "drop_last": False, **changes}
     if isinstance(dl, SafeDL):
         return dl.new(**changes)

@@ -18,7 +18,13 @@ from fastai.data.core import TfmdDL
 from fastai.learner import Learner
 
 from .averaging import predict_rows
-from .loaders import loaders_for, moves_targets, sample_rows, unshuffled
+from fastai_memsafe.applications.predictions.loaders import (
+    loaders_for,
+    moves_targets,
+    refuse_stream,
+    sample_rows,
+    unshuffled,
+)
 from .rounds import rounds_of
 from .targets import target_of
 from .weights import is_untrained
@@ -70,6 +76,7 @@ def checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta:
     loaders = [each if isinstance(each, SafeDL) else unshuffled(each) for each in (dl if is_list else [dl])]
     if is_list and len(loaders) != len(learners):
         raise ValueError(f"There are {len(learners)} learners and {len(loaders)} loaders. Pass one, or one for each.")
+    refuse_stream(loaders[0])
     if not len(loaders[0].dataset):
         raise ValueError("The loader has no rows to predict. Check the filter or the file that they come from.")
     if not all(each.serves_rows for each in loaders):

@@ -30,6 +30,7 @@ from ...core.checkpoint.digests import digest
 from ...core.frame import SharedFrame
 from ...core.loader.origins import SplitRows
 from ...core.storage.selection import Positions, Selection, Span, checked_position
+from ...core.system.handover import is_for_worker
 
 # %% ../../../nbs/applications/tabular/dataset.ipynb #60143380
 _EXPORT_VERSION = 1
@@ -51,7 +52,7 @@ class EncodedFrame:
         return self._records
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_records": None}
+        return {**vars(self), "_records": self._records if is_for_worker() else None}
 
 # %% ../../../nbs/applications/tabular/dataset.ipynb #f77a4051
 class SafeTabular(SplitRows, GetAttr, FilteredBase):

@@ -26,8 +26,7 @@ from ...core.order.orders import Order
 from ...core.storage.permutation import derive_seed
 from ...core.storage.selection import Positions, Selection, as_array
 from ...core.system.arguments import whole_number
-from ...core.workers.failures import Current
-from ...core.workers.worker import NO_ITEM
+from ...core.workers.failures import NO_ITEM, Current
 from ...data.batches.plain import PlainMaker
 from ...data.registry import stands_in_for
 
@@ -178,7 +177,7 @@ class SafeLMDL(MeasuringDL):
         return self._strips().n_windows
 
     @n.setter
-    def n(self, texts: int) -> None:
+    def n(self, texts: int | None) -> None:
         "fastai sets it to the length of the dataset."
 
     @property

@@ -21,10 +21,10 @@ from ...core.loader.naming import preview_item
 from ...core.loader.origins import split_parts
 from ...core.order.randomness import own_randomness
 from ...core.storage.selection import Listed
-from ...core.workers.failures import Current
+from ...core.system.handover import is_for_worker
+from ...core.workers.failures import NO_ITEM, Current
 from ...core.workers.faults import Judge, skip_cap
 from ...core.workers.pool import supervised_batches
-from ...core.workers.worker import NO_ITEM
 from ...data.loader import SafeDL
 
 # %% ../../../nbs/applications/text/lengths.ipynb #e43615bc
@@ -94,4 +94,4 @@ class MeasuringDL(SafeDL):
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_found": {}}
+        return {**super().__getstate__(), "_found": self._findings() if is_for_worker() else {}}

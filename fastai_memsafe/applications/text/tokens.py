@@ -30,9 +30,10 @@ from ...core.storage.columns import Spec
 from ...core.storage.store import StoreWriter
 from ...core.storage.table import Table
 from ...core.storage.view import parts_of, view_of
+from ...core.workers.crew import default_worker_count
 from ...core.workers.failures import Current
 from ...core.workers.faults import Judge
-from ...core.workers.pool import default_worker_count, supervised_batches
+from ...core.workers.pool import supervised_batches
 from ...data.lists import SafeLists
 from ...data.registry import prepare_rows
 

@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['ROW_CHOICES', 'seed_of', 'check_row_choices', 'check_epoch_size']
+__all__ = ['ROW_CHOICES', 'seed_of', 'check_row_choices', 'length_of', 'check_stream', 'check_epoch_size']
 
 # %% ../../../nbs/core/loader/arguments.ipynb #50f3f94d
 from collections.abc import Mapping
 
 import torch
+from torch.utils.data import IterDataPipe
 
 from ..order.randomness import seed_or_drawn
 
@@ -39,8 +40,25 @@ def check_row_choices(given: Mapping[str, object], shuffle: bool, drop_last: boo
         raise ValueError("batch_sampler decides the batches, so pass drop_last=False with it.")
 
 
-def check_epoch_size(epoch_size: int | None, n_items: int, step: int, drop_last: bool) -> None:
-    if epoch_size and not n_items:
+def length_of(dataset: object) -> int | None:
+    try:
+        return len(dataset)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+def check_stream(dataset: object, given: Mapping[str, object]) -> None:
+    "Refuse, for an `IterableDataset`, those of the arguments `given` that need an index."
+    if isinstance(dataset, IterDataPipe):
+        raise TypeError("torch has given up DataPipes, and they are not supported. Use an IterableDataset.")
+    for name, value in given.items():
+        if value is not None and value is not False:
+            fix = "Pass shuffle=False, and shuffle inside the dataset." if name == "shuffle" else "Remove it."
+            raise ValueError(f"An IterableDataset has no index for {name} to go by. {fix}")
+
+
+def check_epoch_size(epoch_size: int | None, n_items: int | None, step: int, drop_last: bool) -> None:
+    if epoch_size and n_items == 0:
         raise ValueError("The dataset is empty, so it cannot fill an epoch. Check the filter or the split.")
     if epoch_size and drop_last and epoch_size < step:
         raise ValueError(f"epoch_size={epoch_size} is less than one batch of {step}. Raise it, or lower bs.")

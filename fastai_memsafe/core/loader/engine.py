@@ -6,78 +6,78 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Numbered', 'Engine']
+__all__ = ['Numbered', 'Batches', 'Engine']
 
 # %% ../../../nbs/core/loader/engine.ipynb #5f6c7438
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from contextlib import closing, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from .arguments import check_epoch_size
+from .arguments import check_epoch_size, length_of
 from .context import Context, Role
 from .delivery import Delivery
-from .epochs import Epochs
-from .holdings import Holdings
-from .job import LoaderJob, Result, Workshop, batch_seed
-from .makers import BatchMaker
-from .naming import name_item, preview_item
+from .job import LoaderJob
+from .sources import Planned, RowSource, Sampled
+from .streams import Stream
+from .supply import Seeds, Supply
+from .tickets import Result, batch_seed
 from ..order.place import Place
 from ..order.plan import BatchPlan, ServedOrder
+from ..order.user_samplers import Batching
 from ..storage.permutation import derive_seed
-from ..system.arguments import parse_size, positive_number
 from ..system.heap import HeapTrimmer
 from ..system.messages import warn
-from ..workers.faults import Judge, WorkerError, skip_cap
-from ..workers.outages import Experience, Witnesses
-from ..workers.pool import PoolOptions, supervised_batches
+from ..workers.crew import possible_workers
+from ..workers.faults import WorkerError
 
-# %% ../../../nbs/core/loader/engine.ipynb #a3a27874
+# %% ../../../nbs/core/loader/engine.ipynb #6d4d5a19
+class Batches(Iterator[Any]):
+    "One pass over a loader. It begins at its first batch."
+
+    def __init__(
+        self, loader: Sized, begin: Callable[[], Generator[Any, None, None]], skip: Callable[[], bool]
+    ) -> None:
+        self._loader, self._begin, self._skip = loader, begin, skip
+        self._batches, self._has_failed = begin(), False
+
+    def __next__(self) -> Any:
+        if self._has_failed and self._skip():
+            self._batches = self._begin()
+        self._has_failed = False
+        try:
+            return next(self._batches)
+        except WorkerError:
+            self._has_failed = True
+            raise
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def close(self) -> None:
+        self._batches.close()
+
+# %% ../../../nbs/core/loader/engine.ipynb #07765720
 Numbered = Generator[tuple[int, Any], None, None]  # Batches, each with its number in the epoch
 
-_experiences: weakref.WeakKeyDictionary[Engine, defaultdict[object, Experience]] = weakref.WeakKeyDictionary()
 _trimmer = HeapTrimmer()  # Flat data is not enough: a training process also grows through gaps in its heap.
+_PASSING = (
+    *("_unfinished", "watcher", "_running_count", "_listed_ahead", "served_indices"),
+    *("_idle_crew", "_failed_batch"),
+)
 
 
-class Engine(Epochs):
+class Engine(Supply):
     "The base of both loaders."
 
-    pin_memory: bool
-    prefetch_factor: int | None
-    worker_init_fn: Callable[[int], object] | None
     served_indices = np.zeros(0, np.int64)  # The dataset's indices of the rows in the batch that was served last
     _own_rows = 0  # How many of those are this rank's, when ranks score together
+    _is_as_torch = False  # Whether a sampler's keys reach the dataset as they are, and None may be a batch
 
-    def _set_up_engine(
-        self, seed: int, stall_seconds: float, max_worker_ram: int | str | None, on_bad_item: str
-    ) -> None:
-        if on_bad_item not in ("raise", "skip"):
-            raise ValueError(f'on_bad_item must be "raise" or "skip", not {on_bad_item!r}.')
-        self.on_bad_item = on_bad_item
-        self.stall_seconds = positive_number(stall_seconds, "stall_seconds")
-        self.max_worker_ram = None if max_worker_ram is None else parse_size(max_worker_ram, "max_worker_ram")
-        self.seed = self._spare_seed = seed
-        self._skipped = {}
-
-    # What an adapter provides
+    # What an adapter provides, besides `_workshop`
 
     def _worker_count(self) -> int:
-        raise NotImplementedError
-
-    def _batch_maker(self) -> BatchMaker:
-        "How a batch is made."
-        raise NotImplementedError
-
-    def _holdings(self) -> Holdings:
-        raise NotImplementedError
-
-    def _call_hooks(self) -> bool:
-        "Run the user's set-up in a new worker, and say whether there was any."
         raise NotImplementedError
 
     def _delivery(self) -> Delivery:
@@ -89,58 +89,93 @@ class Engine(Epochs):
     def _after_pass(self) -> None:
         "Called if a pass reaches its end."
 
-    # Making batches
+    def _seeds(self, context: Context, seed: int, epoch: int, is_resumed: bool) -> Seeds:
+        of_batches = derive_seed(seed, epoch, 1)
+        return Seeds(seed, derive_seed(seed, epoch), of_batches, derive_seed(of_batches, -1, context.ranks.rank) >> 2)
 
-    def _judge(self, witnesses: Witnesses) -> Judge:
-        cap = skip_cap(self.n) if self.on_bad_item == "skip" else 0
-        if not self.serves_rows:
-            return Judge(self._skipped, cap, lambda index: f"{type(self).__name__}'s item {index}", str, witnesses)
-        preview, name = partial(preview_item, self.dataset), partial(name_item, self.dataset)
-        return Judge(self._skipped, cap, preview, name, witnesses)
+    # The batches of a pass
 
-    def _results(self, plan: BatchPlan, epoch_seed: int, n_workers: int) -> Generator[Result, None, None]:
-        "What the maker gives for each batch of `plan`, under the loader's rules for faults."
-        workshop = Workshop(self._batch_maker(), len(self.dataset), self._holdings, self._call_hooks)
-        job = LoaderJob(workshop, plan, epoch_seed, self._skipped)
-        # An item that loads in this process proves nothing about a worker, which cannot use CUDA, say.
-        experience = _experiences.setdefault(self, defaultdict(Experience))[n_workers > 0, self.n]
-        witnesses = Witnesses(job.load_one, self.n, experience)
-        into_pinned = bool(self.pin_memory) and torch.cuda.is_initialized()
-        options = PoolOptions(derive_seed(epoch_seed, -1, plan.rank), self.prefetch_factor, into_pinned, job.files)
-        numbers, judge = range(plan.first, len(plan)), self._judge(witnesses)
-        results = supervised_batches(job, numbers, judge, n_workers, self.stall_seconds, self.max_worker_ram, options)
-        with closing(results):
-            for result in results:
-                witnesses.note(result[1])
-                yield result
+    def _source(self, context: Context, start: Place, seeds: Seeds, job: LoaderJob, is_resumed: bool) -> RowSource:
+        sampler, batching = self._user_sampler(), Batching(self.bs or 1, self.drop_last)
+        if sampler is None or self._lists_rows():
+            counted = self._listed_ahead if context.counts_first and context.role is not Role.SPARE else None
+            place = start._replace(row=0) if seeds.is_drawn and not self._is_chosen() else start
+            return Planned(self._plan(context, place, seeds.order, counted), len(self.dataset), job.maker.views)
+        if context.ranks.size > 1:
+            raise ValueError("distrib_ctx shares out the rows itself, so it takes no sampler. Use weights or get_idxs.")
+        if context.role is Role.SPARE and sampler.latest is not None:  # A second pass would disturb the running one.
+            batches = (keys for keys in [sampler.latest])
+        else:
+            batches = sampler.draw(start, batching, seeds.sampler, seeds.is_drawn, is_resumed)
+        count = None if length_of(sampler.sampler) is None else sampler.count(batching)
+        n_items = None if self._is_as_torch else length_of(self.dataset)
+        return Sampled(sampler, batches, start.batch, count, n_items, job.maker.views)
 
-    def _batches(self, context: Context, plan: BatchPlan, epoch_seed: int, n_workers: int) -> Numbered:
-        "Each batch of `plan` that has any items left."
-        deliver = self._delivery()
-        with closing(self._results(plan, epoch_seed, n_workers)) as results:
-            for number, result in enumerate(results, plan.first):
-                self._note_served(context, plan, number, result)
-                if result[0] is not None:
-                    yield number, deliver(result[0], derive_seed(batch_seed(epoch_seed, number, plan.rank), 1))
-        self._after_pass()
+    def _of_rows(
+        self, context: Context, start: Place, seeds: Seeds, n_workers: int, done: frozenset[int] | None
+    ) -> Numbered:
+        "`done` is None for a pass that moves no place."
+        job, deliver, rank = LoaderJob(self._workshop(context)), self._delivery(), context.ranks.rank
+        source = self._source(context, start, seeds, job, is_resumed=start.is_in_epoch or bool(done))
+        first, ahead = start.batch, set(done or ())
+        if done is not None:
+            self._running_count, self._listed_ahead = source.count, None
+        with closing(self._results(job, source, seeds, n_workers, rank, done or frozenset())) as results:
+            for number, result in results:
+                self._note_served(context, source, number, result)
+                is_kept = not result.is_void if self._is_as_torch else result.batch is not None
+                batch = (
+                    deliver(result.batch, derive_seed(batch_seed(seeds.batches or 0, number, rank), 1))
+                    if is_kept
+                    else None
+                )
+                source.note_served(number)
+                if done is not None:
+                    ahead.add(number)
+                    first = self._move_past(start, ahead, first, source.ends_at)
+                if is_kept:
+                    yield number, batch
 
-    def _note_served(self, context: Context, plan: BatchPlan, number: int, result: Result) -> None:
+    def _of_stream(self, stream: Stream, context: Context, start: Place, seeds: Seeds, n_workers: int) -> Numbered:
+        if context.ranks.size > 1:
+            raise TypeError(
+                "The rows of a stream cannot be shared out among the ranks. Use SafeDataLoader in a plain loop, with a "
+                "dataset that keeps each rank's own samples."
+            )
+        deliver, count = self._delivery(), self._count(context) if self._epoch_size(context) else None
+        with closing(self._reads(stream, context, start, seeds, n_workers)) as reads:
+            for number, made in reads:
+                batch = deliver(made, derive_seed(seeds.workers, number))
+                if stream is self._stream:
+                    self._move_past(start, {number}, number, lambda following: following == count)
+                yield number, batch
+
+    def _note_served(self, context: Context, source: RowSource, number: int, result: Result) -> None:
         "Note which items the batch holds, so that predictions stay matched with their rows."
-        batch, indices, dropped = result
-        if plan.world_size > 1 and batch is None:
+        indices, dropped = result.indices, result.dropped
+        if isinstance(source, Planned):
+            if source.plan.world_size > 1:
+                indices, dropped = self._of_all_ranks(context, source.plan, number, result)
+            if isinstance(source.plan.order, ServedOrder):
+                source.plan.order.dropped.extend(dropped)
+        self.served_indices = indices
+
+    def _of_all_ranks(
+        self, context: Context, plan: BatchPlan, number: int, result: Result
+    ) -> tuple[np.ndarray, list[int]]:
+        "The indices that were served and dropped. Ranks that score together each get the results of the whole step."
+        if result.batch is None:
             raise WorkerError(
                 f"Every item of batch {number} was skipped, and the other ranks cannot go on alone. Mend or remove "
                 "the items in `dl.skipped`, or raise bs."
             )
-        if plan.world_size > 1 and context.is_scoring:  # Each rank then gets the results of the whole step.
-            own = np.asarray(plan.indices(number))[: len(plan.indices(number)) - plan.padding(number)]
-            is_kept = ~np.isin(own, dropped)
-            self._own_rows = int(is_kept.sum())
-            shares = context.ranks.gather((own[is_kept], own[~is_kept].tolist()))
-            indices, dropped = np.concatenate([kept for kept, _ in shares]), [i for _, lost in shares for i in lost]
-        self.served_indices = indices
-        if isinstance(plan.order, ServedOrder):
-            plan.order.dropped.extend(dropped)
+        if not context.is_scoring:
+            return result.indices, result.dropped
+        own = np.asarray(plan.indices(number))[: len(plan.indices(number)) - plan.padding(number)]
+        is_kept = ~np.isin(own, result.dropped)
+        self._own_rows = int(is_kept.sum())
+        shares = context.ranks.gather((own[is_kept], own[~is_kept].tolist()))
+        return np.concatenate([kept for kept, _ in shares]), [index for _, lost in shares for index in lost]
 
     # Passes
 
@@ -150,29 +185,35 @@ class Engine(Epochs):
         return self._spare_seed
 
     def _spare_pass(self, context: Context, n_workers: int) -> Numbered:
-        seed, sampler = self._fresh_seed(), self._user_sampler()
+        seeds, sampler = Engine._seeds(self, context, self._fresh_seed(), 0, False), self._user_sampler()
         self._before_pass()
-        with nullcontext() if sampler is None else sampler.left_as_it_is():
-            plan = self._plan(context, Place(), seed)
-        return self._batches(context, plan, derive_seed(seed, 0, 1), n_workers)
+        if self._stream is not None:
+            yield from self._of_stream(Stream(), context, Place(), seeds, n_workers)
+        else:
+            with nullcontext() if sampler is None or sampler.latest is not None else sampler.left_as_it_is():
+                yield from self._of_rows(context, Place(), seeds, n_workers, done=None)
+        self._after_pass()
 
     def _pass(self, context: Context) -> Numbered:
         "The batches of the next epoch, or of a spare pass."
-        check_epoch_size(self._epoch_size(context), len(self.dataset), self._step_rows(context), self.drop_last)
+        check_epoch_size(self._epoch_size(context), length_of(self.dataset), self._step_rows(context), self.drop_last)
+        n_workers, self._failed_batch = possible_workers(self._worker_count()), None
+        if self.timeout and not self._worker_count():
+            raise ValueError("timeout is for the wait for a worker, and num_workers is 0. Remove one of them.")
         if context.role is Role.SPARE or self._surveys(context):
-            yield from self._spare_pass(context, self._worker_count())
+            yield from self._spare_pass(context, n_workers)
             return
         if context.role is Role.VALIDATION:
             self._warn_of_unused_choices()
-        start, counted = self.next_place, self._listed_ahead if context.counts_first else None
-        self.next_place, self._unfinished = self._epoch_after(start, context), start
+        start, done = self._begin_epoch(context)
         self._before_pass()
-        plan = self._plan(context, start, self.seed, counted)
-        self._running_count, self._listed_ahead = len(plan), None
-        batches = self._batches(context, plan, derive_seed(self.seed, start.epoch, 1), self._worker_count())
+        seeds = self._seeds(context, self.seed, start.epoch, is_resumed=start.is_in_epoch or bool(done))
+        if self._stream is not None:
+            batches = self._of_stream(self._stream, context, start, seeds, n_workers)
+        else:
+            batches = self._of_rows(context, start, seeds, n_workers, done)
         try:
             for number, batch in batches:
-                self._unfinished = Place(start.epoch, number + 1, start.row) if number + 1 < len(plan) else None
                 if self.watcher is not None:
                     self.watcher.note_batch()
                 yield number, batch
@@ -181,6 +222,7 @@ class Engine(Epochs):
             self._running_count = None
             batches.close()
         self._unfinished = None
+        self._after_pass()
 
     def _warn_of_unused_choices(self) -> None:
         is_weighted = self._choice is not None and self._choice.weighting.latest is not None
@@ -190,18 +232,29 @@ class Engine(Epochs):
                 "it without them. To validate on fewer rows, pass val_epoch_size."
             )
 
-    def _iterate(self) -> Iterator[Any]:
+    def _skip_failed_batch(self) -> bool:
+        "Have the next pass go on with the one that has just raised, and say whether it can."
+        if self._unfinished is None or self._failed_batch is None:
+            return False
+        epoch, ahead = self._served_ahead
+        self.next_place = self._unfinished
+        self._served_ahead = (
+            self.next_place.epoch,
+            (ahead if epoch == self.next_place.epoch else frozenset()) | {self._failed_batch},
+        )
+        return True
+
+    def _iterate(self) -> Generator[Any, None, None]:
         with closing(self._pass(self._context())) as batches:
             for _, batch in batches:
                 yield batch
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._iterate()
+        batches = Batches(self, self._iterate, self._skip_failed_batch)
         return batches if self.watcher is None or self.watcher.begins_pass(batches) else iter(())
 
     def __len__(self) -> int:
         return self._count(self._context())
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = ("_unfinished", "watcher", "_running_count", "_listed_ahead", "served_indices")
-        return {name: value for name, value in vars(self).items() if name not in passing}
+        return {name: value for name, value in vars(self).items() if name not in _PASSING}

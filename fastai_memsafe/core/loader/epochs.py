@@ -9,20 +9,23 @@ from __future__ import annotations
 __all__ = ['Epochs']
 
 # %% ../../../nbs/core/loader/epochs.ipynb #e0899ecb
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
+from .arguments import length_of
 from .context import Context, Role
 from .row_choice import RowChoice
+from .streams import Stream
 from ..migrations.loaders import LOADER_STATE_VERSION, loader_state
 from ..order.draws import Weighting
 from ..order.orders import InSequence, InShuffles, Order
 from ..order.place import Place, Placed, check_state, place_after
 from ..order.plan import BatchPlan, count_batches
-from ..order.user_samplers import UserSampler
+from ..order.user_samplers import Batching, UserSampler
 from ..order.weights import PerRow
 from ..storage.permutation import derive_seed
 from ..storage.selection import Selection
+from ..system.arguments import whole_number
 
 # %% ../../../nbs/core/loader/epochs.ipynb #b14f1de9
 class Epochs(Placed):
@@ -46,6 +49,9 @@ class Epochs(Placed):
     _unfinished: Place | None = None  # Where the last pass has got to
     _running_count: int | None = None  # The batches of the pass that is under way
     _listed_ahead: Selection | None = None  # The rows that were counted for the next pass
+    _served_ahead: tuple[int, frozenset[int]] = (0, frozenset())  # An epoch, and its batches that came out of order
+    _last_length: int | None = None  # Of the dataset, in the last pass
+    _stream: Stream | None = None  # For an `IterableDataset`
 
     # What an adapter may override
 
@@ -77,12 +83,14 @@ class Epochs(Placed):
             self._check_serves_rows(name)
             choice = RowChoice(dataset, n)
             if name.endswith("sampler"):
-                choice.sampler = UserSampler(given[name], name == "batch_sampler", n)
+                choice.sampler = UserSampler(given[name], name == "batch_sampler")
             else:
                 choice.weighting = Weighting.of(choice.read(given[name], is_balance=name == "balance_by"))
             self._choice = choice
 
     def _check_serves_rows(self, what: str) -> None:
+        if self._stream is not None:
+            raise TypeError(f"{what} chooses rows by their index, and a stream has none. Remove it.")
         if not self.serves_rows:
             raise TypeError(f"{what} chooses rows, and a {type(self).__name__} does not serve rows. Remove it.")
 
@@ -145,33 +153,81 @@ class Epochs(Placed):
     def _count(self, context: Context) -> int:
         "The batches of a pass."
         sampler = self._user_sampler()
-        if not self._is_listed():
+        if self._stream is not None:
+            n_rows = self._stream_rows(context)
+        elif sampler is not None:
+            return sampler.count(Batching(self.bs or 1, self.drop_last))
+        elif not self._lists_rows():
             n_rows = self.n if self._surveys(context) else self._epoch_size(context) or self.n
         elif self._running_count is not None:
             return self._running_count
-        elif sampler is not None and sampler.gives_batches:
-            return len(sampler.sampler)
-        elif sampler is not None:
-            n_rows = len(sampler.sampler)
         else:
             rows = self._listed_rows(derive_seed(self.seed, self.next_place.epoch))
             self._listed_ahead, n_rows = rows if context.counts_first else None, len(rows)
         return count_batches(n_rows, self._step_rows(context), self.drop_last)
 
+    def _stream_rows(self, context: Context) -> int:
+        n_rows = self._epoch_size(context) or length_of(self.dataset)
+        if n_rows is None:
+            name = "val_epoch_size" if context.role is Role.VALIDATION else "epoch_size"
+            raise TypeError(f"This stream has no length. Pass {name}, the number of samples in an epoch.")
+        return n_rows
+
     def _plan(self, context: Context, place: Place, seed: int, rows: Selection | None = None) -> BatchPlan:
         "The batches from `place` to the end of its epoch. `rows` are those that were listed for it already."
-        ranks, sampler, ends = context.ranks, self._user_sampler(), None
         if self._lists_rows():
             rows = self._listed_rows(derive_seed(seed, place.epoch)) if rows is None else rows
         elif self._surveys(context):
             rows = self._every_row(context)
-        elif sampler is None:
-            rows = self._order(context).rows(place.row, self.epoch_rows(context), seed)
-        elif ranks.size > 1:
-            raise ValueError("distrib_ctx shares out the rows itself, so it takes no sampler. Use weights or get_idxs.")
         else:
-            rows, ends = sampler.draw(place.epoch, derive_seed(seed, place.epoch), is_resumed=place.is_in_epoch)
-        return BatchPlan(rows, self.bs or 1, self.drop_last, ranks.rank, ranks.size, place.batch, place.lead, ends)
+            rows = self._order(context).rows(place.row, self.epoch_rows(context), seed)
+        ranks = context.ranks
+        return BatchPlan(rows, self.bs or 1, self.drop_last, ranks.rank, ranks.size, place.batch, place.lead)
+
+    # Moving on
+
+    def set_epoch(
+        self,
+        epoch: int,  # Counted from 0
+    ) -> None:
+        "Make the next pass epoch number `epoch`. A place that was loaded within that epoch is kept."
+        epoch, context, sampler = whole_number(epoch, "epoch", least=0), self._context(), self._user_sampler()
+        if epoch != self.next_place.epoch:
+            self.next_place, self._unfinished = Place(epoch, 0, epoch * self.epoch_rows(context)), None
+            self._served_ahead, self._listed_ahead = (epoch, frozenset()), None
+            if self._stream is not None and self._epoch_size(context):
+                self._stream.end_lap(0)
+                self._stream.epoch, self._stream.batches, self._stream.to_skip = epoch, 0, epoch * self._count(context)
+        inner = None if sampler is None else sampler.sampler
+        of_stream = self.dataset if self._stream is not None and not self._epoch_size(context) else None
+        for part in (inner, getattr(inner, "sampler", None), of_stream):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def _begin_epoch(self, context: Context) -> tuple[Place, frozenset[int]]:
+        "Where this pass starts, and the later batches that it has served already."
+        start, length = self.next_place, length_of(self.dataset)
+        if self._last_length not in (None, length):  # Rows have come or gone, so the chain of shuffles is another.
+            start = start._replace(row=start.epoch * self.epoch_rows(context))
+            self._skipped.clear()
+        if self._choice is not None and self._choice.weighting.latest is not None and self._choice.n != self.n:
+            raise ValueError(
+                f"The weights are for {self._choice.n:,} rows, and there are {self.n:,} now. Build a new loader."
+            )
+        self.next_place, self._unfinished, self._last_length = self._epoch_after(start, context), start, length
+        epoch, ahead = self._served_ahead
+        return start, ahead if epoch == start.epoch else frozenset()
+
+    def _move_past(self, start: Place, ahead: set[int], first: int, ends_at: Callable[[int], bool]) -> int:
+        "Note the place, given the batches in `ahead` that were served from `first` on. Gives the first that was not."
+        while first in ahead:
+            ahead.remove(first)
+            first += 1
+        self._served_ahead = start.epoch, frozenset(ahead)
+        self._unfinished = (
+            None if ends_at(first) else start if first == start.batch else Place(start.epoch, first, start.row)
+        )
+        return first
 
     def _epoch_after(self, place: Place, context: Context) -> Place:
         return Place(place.epoch + 1, 0, place.row + self.epoch_rows(context))
@@ -181,8 +237,8 @@ class Epochs(Placed):
     def settings(self) -> dict[str, Any]:
         return {"items": self.n, **{name: getattr(self, name) for name in ("bs", "epoch_size", "shuffle", "drop_last")}}
 
-    def _stateful_order(self) -> Order | UserSampler:
-        return self._user_sampler() or self._order(Context(ranks=self._context().ranks))
+    def _stateful_order(self) -> Order | UserSampler | Stream:
+        return self._stream or self._user_sampler() or self._order(Context(ranks=self._context().ranks))
 
     def order_identity(self) -> dict[str, str]:
         return self._stateful_order().identity()
@@ -206,7 +262,7 @@ class Epochs(Placed):
             adapted["row"] = state["epoch"] * epoch_rows
         if has_other_rows:
             adapted["skipped"] = []  # They would mean other rows.
-        if has_other_rows or state["chosen by"] != self.order_identity():
+        if (has_other_rows and sampler is None and self._stream is None) or state["chosen by"] != self.order_identity():
             adapted["order"] = self._stateful_order().state_dict()
         return adapted
 
@@ -218,6 +274,7 @@ class Epochs(Placed):
             **self.settings(),
             "seed": self.seed,
             **place._asdict(),
+            "served ahead": [self._served_ahead[0], sorted(self._served_ahead[1])],
             "skipped": self.skipped,
             "chosen by": self.order_identity(),
             "order": self._stateful_order().state_dict(),
@@ -229,11 +286,14 @@ class Epochs(Placed):
         state = loader_state(state)
         if ("now" in state["order"]) != (self._user_sampler() is not None):
             raise ValueError("Only one of the state and this loader has a sampler. Build it as it was built then.")
-        if state["order"] and self._choice is None and self.serves_rows:
+        if ("stream" in state["order"]) != (self._stream is not None):
+            raise ValueError("Only one of the state and this loader is of a stream. Build it as it was built then.")
+        if state["order"] and self._choice is None and self._stream is None and self.serves_rows:
             self._choice = RowChoice(self.dataset, self.n)  # For weights that `set_weights` gave
         self._stateful_order().load_state_dict(state["order"])
         self.seed = state["seed"]
         self.next_place = Place(*(state[name] for name in Place._fields))
-        self._unfinished = None
+        self._unfinished, self._last_length = None, length_of(self.dataset)
+        self._served_ahead = state["served ahead"][0], frozenset(state["served ahead"][1])
         if self.on_bad_item == "skip":
             self._skipped.update(dict.fromkeys(state["skipped"]))

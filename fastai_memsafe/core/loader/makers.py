@@ -9,14 +9,13 @@ from __future__ import annotations
 __all__ = ['Made', 'BatchMaker', 'DatasetMaker']
 
 # %% ../../../nbs/core/loader/makers.ipynb #0a5b6e11
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch.utils.data import Subset
 
 from ..storage.selection import Positions, as_array
-from ..workers.failures import Current
-from ..workers.worker import NO_ITEM
+from ..workers.failures import NO_ITEM, Current
 
 if TYPE_CHECKING:  # It imports pandas.
     from fastai_memsafe.core.storage.view import ViewParts
@@ -57,14 +56,15 @@ class DatasetMaker(BatchMaker):
         self.dataset, self.collate_fn, self.is_batched = dataset, collate_fn, is_batched
         self.fetches_batches = is_batched and _fetches_batches(dataset)
 
-    def _one_by_one(self, indices: list[int], current: Current, read: Callable[[int], Any]) -> Made:
+    def _one_by_one(
+        self, indices: Iterable[int], keys: Iterable[Any], current: Current, read: Callable[[Any], Any]
+    ) -> Made:
         samples: list[Any] = []
         dropped: list[int] = []
         after_item, skips_none = self.after_item, self.skips_none
-        for index in indices:
-            current[0] = index
+        for current[0], key in zip(indices, keys, strict=False):
             try:
-                sample = read(index) if after_item is None else after_item(read(index))
+                sample = read(key) if after_item is None else after_item(read(key))
                 is_kept = sample is not None or not skips_none
             except self.skips:
                 is_kept = False
@@ -75,27 +75,42 @@ class DatasetMaker(BatchMaker):
         current[0] = NO_ITEM
         return samples, dropped
 
-    def _together(self, indices: list[int], current: Current) -> Made:
+    def _together(self, indices: list[int], keys: Any, current: Current) -> Made:
         current[0] = NO_ITEM
         try:
-            fetched = self.dataset.__getitems__(indices)
+            fetched = self.dataset.__getitems__(keys)
         except Exception:
             # If no item is bad alone, the error is the batch's.
-            samples, dropped = self._one_by_one(indices, current, lambda index: self.dataset.__getitems__([index])[0])
+            samples, dropped = self._one_by_one(indices, keys, current, lambda key: self.dataset.__getitems__([key])[0])
             if not dropped:
                 raise
             return samples, dropped
         if self.after_item is None and not self.skips_none:
             return fetched, []  # It may be a finished batch.
-        in_turn = iter(fetched)
-        return self._one_by_one(indices, current, lambda index: next(in_turn))
+        return self._one_by_one(indices, fetched, current, lambda item: item)
+
+    def collate(self, samples: Any) -> Any:
+        return self.collate_fn(samples if self.is_batched else samples[0])
+
+    def make_by_keys(self, indices: list[int], keys: Any, current: Current) -> Made:
+        "The batch of `keys`, which go by `indices` in `current`."
+        if self.fetches_batches:
+            samples, dropped = self._together(indices, keys, current)
+        else:
+            samples, dropped = self._one_by_one(indices, keys, current, self.dataset.__getitem__)
+        return None if dropped and len(dropped) == len(indices) else self.collate(samples), dropped
 
     def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
-        numbers = as_array(indices).tolist()
-        if self.fetches_batches and numbers:
-            samples, dropped = self._together(numbers, current)
-        else:
-            samples, dropped = self._one_by_one(numbers, current, self.dataset.__getitem__)
-        if len(dropped) == len(numbers):
-            return None, dropped
-        return self.collate_fn(samples if self.is_batched else samples[0]), dropped
+        numbers = list(indices) if isinstance(indices, range) else as_array(indices).tolist()
+        return self.make_by_keys(numbers, numbers[:], current) if numbers else (None, [])
+
+    def take(self, stream: Iterator[Any], size: int, current: Current) -> list[Any]:
+        "The next `size` samples of a stream, or fewer at its end."
+        samples: list[Any] = []
+        while len(samples) < size:
+            wanted = size - len(samples)
+            found, dropped = self._one_by_one(range(len(samples), size), stream, current, lambda item: item)
+            samples += found
+            if len(found) + len(dropped) < wanted:
+                break
+        return samples

@@ -9,86 +9,204 @@ from __future__ import annotations
 __all__ = ['SafeDataLoader']
 
 # %% ../../../nbs/core/loader/torch_loader.ipynb #ba5dc9fd
-from collections.abc import Callable, Iterable
+import multiprocessing
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
-from .arguments import check_epoch_size, check_row_choices, seed_of
+from .arguments import check_epoch_size, check_row_choices, check_stream, length_of
+from .context import Context
 from .engine import Engine
-from .holdings import Holdings, holdings_of
-from .makers import BatchMaker, DatasetMaker
+from .job import Workshop
+from .row_choice import RowChoice
+from .samplers import EpochSampler, InOrder, InShuffle, epoch_sampler_in
+from .streams import Stream
+from .supply import Seeds
+from .torch_workshop import TorchWorkshop
+from ..order.orders import InSequence, InShuffles, Order
 from ..order.weights import PerRow
-from ..system.arguments import optional_whole_number
-from ..workers.settling import set_worker_info
+from ..storage.permutation import derive_seed
+from ..system.arguments import optional_whole_number, whole_number
+from ..system.ranks import Ranks
+from ..workers.starting import Start, method_of
 
-# %% ../../../nbs/core/loader/torch_loader.ipynb #1cee0874
+# %% ../../../nbs/core/loader/torch_loader.ipynb #8054ff17
+def _draw(generator: torch.Generator | None) -> int:
+    "As torch draws the seed of its workers."
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def _peek(generator: torch.Generator | None) -> int:
+    source = generator or torch.default_generator
+    return _draw(torch.Generator(source.device).set_state(source.get_state()))
+
+
+def _own_seed(seed: int | None, generator: torch.Generator | None, is_shuffled: bool) -> int:
+    if seed is None:  # Two shuffles must differ. Any other loader leaves the program's draws as torch's would.
+        return _draw(None) if is_shuffled and generator is None else _peek(generator)
+    if generator is not None and seed != _peek(generator):  # Lightning builds a loader again with both.
+        raise ValueError("seed and generator both decide the order. Pass only one of them.")
+    return whole_number(seed, "seed", least=0)
+
+
+def _order_of(dataset: Any, shuffle: bool, choice: RowChoice | None) -> Order:
+    plain = InShuffles(len(dataset)) if shuffle else InSequence(len(dataset))
+    return plain if choice is None else choice.order(plain)
+
+
+def _start_method(context: BaseContext | None) -> str | None:
+    "As in torch, `set_start_method` counts too. Python's own default says nothing of the program."
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return method_of(context) or (None if chosen == multiprocessing.get_all_start_methods()[0] else chosen)
+
+# %% ../../../nbs/core/loader/torch_loader.ipynb #89e2f723
 class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
     """torch's `DataLoader` in flat RAM, whose workers cannot kill, hang or bloat a run.
 
-    Each iteration is the next epoch. A worker that dies, hangs or bloats is replaced, and the batches stay the same.
-    `state_dict` holds the place in the rows. It does not import fastai.
+    It has torch's arguments, defaults and batches, for map-style datasets and for streams. A worker that dies, hangs or
+    bloats is replaced, and the batches stay the same. `state_dict` holds the place in the rows. It needs no fastai.
     """
+
+    _is_as_torch = True
 
     def __init__(
         self,
-        dataset: Any,  # Anything with `__len__` and `__getitem__`
+        dataset: Any,  # A map-style dataset or an `IterableDataset`
         batch_size: int | None = 1,  # Rows in a batch. None gives the items as they are
         shuffle: bool | None = None,  # Whether each pass over the rows has a new order
-        sampler: Iterable[Any] | None = None,  # Gives the indices of an epoch
-        batch_sampler: Iterable[list[Any]] | None = None,  # Gives the indices of each batch
+        sampler: Iterable[Any] | None = None,  # Gives the keys of the items
+        batch_sampler: Iterable[Any] | None = None,  # Gives the keys of each batch
         num_workers: int = 0,  # 0 loads in this process
         collate_fn: Callable[[Any], Any] | None = None,  # Makes a batch of a list of items
         pin_memory: bool = False,  # Put the batches in pinned memory
         drop_last: bool = False,  # Leave out a short last batch
-        timeout: float = 0,  # Not supported: use `stall_seconds`
+        timeout: float = 0,  # Raise after waiting so many seconds for a batch
         worker_init_fn: Callable[[int], None] | None = None,  # Called in each worker with its id
-        multiprocessing_context: str | BaseContext | None = None,  # Only "fork"
-        generator: torch.Generator | None = None,  # The seed is drawn from it
+        multiprocessing_context: str | BaseContext | None = None,  # By default "fork" on Linux, and "spawn" elsewhere
+        generator: torch.Generator | None = None,  # The seed of each pass is drawn from it
         *,
         prefetch_factor: int | None = None,  # Batches that each worker makes ahead
+        persistent_workers: bool = False,  # Keep the workers, and their copies of the dataset, from pass to pass
+        pin_memory_device: str = "",  # As in torch, the current accelerator is used
+        in_order: bool = True,  # False gives each batch as soon as it is made
         epoch_size: int | None = None,  # Rows in an epoch; by default all of them
-        seed: int | None = None,  # Decides the order and the random transforms; by default torch's generator does
+        seed: int | None = None,  # With the epoch's number, decides the order and the random transforms
         stall_seconds: float = 300,  # A worker that spends this long on one item is replaced
         max_worker_ram: int | str | None = None,  # A worker with more private memory is replaced
         on_bad_item: str = "raise",  # Or "skip", to leave out an item that fails three times
         weights: PerRow | None = None,  # Draw with replacement by this column, or by an entry for each row
         balance_by: PerRow | None = None,  # Draw each value of this column, or of this array, equally often
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise TypeError("SafeDataLoader reads items by index. Use a dataset with __len__ and __getitem__.")
-        if timeout:
-            raise TypeError("SafeDataLoader cannot honour timeout. Use stall_seconds, which replaces a stuck worker.")
+        own = {"epoch_size": epoch_size, "weights": weights, "balance_by": balance_by}
+        is_rebuilt = sampler is not None and any(value is not None for value in own.values())
+        self._wrapped = epoch_sampler_in(sampler) if is_rebuilt else None
+        if self._wrapped is not None:  # Lightning builds the loader again on every rank, round a share of its sampler.
+            seed, own = Ranks(together=True).share(self._wrapped.generator.initial_seed()), dict.fromkeys(own)
+            generator = None
+        is_chosen = any(value is not None for value in own.values())
+        is_shuffled = bool(shuffle) or own["weights"] is not None or own["balance_by"] is not None
+        self._set_up_engine(_own_seed(seed, generator, is_shuffled), stall_seconds, max_worker_ram, on_bad_item)
+        self._has_seed = self._goes_by_epoch = seed is not None
+        self._drawn: tuple[int, int] | None = None  # An epoch, and the number that was drawn for it
+        self.shuffle, self.epoch_size = bool(shuffle), optional_whole_number(own["epoch_size"], "epoch_size")
+        choices = {**own, "sampler": sampler, "batch_sampler": batch_sampler}
+        if isinstance(dataset, IterableDataset):
+            check_stream(
+                dataset, {**choices, "epoch_size": None, "shuffle": shuffle, "on_bad_item": on_bad_item == "skip"}
+            )
+            self._stream = Stream()
+        else:
+            check_row_choices(choices, self.shuffle, drop_last)
+            self._choose_rows(dataset, length_of(dataset) or 0, choices)
+        if self._stream is None and sampler is None and batch_sampler is None:
+            kind = EpochSampler if is_chosen else InShuffle if shuffle else InOrder
+            sampler = kind(dataset, partial(_order_of, dataset, self.shuffle, self._choice), self.seed, self.epoch_size)
+            sampler.report_to(self.set_epoch)
+            shuffle = None
         DataLoader.__init__(
             self, dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
             timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers, pin_memory_device=pin_memory_device,
         )  # fmt: skip
-        if self.multiprocessing_context and self.multiprocessing_context.get_start_method() != "fork":
-            raise TypeError("SafeDataLoader cannot honour multiprocessing_context: its workers are forked. Remove it.")
-        self._set_up_engine(seed_of(seed, generator), stall_seconds, max_worker_ram, on_bad_item)
-        self.n, self.shuffle = len(dataset), bool(shuffle)
-        self.bs = batch_size if batch_sampler is None else getattr(batch_sampler, "batch_size", 1)
-        self.epoch_size = optional_whole_number(epoch_size, "epoch_size")
-        choices = {"weights": weights, "balance_by": balance_by, "sampler": sampler, "batch_sampler": batch_sampler}
-        check_row_choices({**choices, "epoch_size": epoch_size}, self.shuffle, drop_last)
-        check_epoch_size(self.epoch_size, self.n, self.bs or 1, drop_last)
-        self._choose_rows(dataset, self.n, choices)
+        self.in_order = in_order
+        check_epoch_size(self.epoch_size, length_of(dataset), self.bs or 1, drop_last)
+
+    @property
+    def n(self) -> int:  # type: ignore[override]
+        return length_of(self.dataset) or 0
+
+    @property
+    def bs(self) -> int | None:  # type: ignore[override]
+        size = getattr(self.batch_sampler, "batch_size", None)
+        return size if isinstance(size, int) else self.batch_size
+
+    @property
+    def worker_start(self) -> Start:  # type: ignore[override]
+        return Start(_start_method(self.multiprocessing_context), runs_main=True)
+
+    def check_worker_number_rationality(self) -> None:
+        return None  # The pool warns, and counts the workers of all loaders.
 
     def _worker_count(self) -> int:
         return self.num_workers
 
-    def _batch_maker(self) -> BatchMaker:
-        return DatasetMaker(self.dataset, self.collate_fn, is_batched=self.batch_sampler is not None)
+    def _workshop(self, context: Context) -> Workshop:
+        return TorchWorkshop(self.dataset, self.collate_fn, self.batch_sampler is not None, self.worker_init_fn)
 
-    def _holdings(self) -> Holdings:
-        return holdings_of([("dataset", self.dataset), ("collate_fn", self.collate_fn)], self)
+    def _before_pass(self) -> None:
+        given = self._user_sampler()
+        if self._stream is not None or (given is not None and given.gives_batches):
+            return
+        in_use = getattr(self.batch_sampler, "sampler", self.sampler)  # A program may have put another one there.
+        if in_use is not (self.sampler if given is None else given.sampler):
+            self._choose_rows(self.dataset, self.n, {"sampler": in_use})
+        elif given is None:
+            len(self.dataset)  # Without a sampler it needs a length.
 
-    def _call_hooks(self) -> bool:
-        info = get_worker_info()
-        assert info is not None
-        set_worker_info(info.id, info.num_workers, info.seed, self.dataset)
-        if self.worker_init_fn is not None:
-            self.worker_init_fn(info.id)
-        return self.worker_init_fn is not None
+    def _seeds(self, context: Context, seed: int, epoch: int, is_resumed: bool) -> Seeds:
+        rank, has_workers = Ranks(together=True).rank, self.num_workers > 0
+        follows_hooks = self.worker_init_fn is not None and not self._has_seed and not self.persistent_workers
+        if self._wrapped is not None:
+            self._wrapped.generator.manual_seed(seed)
+            self._wrapped.epoch = epoch
+        if self._goes_by_epoch:
+            seeds = super()._seeds(context, seed, epoch, is_resumed)._replace(follows_hooks=follows_hooks)
+            of_rank = derive_seed(seeds.workers, rank) >> 2
+            return seeds._replace(batches=of_rank, workers=of_rank) if rank else seeds
+        if not is_resumed or self._drawn is None or self._drawn[0] != epoch:
+            self._drawn = epoch, _draw(self.generator)
+        drawn = self._drawn[1]
+        of_batches = derive_seed(drawn, rank, 1) if has_workers or self._is_in_run() else None
+        return Seeds(seed if self._is_chosen() else drawn, drawn, of_batches, drawn, True, follows_hooks)
+
+    def set_epoch(
+        self,
+        epoch: int,  # Counted from 0
+    ) -> None:
+        "Make the next pass epoch number `epoch`. From now on, a pass depends on the seed and its number alone."
+        super().set_epoch(epoch)
+        self._goes_by_epoch = True
+
+    def state_dict(self) -> dict[str, Any]:
+        "The seed, the skipped items, any changed weights, and the first batch that your loop has not seen."
+        generator = None if self.generator is None else self.generator.get_state()
+        draws = {"by epoch": self._goes_by_epoch, "drawn": self._drawn, "generator": generator}
+        return {**super().state_dict(), "draws": draws}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        "Make the next pass go on from `state`, without loading the batches before it."
+        super().load_state_dict(state)
+        draws = state.get("draws", {"by epoch": True, "drawn": None, "generator": None})  # A `SafeDL` has none.
+        self._goes_by_epoch, self._drawn = draws["by epoch"], draws["drawn"]
+        if self.generator is not None and draws["generator"] is not None:
+            self.generator.set_state(draws["generator"].cpu())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self.sampler, EpochSampler) and self._user_sampler() is None:
+            self.sampler.report_to(self.set_epoch)

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
+from ..loader.supply import Supply
 from .facts import Application, Copies, Facts, IndexList
 from .holders import Holder, object_holders
 from ..order.place import Placed
@@ -55,8 +56,8 @@ def is_fastai_loader(loader: object) -> bool:
 
 def _start_method(loader: object) -> str | None:
     "How the loader's workers start, unless by a fork."
-    if is_safe_dl(loader):
-        return None
+    if isinstance(loader, Supply):
+        return None if loader.worker_start.forks else loader.worker_start.method
     context = getattr(worker_settings(loader), "multiprocessing_context", None) or multiprocessing
     # Asking without `allow_none` would settle the method, and the user's own `set_start_method` would then fail.
     method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]

@@ -13,14 +13,16 @@ from collections.abc import Mapping
 from typing import Any
 
 # %% ../../../nbs/core/migrations/loaders.ipynb #ce048bd3
-LOADER_STATE_VERSION = 2
+LOADER_STATE_VERSION = 3
 EXPORT_VERSION = 3
 
 
 def loader_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     "A loader's `state_dict`."
     if state["version"] == 1:
-        return {"lead": 0, **state, "version": 2, "chosen by": {}, "order": {}}
+        state = {"lead": 0, **state, "version": 2, "chosen by": {}, "order": {}}
+    if state["version"] == 2:
+        state = {**state, "version": 3, "served ahead": [state["epoch"], []]}
     return state
 
 
@@ -32,5 +34,5 @@ def loader_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     if found["_export_version"] == 1:
         found |= {"fast_images": False, **dict.fromkeys(("collate_fn", "worker_init_fn", "prefetch_factor"))}
     if found["_export_version"] <= 2:
-        found["next_place"] = found.pop("_next")
+        found |= {"next_place": found.pop("_next"), "_n": found.pop("n", None)}
     return found

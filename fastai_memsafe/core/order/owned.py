@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Source', 'is_generator', 'source_of', 'OwnedGenerators']
+__all__ = ['Source', 'global_sources', 'fingerprint', 'is_generator', 'source_of', 'OwnedGenerators']
 
 # %% ../../../nbs/core/order/owned.ipynb #8e4c232b
 import inspect
@@ -20,6 +20,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+import xxhash
 
 from .reach import Part
 from ..storage.permutation import derive_seed
@@ -137,6 +138,16 @@ def _global_generators() -> tuple[object, ...]:
     return random.seed.__self__, np.random.mtrand._rand, np.random.get_bit_generator(), torch.default_generator  # type: ignore[attr-defined]
 
 
+def global_sources() -> list[tuple[str, Source]]:
+    python, numpy, _, of_torch = _global_generators()
+    return [("python", _Python(python)), ("numpy", _RandomState(numpy)), ("torch", _Torch(of_torch))]  # type: ignore
+
+
+def fingerprint(source: Source) -> int:
+    "A number that its state decides."
+    return xxhash.xxh3_64_intdigest(pickle.dumps(source.state()))
+
+
 def is_generator(thing: object) -> bool:
     "Whether `thing` is a source of random numbers with a seed, other than the three global ones."
     if not issubclass(type(thing), _GENERATORS):
@@ -185,6 +196,20 @@ class OwnedGenerators:
 
     def __len__(self) -> int:
         return len(self._sources)
+
+    def by_name(self) -> list[tuple[str, Source]]:
+        "These and the global generators. Those that must stay in step have one name."
+        return [*global_sources(), *((str(stream), source) for source, stream in self._sources)]
+
+    def plain_sources(self) -> list[Source]:
+        "Those whose state is numbers and arrays, which are all but the pipelines."
+        sources = [source for source, _ in self._sources if not isinstance(source, _Pipeline)]
+        return [_Numpy(source.bits) if isinstance(source, _Numpy) else source for source in sources]
+
+    def reseed_pipelines(self, seed: int) -> None:
+        for source, stream in self._sources:
+            if isinstance(source, _Pipeline):
+                source.reseed(derive_seed(seed, 3, stream))
 
     def reseed(self, seed: int) -> None:
         for source, stream in self._sources:

@@ -101,7 +101,7 @@ class Placed:
 # %% ../../../nbs/core/order/place.ipynb #4854646d
 def check_state(state: Mapping[str, Any], ours: Mapping[str, Any], owner: str) -> None:
     "Refuse a `state_dict` that was made with other settings than `ours`."
-    if state.get("version") not in (1, 2):
+    if state.get("version") not in (1, 2, 3):
         raise ValueError(f"This is not a {owner} state that this version can read. Upgrade fastai_memsafe.")
     for name, value in ours.items():
         if state.get(name) != value:

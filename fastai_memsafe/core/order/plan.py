@@ -62,11 +62,8 @@ class BatchPlan:
     world_size: int = 1
     first: int = 0  # The batch that starts `lead` rows late
     lead: int = 0
-    ends: np.ndarray | None = None  # Where each batch ends, if they differ in size
 
     def __len__(self) -> int:
-        if self.ends is not None:
-            return len(self.ends)
         return count_batches(len(self.order), self.bs * self.world_size, self.drop_last)
 
     def through(self, rows: Selection) -> BatchPlan:
@@ -75,8 +72,6 @@ class BatchPlan:
 
     def _step(self, number: int) -> range:
         "The positions that all the ranks together take in a step."
-        if self.ends is not None:
-            return range(self.ends[number - 1] if number else 0, self.ends[number])
         step = self.bs * self.world_size
         start = number * step + (self.lead if number == self.first else 0)
         return range(len(self.order))[start : (number + 1) * step]

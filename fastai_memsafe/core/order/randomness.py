@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['NUMPYS_OWN_SEED', 'seed_or_drawn', 'seed_generators', 'generator_states', 'restore_generators', 'own_randomness']
+__all__ = ['NUMPYS_OWN_SEED', 'seed_or_drawn', 'seed_generators', 'generator_states', 'restore_generators', 'set_aside',
+           'OwnDraws', 'own_randomness']
 
 # %% ../../../nbs/core/order/randomness.ipynb #4fb65f9a
 import ctypes
@@ -89,21 +90,52 @@ def _set_numpy_aside() -> Callable[[], None]:
     return put_back
 
 
+def set_aside() -> Callable[[], None]:
+    "A function that puts the three global generators back as they are now. Call it, or seed them, before they draw."
+    of_python, of_torch, put_numpy_back = random.getstate(), torch.get_rng_state(), _set_numpy_aside()
+
+    def put_back() -> None:
+        put_numpy_back()
+        random.setstate(of_python)
+        torch.set_rng_state(of_torch)
+
+    return put_back
+
+
+class OwnDraws:
+    "In each of its blocks, the global generators go on from where they were in the last. The first starts from `seed`."
+
+    def __init__(self, seed: int) -> None:
+        self._swap: Callable[[], None] = partial(seed_generators, seed)
+        self._depth = 0
+
+    def _turn(self) -> None:
+        swap, self._swap = self._swap, set_aside()
+        swap()
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._turn()
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._turn()
+
+
 @contextmanager
 def own_randomness(seed: int, device: torch.device | None = None) -> Iterator[None]:
     "Draw from `seed` inside the block, and leave the generators as they were."
     module = _accelerator(device)
     of_device = module.get_rng_state(device) if module else None
-    of_python, of_torch = random.getstate(), torch.get_rng_state()
-    put_numpy_back = _set_numpy_aside()
+    put_back = set_aside()
     try:
         seed_generators(seed)
         if device is not None and module:
             module.set_rng_state(torch.Generator(device).manual_seed(derive_seed(seed, 2)).get_state(), device)
         yield
     finally:
-        put_numpy_back()
-        random.setstate(of_python)
-        torch.set_rng_state(of_torch)
+        put_back()
         if module:
             module.set_rng_state(of_device, device)

@@ -6,28 +6,28 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Drawn', 'UserSampler']
+__all__ = ['Batching', 'UserSampler']
 
 # %% ../../../nbs/core/order/user_samplers.ipynb #98919eda
-import array
 import copy
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 
 from ..checkpoint.plain import from_plain, to_plain
-from .owned import is_generator, source_of
-from .randomness import own_randomness
-from .row_tables import mapped_table
-from ..storage.permutation import BLOCK
-from ..storage.selection import Listed, Selection
-from ..system.messages import warn
+from .owned import fingerprint, global_sources, is_generator, source_of
+from .place import Place, Placed
+from .plan import count_batches
+from .randomness import OwnDraws, generator_states, own_randomness, restore_generators
+from ..storage.permutation import derive_seed
+from ..system.glimpses import glimpse
+from ..system.messages import a_type, warn
+from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/order/user_samplers.ipynb #0e851281
 _PLAIN = (bool, int, float, str, type(None))
@@ -42,6 +42,8 @@ def _keeps_own_state(value: object) -> bool:
 
 
 def _state_of(value: Any) -> Any:
+    if isinstance(value, Placed):  # Its pass is drawn again from the start, and so counts as over.
+        return value.upcoming_state()
     return copy.deepcopy(value.state_dict()) if _has_state_dict(value) else source_of(value)[0].state()
 
 
@@ -64,51 +66,53 @@ def _attributes(owner: object, name: str = "sampler") -> Iterator[tuple[str, obj
                 yield f"{name}.{path}", holder, attribute
 
 # %% ../../../nbs/core/order/user_samplers.ipynb #b5028660
-class Drawn(NamedTuple):
-    "An epoch of a sampler."
-
-    rows: Selection
-    ends: np.ndarray | None  # Where each batch ends, if the sampler gives batches
-
-
-def _in_blocks(numbers: Iterable[int]) -> Iterator[np.ndarray]:
-    remaining = iter(numbers)
-    while block := list(islice(remaining, BLOCK)):
-        try:
-            yield np.fromiter(map(operator.index, block), np.int64, len(block))
-        except TypeError:
-            raise TypeError(
-                f"SafeDL reads items by their number, and the sampler gave {block[0]!r:.60}. Let it give whole "
-                "numbers or, as batch_sampler, lists of them."
-            ) from None
+def _chunks(keys: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    remaining = iter(keys)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
 
 
-def _bounded(sampler: Any) -> Iterator[Any]:
-    "What `sampler` gives. Its length may be an estimate, as with buckets, but it must end."
-    most = 2 * len(sampler) + 1000
-    entries = iter(sampler)
-    yield from islice(entries, most)
-    for _ in entries:
-        raise ValueError(_ENDLESS.format(type(sampler).__name__))
+_END = object()
 
 
-_ENDLESS = (
-    "SafeDL draws a whole epoch at its start, so a sampler needs a length and an end, which this {} lacks. "
-    "Give it both, and restart the loader when it runs out."
-)
+def _under(draws: OwnDraws, entries: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with draws:
+            entry = next(entries, _END)
+        if entry is _END:
+            return
+        yield entry
 
-# %% ../../../nbs/core/order/user_samplers.ipynb #228c6154
+# %% ../../../nbs/core/order/user_samplers.ipynb #79954c6d
+def _first_in_the_open(entries: Iterator[Any], fallback_seed: int) -> tuple[list[Any], int]:
+    "The first entry if there is one, and a seed that the generators which it used decide."
+    before = [fingerprint(source) for _, source in global_sources()]
+    first = list(islice(entries, 1))
+    used = [
+        now for (_, source), then in zip(global_sources(), before, strict=True) if (now := fingerprint(source)) != then
+    ]
+    return first, derive_seed(*used, 0) if used else fallback_seed
+
+
+class Batching(NamedTuple):
+    size: int
+    drop_last: bool
+
+
 class UserSampler:
-    "A `sampler` of indices into `n` items, or of whole batches of them."
+    "A `sampler` of keys, or of whole batches of them."
 
-    def __init__(self, sampler: Iterable[Any], gives_batches: bool, n: int) -> None:
-        if not isinstance(sampler, Sized) or len(sampler) > 2**34:
-            raise TypeError(_ENDLESS.format(type(sampler).__name__))
+    def __init__(self, sampler: Iterable[Any], gives_batches: bool) -> None:
+        if not isinstance(sampler, Iterable) and not hasattr(sampler, "__getitem__"):
+            raise TypeError(f"A sampler is something to iterate over, and {a_type(sampler)} is not.")
         self.sampler: Any = sampler
-        self.gives_batches, self.n = gives_batches, n
+        self.gives_batches = gives_batches
         self._first = self._plain_values()
         self._last_draw: dict[str, Any] = {}
         self._unsaved: list[str] = []  # Attributes that a draw changes, and that the state lacks
+
+    latest: Any = None  # The keys that the running pass drew last, if one is running
+    _served: Any = None  # The keys of the batch that was served last
 
     def _values(self) -> dict[str, Any]:
         return {path: getattr(owner, name) for path, owner, name in _attributes(self)}
@@ -138,55 +142,71 @@ class UserSampler:
     @contextmanager
     def left_as_it_is(self) -> Iterator[None]:
         "For a look at a batch, which must use up no epoch."
-        snapshot, last_draw = self._snapshot(), self._last_draw
+        snapshot, last_draw, served = self._snapshot(), self._last_draw, self._served
         self._last_draw = {}
         try:
             yield
         finally:
             self._restore(snapshot)
-            self._last_draw = last_draw
+            self._last_draw, self._served = last_draw, served
 
-    def _checked(self, indices: Iterable[int]) -> Iterator[np.ndarray]:
-        for block in _in_blocks(indices):
-            outside = block[(block < -self.n) | (block >= self.n)]
-            if len(outside):
-                raise IndexError(
-                    f"The sampler gave index {outside[0]}, and the dataset has {self.n} items. "
-                    "Build it for this loader's dataset, after the split."
-                )
-            yield block % self.n
+    def count(self, batching: Batching) -> int:
+        "The batches of an epoch. A `TypeError` means that the sampler does not say."
+        return len(self.sampler) if self.gives_batches else count_batches(len(self.sampler), *batching)
 
-    def _draw(self) -> tuple[np.ndarray, np.ndarray | None]:
-        if not self.gives_batches:
-            return mapped_table(self._checked(_bounded(self.sampler)), np.int64), None
-        sizes = array.array("q")
+    def _entries(self, size: int) -> Iterator[Any]:
+        yield from self.sampler if self.gives_batches else _chunks(self.sampler, size)
 
-        def measured(batch: Iterable[int]) -> list[int]:
-            if not isinstance(batch, Iterable):
-                raise TypeError(f"batch_sampler must give lists of indices, and gave {batch!r}. Pass it as sampler.")
-            indices = list(batch)
-            sizes.append(len(indices))
-            return indices
+    def _opening(self, entries: Iterator[Any], seed: int, is_in_the_open: bool) -> tuple[list[Any], OwnDraws]:
+        "The first of `entries`, and the generators for the others."
+        if not is_in_the_open:
+            with (draws := OwnDraws(seed)):
+                return list(islice(entries, 1)), draws
+        earlier = self._last_draw.get("generators")
+        with own_randomness(0) if earlier else nullcontext():
+            if earlier:
+                restore_generators(earlier)
+            self._last_draw["generators"] = generator_states()
+            first, seed = _first_in_the_open(entries, seed)
+        return first, OwnDraws(seed)
 
-        rows = mapped_table(self._checked(chain.from_iterable(map(measured, _bounded(self.sampler)))), np.int64)
-        return rows, mapped_table([np.cumsum(sizes)], np.int64)
-
-    def draw(self, epoch: int, seed: int, is_resumed: bool) -> Drawn:
-        "The rows of an epoch. Where the sampler uses the global generators, `seed` decides."
-        earlier = self._last_draw if is_resumed and self._last_draw.get("epoch") == epoch else {}
+    def draw(
+        self, start: Place, batching: Batching, seed: int, is_in_the_open: bool, is_resumed: bool
+    ) -> Generator[Any, None, None]:
+        "The keys of each batch from `start` on."
+        earlier = self._last_draw if is_resumed and self._last_draw.get("epoch") == start.epoch else {}
         if earlier:
             self._restore(earlier["before"])
-        before, glimpses = self._snapshot(), self._glimpses()
-        with own_randomness(seed):
-            rows, ends = self._draw()
-        self._unsaved = [path for path, glimpse in self._glimpses().items() if glimpse != glimpses.get(path, glimpse)]
-        self._last_draw = {"epoch": epoch, "before": before, "digest": xxhash.xxh3_64_hexdigest(rows.data)}
-        if earlier and earlier["digest"] != self._last_draw["digest"]:
+        self._last_draw, self._served = earlier or {"epoch": start.epoch, "before": self._snapshot()}, None
+        glimpses, entries = self._glimpses(), self._entries(batching.size)
+        first, draws = self._opening(entries, seed, is_in_the_open)
+        self._unsaved = [path for path, seen in self._glimpses().items() if seen != glimpses.get(path, seen)]
+        with draws:
+            batches = self._from(start, chain(first, _under(draws, entries)), batching.size)
+        try:
+            for number, self.latest in enumerate(batches):
+                size = batching.size - (0 if number else start.lead)
+                if self.gives_batches or not batching.drop_last or len(self.latest) == size:
+                    yield self.latest
+        finally:
+            self.latest = None
+
+    def _from(self, start: Place, batches: Iterator[Any], size: int) -> Iterator[Any]:
+        "`batches` without those before `start`. The last of these must be what was served then."
+        units = batches if self.gives_batches else chain.from_iterable(batches)
+        skipped = deque(islice(units, start.batch if self.gives_batches else start.batch * size + start.lead), maxlen=1)
+        place, served = self._last_draw.get("served", (None, None))
+        if skipped and place == (start.batch, Ranks(together=True).rank) and glimpse(skipped[0]) != served:
             warn(
                 f"{type(self.sampler).__name__} drew another order than before the resume, so this epoch repeats some "
                 "rows and misses others. Seed it, or give it state_dict and load_state_dict."
             )
-        return Drawn(Listed(rows), ends)
+        if self.gives_batches or not start.is_in_epoch:
+            return batches
+        return chain(islice(_chunks(units, size - start.lead), 1), _chunks(units, size))
+
+    def note_served(self, number: int, keys: Any) -> None:
+        self._served = number + 1, keys if self.gives_batches else keys[-1]
 
     def identity(self) -> dict[str, str]:
         return {"choice of rows": f"by a {type(self.sampler).__name__}"}
@@ -198,9 +218,12 @@ class UserSampler:
                 "another order. Give it state_dict and load_state_dict, or let it shuffle a copy."
             )
             self._unsaved = []
+        if self._served is not None:
+            self._last_draw["served"] = (self._served[0], Ranks(together=True).rank), glimpse(self._served[1])
         # `torch.load` refuses the arrays of a generator's state.
         return to_plain({"now": self._snapshot(), "last draw": self._last_draw})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._restore(from_plain(state["now"]))
         self._last_draw = copy.deepcopy(from_plain(state["last draw"]))
+        self._served = None

@@ -20,8 +20,9 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from .permutation import BLOCK, Permutation
-from .store import Store, is_starting_process, writing_store
+from .store import Store, writing_store
 from ..system.arguments import is_pandas
+from ..system.handover import is_for_worker
 
 # %% ../../../nbs/core/storage/selection.ipynb #b6b7bb82
 Positions = range | np.ndarray
@@ -190,7 +191,7 @@ class Listed(Selection):
         return self.rows[as_slice(positions) if isinstance(positions, range) else positions]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Listed, (self._source if is_starting_process() else np.array(self.rows),)
+        return Listed, (self._source if is_for_worker() else np.array(self.rows),)
 
 # %% ../../../nbs/core/storage/selection.ipynb #81658b77
 def is_position(key: object) -> bool:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Store', 'is_starting_process', 'StoreWriter', 'writing_store']
+__all__ = ['Store', 'StoreWriter', 'writing_store']
 
 # %% ../../../nbs/core/storage/store.ipynb #d3617466
 import base64
@@ -14,7 +14,6 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from multiprocessing import context, reduction
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from .pages import StoreError as StoreError
 from .writer import ArraysWriter
 from ..system.arguments import MB
 from ..system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
+from ..system.handover import Descriptor, is_for_worker
 
 # %% ../../../nbs/core/storage/store.ipynb #f6c9086f
 class Store:
@@ -78,21 +78,27 @@ class Store:
         return self.stored(number).slice(0, self._layouts[number]["length"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not is_starting_process():
+        if not is_for_worker():
             raise TypeError("A store can be pickled only for a starting process. Pickle the frame instead.")
-        if not hasattr(reduction, "DupFd") or not self.file.is_open:
-            return Store.from_content, (self.content(),)
         self.file.check_unchanged()
-        return _inherit_store, (reduction.DupFd(self.descriptor), self.path, self.file.is_trusted)
+        if self.path is not None and _file_at(self.path) == _file_at(self.descriptor):
+            return _reopen, (self.path, _file_at(self.path), self.file.is_trusted)
+        return Store, (Descriptor(self.descriptor), self.path, self.file.is_trusted)
 
 
-def is_starting_process() -> bool:
-    "Whether the pickling under way is for a spawned process, which can inherit an open file."
-    return context.get_spawning_popen() is not None
+def _file_at(place: Path | int) -> tuple[int, int] | None:
+    try:
+        status = os.stat(place)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
-def _inherit_store(handle: Any, path: Path | None, is_trusted: bool) -> Store:
-    return Store(handle.detach(), path, is_trusted)
+def _reopen(path: Path, expected: tuple[int, int], is_trusted: bool) -> Store:
+    store = Store.open(path, is_trusted)
+    if _file_at(store.descriptor) != expected:
+        raise StoreError(f"{path} was replaced while a worker started. Open it again.")
+    return store
 
 # %% ../../../nbs/core/storage/store.ipynb #480aada0
 class StoreWriter(ArraysWriter):

@@ -31,8 +31,9 @@ from fastai_memsafe.core.storage.selection import (
     selection_of,
     slices,
 )
-from .store import Store, is_starting_process
+from .store import Store
 from .table import Table
+from ..system.handover import is_for_worker
 
 # %% ../../../nbs/core/storage/view.ipynb #b3f2666d
 V = TypeVar("V", bound="View")
@@ -102,7 +103,7 @@ class View:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker inherits the open file. Any other pickle may outlive the store, so it takes the rows along.
-        if is_starting_process():
+        if is_for_worker():
             return self._of, (self._table, self._rows, self._labels)
         return _unpickle, (type(self), self._table.copy(self._rows, self._labels, None).content())
 

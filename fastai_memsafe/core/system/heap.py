@@ -14,19 +14,35 @@ import gc
 import math
 import mmap
 import os
+import sys
 import time
 from contextlib import suppress
 
+import psutil
 import pyarrow as pa
 
 from .arguments import MB
 from .proc import read_text
 
 # %% ../../../nbs/core/system/heap.ipynb #6004940e
-def allocated_bytes() -> int:
-    "This process's resident memory that no file backs, or 0 where the system does not say. It is cheap to read."
-    _, resident, shared, *_ = (read_text("/proc/self/statm") or "0 0 0").split()
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
+def _footprint(pid: int) -> int:
+    "macOS' own measure of a process, which its Activity Monitor shows."
+    usage = (ctypes.c_uint64 * 12)()  # `rusage_info_v0`
+    return 0 if ctypes.CDLL(None).proc_pid_rusage(pid, 0, usage) else int(usage[9])
+
+
+def allocated_bytes(pid: int | None = None) -> int:
+    "The memory of a process, by default this one, that no file backs. It is cheap, and 0 if the system won't say."
+    if statm := read_text(f"/proc/{pid or 'self'}/statm"):
+        _, resident, shared, *_ = statm.split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+    with suppress(AttributeError, psutil.Error):
+        return (
+            _footprint(pid or os.getpid())
+            if sys.platform == "darwin"
+            else int(psutil.Process(pid).memory_info().private)
+        )  # type: ignore[attr-defined]
+    return 0
 
 
 _trims = 0

@@ -13,6 +13,7 @@ import ctypes
 import mmap
 import os
 import re
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from typing import NamedTuple
 import psutil
 
 from .arguments import MB
-from .heap import trim_count, trim_heap
+from .heap import allocated_bytes, trim_count, trim_heap
 from .limits import memory_in_use
 from .proc import read_text, stat_fields
 
@@ -128,7 +129,7 @@ class _FreeHeap:
 class Probe:
     "Reads the RAM of a process and its descendants through psutil."
 
-    label = "approximate: psutil's RSS of the main process plus USS of the workers, which can include mapped files"
+    label = "approximate: the private memory of each process, as this system gives it"
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -138,9 +139,9 @@ class Probe:
 
     def read(self) -> Reading:
         process = psutil.Process(self.pid)
-        memory = process.memory_info()
-        mapped = getattr(memory, "shared", 0)
-        reading = Reading(memory.rss - mapped, mapped=mapped, resident=memory.rss - mapped)
+        resident = process.memory_info().rss
+        own = allocated_bytes(self.pid) or resident  # RSS alone would count a mapped store.
+        reading = Reading(own, mapped=max(0, resident - own), resident=own)
         shares_nothing = []
         for member in [process, *process.children(recursive=True)]:
             with suppress(psutil.Error, OSError):
@@ -148,9 +149,12 @@ class Probe:
                 if member is process:
                     continue
                 resident = private = member.memory_info().rss
-                with suppress(psutil.AccessDenied):
-                    private = member.memory_full_info().uss
-                    shares_nothing.append(private >= 0.98 * resident)
+                if sys.platform != "linux":  # No worker is forked there, so all that it has allocated is its own.
+                    resident = private = allocated_bytes(member.pid) or resident
+                else:
+                    with suppress(psutil.AccessDenied):
+                        private = member.memory_full_info().uss
+                        shares_nothing.append(private >= 0.98 * resident)
                 reading.allocated += resident
                 reading.workers += private
                 reading.children += 1

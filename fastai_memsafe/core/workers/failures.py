@@ -6,15 +6,17 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Try', 'Request', 'Current', 'Kind', 'Failure', 'failure_from', 'cause_of_death']
+__all__ = ['NO_ITEM', 'Try', 'Request', 'Current', 'Kind', 'Failure', 'failure_from', 'cause_of_death']
 
 # %% ../../../nbs/core/workers/failures.ipynb #2a663e8f
 import errno
+import pickle
 import signal
 import socket
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -22,12 +24,16 @@ from typing import Any, NamedTuple, Protocol
 from ..storage.pages import StoreError
 
 # %% ../../../nbs/core/workers/failures.ipynb #1d338229
+NO_ITEM = -1
+
+
 class Request(NamedTuple):
     "One try at batch `number`, or a check on its behalf that another item can be loaded."
 
     number: int
     left_out: Sequence[int] = ()
     witness: int | None = None  # The item to load in place of the batch
+    content: object = None  # What to send the worker, if not what the feed has for the above
 
 
 class Current(Protocol):
@@ -46,6 +52,7 @@ class Kind(Enum):
     PASSING = auto()  # Storage or the network seems to be away
     SYSTEM = auto()  # The system refused, as for a missing file
     DAMAGED = auto()  # A store is damaged, which no further try can mend
+    SHARED = auto()  # A forked worker has used a connection of its parent's
     OTHER = auto()
 
 
@@ -58,6 +65,7 @@ class Failure:
     stack: str = ""
     kind: Kind = Kind.LOST
     cause: BaseException | None = None  # Only in the process that raised it
+    error_type: type[Exception] | None = None  # Of what was raised
     when: float = field(default_factory=time.monotonic)  # All processes of a machine share this clock.
 
     @property
@@ -94,12 +102,23 @@ def _kind_of(error: BaseException) -> Kind:
     return Kind.SYSTEM if any(isinstance(link, OSError) and link.errno for link in chain) else Kind.OTHER
 
 
-def failure_from(error: BaseException, index: int | None) -> Failure:
+def _sendable_type(error: Exception) -> type[Exception]:
+    "The class of `error` or, if that is local to a function, the nearest base that another process can find."
+    for cls in type(error).__mro__:
+        with suppress(Exception):
+            if issubclass(cls, Exception) and "<locals>" not in cls.__qualname__:
+                return cls if cls.__module__ == "__main__" else pickle.loads(pickle.dumps(cls))
+    return Exception
+
+
+def failure_from(error: Exception, index: int | None) -> Failure:
     for link in _chain(error):
         if isinstance(link, StoreError):
             return Failure(index, str(link), kind=Kind.DAMAGED, cause=error)
     what = f"it raised {type(error).__name__}: {str(error)[:500].removesuffix('.')}"  # A message adds its own.
-    return Failure(index, what, "".join(traceback.format_exception(error)), _kind_of(error), error)
+    return Failure(
+        index, what, "".join(traceback.format_exception(error)), _kind_of(error), error, _sendable_type(error)
+    )
 
 # %% ../../../nbs/core/workers/failures.ipynb #c794f067
 def cause_of_death(code: int | None, oom_kills_before: int | None, oom_kills: int | None) -> str:

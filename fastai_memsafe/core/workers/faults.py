@@ -6,19 +6,21 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['ITEM_TRIES', 'BATCH_TRIES', 'WorkerError', 'skip_cap', 'Judge']
+__all__ = ['ITEM_TRIES', 'BATCH_TRIES', 'WorkerError', 'error_for', 'skip_cap', 'Judge']
 
 # %% ../../../nbs/core/workers/faults.ipynb #019b7184
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from ..system.messages import warn
 from .failures import Failure, Kind, Request, Try
-from .outages import MANY, SURVEY, Outage, Witnesses
+from .outages import MANY, Outage, Witnesses
 
 # %% ../../../nbs/core/workers/faults.ipynb #2a6198b8
 class WorkerError(RuntimeError):
@@ -26,7 +28,7 @@ class WorkerError(RuntimeError):
 
     The cause is a bad item, an outage that lasts, a damaged store or workers that keep dying. The message has the
     item's row in your data, a preview of it and the traceback. It is raised between two steps, so the model is whole,
-    and `PeriodicSaveCallback` saves first.
+    and `PeriodicSaveCallback` saves first. A handler of the item's own error, such as `KeyError`, catches it too.
     """
 
     def __init__(
@@ -34,15 +36,38 @@ class WorkerError(RuntimeError):
         message: str,  # What failed, and what to do about it
         index: int | None = None,  # The item's position in the loader's dataset, or None if no item is at fault
     ) -> None:
-        super().__init__(message)
-        self.index = index
+        self.args, self.index = (message,), index
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerError, (self.args[0], self.index)
+
+
+@cache
+def _also_of(error_type: type) -> type[WorkerError]:
+    return type("WorkerError", (WorkerError, error_type), {"__module__": __name__})
+
+
+def error_for(failure: Failure, message: str, index: int | None = None) -> WorkerError:
+    "A `WorkerError` that a handler of the original error's type catches too."
+    error_type: Any = type(failure.cause) if isinstance(failure.cause, Exception) else failure.error_type
+    error = WorkerError(message, index)
+    if error_type is not None and not issubclass(error_type, StopIteration):  # That would end the user's loop.
+        with suppress(TypeError):  # Not every class can be built on.
+            error = _also_of(error_type)(message, index)
+    for name, value in getattr(failure.cause, "__dict__", {}).items():
+        vars(error).setdefault(name, value)
+    error.__cause__ = failure.cause
+    return error
 
 # %% ../../../nbs/core/workers/faults.ipynb #a2ddf642
 ITEM_TRIES = 3
 BATCH_TRIES = 10
 _MOST_WARNINGS = 5  # Of skipped items, and of one epoch's outages
-_DOUBTFUL_SECONDS = 5.0  # How long to wait for what may as well be a bug, a wrong path or a dead URL
-_SECONDS_FOR_A_DEAD_ITEM = 1.0  # And for the next dead URL, once one has been found
+_DOUBTFUL_SECONDS = 5.0  # How long to wait for what may as well be a bug or a wrong path
+_SECONDS_FOR_A_DEAD_ITEM = 1.0  # And for a dead URL, once another has failed in the same way
 
 
 def skip_cap(n_items: int) -> int:
@@ -96,9 +121,12 @@ class Judge:
         name: Callable[[int], str] = str,  # What follows the word "item" in a message
         witnesses: Witnesses | None = None,  # Without them, only the kind of an error tells of an outage
     ) -> None:
-        self.skipped, self.cap, self.preview, self.name, self.witnesses = skipped, cap, preview, name, witnesses
+        self.skipped, self.cap, self.preview, self._name, self.witnesses = skipped, cap, preview, name, witnesses
         self._outages, self._outage_ended = 0, -math.inf
         self._has_warned_of_luck = False
+
+    def name(self, index: int) -> str:
+        return self._name(index)
 
     def batch(self, number: int, run: Try, stall_seconds: float) -> Any:
         "Batch `number`, after as many tries as the rules allow, or else a `WorkerError`."
@@ -131,20 +159,20 @@ class Judge:
             if not patience:
                 self._blame(case, failure)
             elif not self._has_waited(case, failure, patience):
-                raise self._lasting(case, failure) from failure.cause
+                raise self._lasting(case, failure)
 
     def _let_it_pass(self, case: _Case, failure: Failure, stall_seconds: float) -> None:
         "Wait for an error that looks passing, unless it proves to be one item's own."
         index = failure.index
         if index is not None and self.witnesses and case.alone[1 - ITEM_TRIES :].count(index) == ITEM_TRIES - 1:
-            self.witnesses.experience.has_dead_items = True
+            self.witnesses.experience.dead_kinds.add(failure.error_type)
             self._condemn(case, failure, index, f"{time.monotonic() - case.began:.1f} seconds, while others loaded")
-        elif index is not None and self._fails_alone(case, index, stall_seconds):
+        elif index is not None and self._fails_alone(case, failure, index, stall_seconds):
             case.alone.append(index)  # It is tried again at once, since an outage may have ended just now.
         else:
             case.alone.clear()
             if not self._has_waited(case, failure, stall_seconds):
-                raise self._lasting(case, failure) from failure.cause
+                raise self._lasting(case, failure)
 
     def _blame(self, case: _Case, failure: Failure) -> None:
         index, was_raised = failure.index, failure.kind is not Kind.LOST
@@ -154,10 +182,11 @@ class Judge:
         if index is not None and case.blamed[index] >= ITEM_TRIES:
             self._condemn(case, failure, index, f"{ITEM_TRIES} tries")
         elif was_raised and case.blamed[None] >= ITEM_TRIES:
-            raise WorkerError(
+            raise error_for(
+                failure,
                 f"Batch {case.number} could not be put together: {failure.what}.\nNo one item is at fault. Check that "
-                f"the items have one shape, and the code that collates them or sets up a worker.{failure.details}"
-            ) from failure.cause
+                f"the items have one shape, and the code that collates them or sets up a worker.{failure.details}",
+            )
         elif case.blamed.total() >= BATCH_TRIES:
             raise WorkerError(
                 f"Batch {case.number} failed {BATCH_TRIES} times with no single bad item; on the last try "
@@ -171,7 +200,7 @@ class Judge:
         if len(self.skipped) >= self.cap:
             too_many = f"{self.cap} items are already left out, which is the cap. Look for a common cause."
             advice = too_many if self.cap else 'Fix or remove it, or pass on_bad_item="skip" to leave it out.'
-            raise WorkerError(f"{problem}\n{advice}{failure.details}", index) from failure.cause
+            raise error_for(failure, f"{problem}\n{advice}{failure.details}", index)
         if len(self.skipped) < _MOST_WARNINGS:
             warn(f"{problem}\nIt is left out; the loader's `.skipped` lists all such items.")
         self.skipped[index] = None
@@ -185,8 +214,7 @@ class Judge:
             self._has_warned_of_luck = True
             warn(
                 f"Loading {self._subject(number, failure)} failed and then succeeded. At first {failure.what}.\n"
-                "If workers share a connection or a reader, other items may be wrong without an error: open one for "
-                f"each worker in worker_init_fn. This is said once an epoch.{failure.details}"
+                f"This is said once an epoch.{failure.details}"
             )
 
     def _failing(self, case: _Case, accused: int, candidates: Iterable[int], enough: int) -> bool:
@@ -216,25 +244,22 @@ class Judge:
             # Since an earlier epoch, the user's code may have changed.
             return stall_seconds if witnesses.are_from_this_epoch or failure.kind is Kind.SYSTEM else briefly
         if self.cap and failure.kind is Kind.SYSTEM:  # Nothing has loaded yet, and sound rows would be skipped.
-            others = set(witnesses.strangers(index)) - {index} - self.skipped.keys()
+            others = set(witnesses.neighbours(index)) - self.skipped.keys()
             if len(others) >= MANY and self._failing(case, index, sorted(others), len(others)):
                 return briefly
         return 0
 
-    def _fails_alone(self, case: _Case, index: int, stall_seconds: float) -> bool:
-        "Whether item `index` has had its time, and is like a dead URL or a file on a bad sector: the witnesses load."
+    def _fails_alone(self, case: _Case, failure: Failure, index: int, stall_seconds: float) -> bool:
+        "Whether item `index` has had its time, and is like a dead URL or a file on a bad sector: the others load."
         witnesses = self.witnesses
         if witnesses is None or case.outage is None or witnesses.n_items <= MANY:
             return False
-        waited, has_dead_items = case.outage.seconds, witnesses.experience.has_dead_items
-        if waited < min(stall_seconds, _SECONDS_FOR_A_DEAD_ITEM if has_dead_items else _DOUBTFUL_SECONDS):
+        # Only time tells a dead item from a small part of the storage that is away. Storage gets all of it each time.
+        is_known = failure.error_type in witnesses.experience.dead_kinds and failure.error_type is not OSError
+        if case.outage.seconds < (min(stall_seconds, _SECONDS_FOR_A_DEAD_ITEM) if is_known else stall_seconds):
             return False
-        if self._failing(case, index, witnesses.sound, 1):
-            return False
-        if has_dead_items or waited >= stall_seconds:  # A stranger that fails may be dead too.
-            return not self._failing(case, index, witnesses.strangers(index), MANY)
-        # Only time tells a few dead items from a part of the storage that is away.
-        return not self._failing(case, index, witnesses.strangers(index, SURVEY), 1)
+        has_company = self._failing(case, index, witnesses.sound, 1)
+        return not has_company and not self._failing(case, index, witnesses.neighbours(index), MANY)
 
     def _has_waited(self, case: _Case, failure: Failure, patience: float) -> bool:
         "Pause before the next try. False once `patience` seconds are used up."
@@ -254,8 +279,9 @@ class Judge:
         return True
 
     def _lasting(self, case: _Case, failure: Failure) -> WorkerError:
-        return WorkerError(
+        return error_for(
+            failure,
             f"Loading has failed for {time.monotonic() - case.began:.1f} seconds, and no single item is at fault. For "
             f"{self._subject(case.number, failure)}, {failure.what}.\nNo item was left out for it. Check the storage "
-            f"and the loading code. To wait longer for storage, raise stall_seconds.{failure.details}"
+            f"and the loading code. To wait longer for storage, raise stall_seconds.{failure.details}",
         )

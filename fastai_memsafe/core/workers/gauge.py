@@ -31,13 +31,16 @@ class Leaving(IntEnum):
 
 def _touched(allocated: int) -> int:
     # A copied page leaves the allocated count as it was, but it takes a fault.
+    if sys.platform != "linux":
+        return allocated
     return allocated + resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
 
 
 class MemoryGauge:
     "Follows the private memory of this process from batch to batch."
 
-    def __init__(self) -> None:
+    def __init__(self, is_costly_to_replace: bool = False) -> None:
+        self._factor = 2 if is_costly_to_replace else 0
         self._allocated_at_start = self._allocated = allocated_bytes()
         self._private, self._due = 0, 0.0  # The last true measure, and when to take the next
         self._touched = _touched(self._allocated)  # At that measure
@@ -59,6 +62,9 @@ class MemoryGauge:
             self._measure(touched, slot_bytes)
         self._after_first_batch = self._after_first_batch or (self._allocated, self._private)
         self.growth = max(0, self._allocated - self._after_first_batch[0], self._private - self._after_first_batch[1])
+        # A stream's next worker would hold as much again by its first batch, and leave at once.
+        least = self._factor * self._after_first_batch[1]
+        bound, allowance = max(bound, least), max(allowance, least)
         if self._private > bound:
             return Leaving.PAST_BOUND
         return Leaving.NEAR_ALLOWANCE if self._private + next_rise > allowance else Leaving.NO

@@ -6,22 +6,19 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['WITNESSES', 'SURVEY', 'MANY', 'Experience', 'Witnesses', 'Outage']
+__all__ = ['WITNESSES', 'MANY', 'Experience', 'Witnesses', 'Outage']
 
 # %% ../../../nbs/core/workers/outages.ipynb #65de33b8
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from .failures import Current
 from .waiting import pause
 
 # %% ../../../nbs/core/workers/outages.ipynb #4a9bbae7
 WITNESSES = 12
-SURVEY = 128  # So many items from all over the data show a mount or a shard that is away while others are not
 MANY = 3  # So many failing witnesses make an outage
 
 
@@ -30,19 +27,14 @@ class Experience:
     "What a loader has learnt of its items. It outlasts an epoch, since an outage may begin before the first batch."
 
     sound: deque[int] = field(default_factory=deque)  # Items that loaded lately
-    has_dead_items: bool = False  # Whether an error that looks passing has proved to be one item's, as for a dead URL
+    dead_kinds: set[object] = field(default_factory=set)  # Errors that looked passing, and were one item's own
 
 
 class Witnesses:
     "The items to try when one has failed."
 
-    def __init__(
-        self,
-        load: Callable[[int, Current], object],  # Loads the item at an index, noting it in `current` as a job does
-        n_items: int,
-        experience: Experience,  # Added to here
-    ) -> None:
-        self.load, self.n_items, self.experience = load, n_items, experience
+    def __init__(self, n_items: int, experience: Experience) -> None:
+        self.n_items, self.experience = n_items, experience
         self.sound = experience.sound
         self.are_from_this_epoch = False
 
@@ -53,12 +45,9 @@ class Witnesses:
             self.sound.popleft()
         self.are_from_this_epoch = self.are_from_this_epoch or len(indices) > 0
 
-    def strangers(self, index: int, count: int = WITNESSES) -> list[int]:
-        "The neighbours of `index`, which may share its file, and `count` items from all over the data."
-        neighbours = range(max(0, index - 4), min(self.n_items, index + 5))
-        # Even steps would miss a shard that holds every other row, say.
-        drawn = np.random.default_rng(index).choice(self.n_items, min(count, self.n_items), replace=False)
-        return [*neighbours, *drawn.tolist()]
+    def neighbours(self, index: int) -> list[int]:
+        "The items next to `index`, which may share its file."
+        return [other for other in range(max(0, index - 4), min(self.n_items, index + 5)) if other != index]
 
 # %% ../../../nbs/core/workers/outages.ipynb #dd293978
 _FIRST_PAUSE = 0.05

@@ -6,70 +6,70 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['why_no_workers', 'default_worker_count', 'PoolOptions', 'supervised_batches']
+__all__ = ['Feed', 'Rules', 'PoolOptions', 'Pool', 'supervised_batches']
 
 # %% ../../../nbs/core/workers/pool.ipynb #fdd05fbe
-import multiprocessing
-import os
-import sys
 import time
-import weakref
-from collections import Counter
-from collections.abc import Collection, Generator
+from bisect import insort
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple, Protocol
 
-from ..storage.permutation import derive_seed
-from ..system.arguments import MB, format_size
-from ..system.limits import memory_limit, oom_kill_count, usable_cpus
+from ..system.arguments import format_size
+from ..system.glimpses import glimpse
+from ..system.limits import oom_kill_count
 from ..system.messages import warn
 from . import relief
 from .buffers import ReusedBytes, pinned_bytes
-from .failures import Failure, Request, cause_of_death
-from .faults import Judge
+from .crew import Crew, NoWorker, possible_workers, warn_if_oversubscribed
+from .failures import NO_ITEM, Failure, Kind, Request, Try, cause_of_death
+from .faults import WorkerError
 from .gauge import Leaving
-from .waiting import LOOK_SECONDS, do_chores, pause
-from .worker import NO_ITEM, Job, Seat, Task, Worker
+from .starting import Start
+from .tasks import Job, Task
+from .waiting import LOOK_SECONDS, do_chores, within
+from .worker import Worker
 
-# %% ../../../nbs/core/workers/pool.ipynb #d8ea9cbb
-def _ranks_on_machine() -> int:
-    return max(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+# %% ../../../nbs/core/workers/pool.ipynb #0e70d9b8
+class Feed:
+    "Says which batches to make. This one asks for each by its number."
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self._numbers = iter(numbers)
+
+    def draw(self) -> int | None:
+        "The number of the next batch, or None if there is none."
+        return next(self._numbers, None)
+
+    def content(self, request: Request, stride: int) -> object:
+        "What the worker is sent. Its next batch will be `stride` further on."
+        return request.number
+
+    def batch_in(self, made: Any) -> object:
+        return made
 
 
-def why_no_workers() -> str | None:
-    if sys.platform != "linux":
-        return "forking is safe only on Linux"
-    return "a daemon process cannot have children" if multiprocessing.current_process().daemon else None
+class Rules(Protocol):
+    "What to do about failures."
+
+    def batch(self, number: int, run: Try, stall_seconds: float) -> Any: ...
+
+    def name(self, index: int, /) -> str: ...
 
 
-def default_worker_count() -> int:
-    return 0 if why_no_workers() else min(16, max(1, usable_cpus() // _ranks_on_machine()))
-
-
-_crowds_warned_of: set[int] = set()
-
-
-def _warn_if_oversubscribed() -> None:
-    total, cores = relief.worker_total(), usable_cpus()
-    if total > cores and total > max(_crowds_warned_of, default=0):
-        _crowds_warned_of.add(total)
-        warn(
-            f"{total} loader workers are running on {cores} usable cores, which costs RAM and rarely adds speed. "
-            "Lower num_workers."
-        )
+class PoolOptions(NamedTuple):
+    stall_seconds: float
+    max_ram: int | None = None  # For each worker; by default it follows from the memory limit
+    seed: int = 0  # That of the first worker
+    pin_memory: bool = False
+    in_order: bool = True
+    timeout: float = 0  # The longest wait for a batch, if any
+    n_batches: int | None = None  # If known; no more workers than that are started
 
 # %% ../../../nbs/core/workers/pool.ipynb #290f797a
-_PREFETCH = 2  # One batch being made while one waits
-_MOST_PREFETCH = 64  # Each takes a descriptor, and the requests must never fill a worker's socket.
-_FORK_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 0.8)
-
-
-@dataclass(frozen=True)
-class PoolOptions:
-    seed: int = 0  # From which each worker's own is derived
-    prefetch: int | None = None  # Batches that each worker makes ahead
-    pin_memory: bool = False
-    written_files: Collection[int] = ()  # As for a `Task`
+_START_SECONDS = 300  # A spawned worker imports torch first, which may come from a slow disk.
 
 
 @dataclass
@@ -81,242 +81,334 @@ class _Errand:
     n_parts: int | None = None  # Known once the outcome is in the slot
 
 
-def _close_workers(workers: dict[int, Worker], owner: int) -> None:
-    if os.getpid() == owner:  # A forked child holds a copy of these, but the workers are not its own.
-        for worker in workers.values():
-            worker.kill()
-        while workers:
-            workers.popitem()[1].close()
+class Pool:
+    "Runs the requests of one pass in the workers of `crew`, or in this process when it has none."
 
-# %% ../../../nbs/core/workers/pool.ipynb #6417f34a
-class _Pool:
-    "Runs requests in workers, which it forks as they are needed, or in this process when it has none."
+    def __init__(self, crew: Crew, task: Task, feed: Feed, rules: Rules, options: PoolOptions) -> None:
+        self.crew, self.task, self.feed, self.rules, self.options = crew, task, feed, rules, options
+        wanted = crew.n_workers if options.n_batches is None else min(crew.n_workers, options.n_batches)
+        self.seats = list(range(wanted if task.has_shares else relief.most_workers(wanted)))  # The ids that are in use
+        self._due: dict[int, None] = {}  # The batches that were drawn and not yet served
+        self._unasked: list[int] = []  # Those of them that no worker has, lowest first
+        self._errands: dict[int, _Errand] = {}  # By batch
+        self._outcomes: dict[int, Any] = {}  # Taken out of their slots early, or lost with their worker
+        self._tensor_bytes = pinned_bytes if options.pin_memory else ReusedBytes()
+        self.awaited: int | None = None  # The batch that was waited for last
+        self._has_warned_of_bloat = False
+        self._is_proven = crew.start.forks or crew.start.runs_main or task.has_shares
+        self._oom_kills = oom_kill_count() if self.seats else None
+        for worker in crew.begin_pass():
+            while not worker.free_slots and self._is_hired(worker):
+                self._wait_for([worker])
+            if self._is_hired(worker):
+                crew.renew(worker, task, options.seed)
+        self.wake()
 
-    def __init__(
-        self,
-        task: Task,
-        numbers: range,
-        judge: Judge,
-        n_workers: int,
-        stall_seconds: float,
-        max_ram: int | None,
-        options: PoolOptions,
-    ) -> None:
-        self.task = task
-        self.numbers = numbers
-        self.judge = judge
-        self.n_workers = n_workers
-        self.stall_seconds = stall_seconds
-        self.max_ram = max_ram
-        self.options = options
-        self.prefetch = min(options.prefetch or _PREFETCH, _MOST_PREFETCH)
-        self.seats = list(range(relief.most_workers(min(n_workers, len(numbers)))))  # The ids that are in use
-        self.workers: dict[int, Worker] = {}  # By id
-        self.forks = Counter[int]()  # By id
-        self.errands: dict[int, _Errand] = {}  # By batch
-        self.outcomes: dict[int, Any] = {}  # Taken out of their slots early, or lost with their worker
-        self.tensor_bytes = pinned_bytes if options.pin_memory else ReusedBytes()
-        self.asked_to = 0  # No batch before this one needs asking for
-        self.warned_of_bloat = False
-        self._finalizer = weakref.finalize(self, _close_workers, self.workers, os.getpid())
+    def wake(self) -> None:
         if self.seats:
-            self.oom_kills, self.memory = oom_kill_count(), memory_limit().bytes
             relief.running_pools.add(self)
             relief.share_out()
+            warn_if_oversubscribed()
 
-    def close(self) -> None:
-        self._finalizer()
+    def rest(self) -> None:
+        "Stop counting as a pool that runs. The workers keep what they have made."
         if self in relief.running_pools:
             relief.running_pools.discard(self)
             relief.share_out()
+
+    def close(self) -> None:
+        for errand in self._errands.values():
+            if errand.n_parts is None:
+                errand.worker.unwanted.add(errand.slot)
+            else:
+                errand.worker.free_slots.append(errand.slot)
+        self._errands.clear()
+        if not self.crew.lasts:
+            self.crew.close()
+        self.rest()
+
+    # What the RAM guard asks
 
     @property
     def size(self) -> int:
         return len(self.seats)
 
     def growths(self) -> list[int]:
-        return [worker.growth for worker in self.workers.values()]
+        return [worker.growth for worker in self.crew.workers.values()]
 
     def end_workers(self) -> None:
-        for worker in self.workers.values():
+        for worker in self.crew.workers.values():
             worker.kill()
-        for worker in list(self.workers.values()):
+        for worker in list(self.crew.workers.values()):
             self._retire(worker)
 
     def follow_limits(self) -> None:
-        del self.seats[relief.most_workers(self.size) :]
-        for worker in self.workers.values():
-            worker.limit(self._bound(), relief.allowed_ram())
+        if not self.task.has_shares:
+            del self.seats[relief.most_workers(self.size) :]
+        for worker in self.crew.workers.values():
+            worker.limit(self.crew.bound(self.options.max_ram), relief.allowed_ram())
 
-    def _bound(self) -> int:
-        "By default, the workers of all loaders on this machine may together take half of the memory limit."
-        return self.max_ram or max(256 * MB, self.memory // (2 * max(1, relief.worker_total()) * _ranks_on_machine()))
+    # Asking
 
-    def _fork(self, seat_id: int) -> None:
-        "Fill a seat or, if the system keeps refusing, give up all that are empty."
-        # A replacement has another seed, or it would repeat the draws of a generator that we cannot reseed.
-        seat = Seat(seat_id, self.n_workers, derive_seed(self.options.seed, seat_id, self.forks[seat_id]) >> 2)
-        self.forks[seat_id] += 1
-        for seconds in (0, *_FORK_PAUSES):
-            pause(seconds)
-            if seat_id not in self.seats:  # The RAM guard has acted during the pause.
-                return
-            try:
-                self.workers[seat_id] = Worker(self.task, seat, self.prefetch)
-            except OSError as error:
-                refusal = str(error)
-            else:
-                self.workers[seat_id].limit(self._bound(), relief.allowed_ram())
-                return
-        self.seats = sorted(self.workers)
-        outcome = f"with {self.size} of them" if self.seats else "without workers, and so without worker_init_fn or wif"
-        warn(
-            f"The system refuses to start a loader worker ({refusal}). This epoch goes on {outcome}. Check the limits "
-            "on processes, open files and memory, or lower num_workers."
-        )
+    def _is_hired(self, worker: Worker) -> bool:
+        return self.crew.workers.get(worker.seat.id) is worker
 
-    def _free_worker(self, number: int) -> Worker | None:
-        "The worker whose turn batch `number` is, or else any with a free slot."
+    def _go_on_with(self, seats: list[int], reason: str) -> None:
+        if self.task.has_shares:
+            raise WorkerError(f"{reason} Each worker reads its own share of a stream, so the pass cannot go on.")
+        self.seats = seats
+        if not seats:
+            self.end_workers()
+        how = f"with {self.size} of them" if seats else "without workers, and so without worker_init_fn or wif"
+        warn(f"{reason} This epoch goes on {how}.")
+
+    def _worker_for(self, number: int) -> Worker | None:
+        "The worker whose turn batch `number` is, which is started if need be."
         while self.seats:
             seat_id = self.seats[number % self.size]
-            if seat_id not in self.workers:
-                self._fork(seat_id)
-            elif self.workers[seat_id].free_slots:
-                return self.workers[seat_id]
-            else:
-                return next((worker for worker in self.workers.values() if worker.free_slots), None)
+            if seat_id in self.crew.workers:
+                return self.crew.workers[seat_id]
+            try:
+                self.crew.hire(seat_id, self.task, self.options.seed)
+            except NoWorker as error:
+                self._go_on_with(sorted(self.crew.workers), str(error))
+            self.follow_limits()
         return None
 
+    def _content(self, request: Request) -> object:
+        return self.feed.content(request, max(1, self.size)) if request.content is None else request.content
+
     def _ask(self, request: Request) -> bool:
-        worker = self._free_worker(request.number)
-        if worker is not None:
-            self.errands[request.number] = _Errand(worker, worker.ask(request))
-        return worker is not None
+        worker = self._worker_for(request.number)
+        if worker is not None and not worker.free_slots and not (self.options.in_order or self.task.has_shares):
+            worker = max(self.crew.workers.values(), key=lambda other: len(other.free_slots))
+        if worker is None or not worker.free_slots:
+            return False
+        self._errands[request.number] = _Errand(worker, worker.ask(self._content(request), request.left_out))
+        if request.number in self._unasked:
+            self._unasked.remove(request.number)
+        return True
 
-    def ask_ahead(self, first: int, count: int) -> None:
-        "Keep the workers busy with `count` batches from `first` on."
-        while (number := max(first, self.asked_to)) < min(first + count, self.numbers.stop):
-            self.asked_to = number + 1
-            if number not in self.errands and number not in self.outcomes and not self._ask(Request(number)):
-                self.asked_to = min(self.asked_to, number)
-                return
+    def _draw(self, count: int) -> None:
+        while len(self._due) < count and (number := self.feed.draw()) is not None:
+            self._due[number] = None
+            self._unasked.append(number)
 
-    def _read(self, number: int) -> Any:
-        errand = self.errands.pop(number)
+    def _ask_ahead(self) -> None:
+        for number in self._unasked[:] if self.seats else ():
+            self._ask(Request(number))
+
+    # Waiting
+
+    def _read(self, number: int) -> None:
+        errand = self._errands.pop(number)
         assert errand.n_parts is not None
         errand.worker.free_slots.append(errand.slot)
-        return errand.worker.slots[errand.slot].read(errand.n_parts, self.tensor_bytes)
+        self._outcomes[number] = errand.worker.slots[errand.slot].read(errand.n_parts, self._tensor_bytes)
 
-    def _retire(self, worker: Worker) -> None:
+    def _held_by(self, worker: Worker) -> dict[int, int]:
+        "The batch in each of its slots, in the order of asking."
+        return {errand.slot: number for number, errand in self._errands.items() if errand.worker is worker}
+
+    def _retire(self, worker: Worker, blamed: int | None = None) -> None:
         "End `worker`, and keep the batches that it has announced. The others will be asked for again."
         worker.kill()
-        for number, errand in list(self.errands.items()):
-            if errand.worker is worker and errand.n_parts is None:
-                del self.errands[number]
-            elif errand.worker is worker:
-                self.outcomes[number] = self._read(number)
-        self.asked_to = 0
-        self.workers.pop(worker.seat.id).close()
+        for number in self._held_by(worker).values():
+            if self._errands[number].n_parts is not None:
+                self._read(number)
+                continue
+            del self._errands[number]
+            if number != blamed and number in self._due:
+                insort(self._unasked, number)
+        self.crew.dismiss(worker)
 
-    def _lose(self, number: int, what: str, stack: str) -> None:
-        worker = self.errands[number].worker
-        batch, item = worker.doing
-        self._retire(worker)
+    def _lose(self, worker: Worker, what: str, stack: str) -> None:
+        slot, item = worker.doing
+        owed = {slot: number for slot, number in self._held_by(worker).items() if self._errands[number].n_parts is None}
+        blamed = None if slot in worker.unwanted else owed.get(slot, next(iter(owed.values()), None))
         index = None if item == NO_ITEM else item
-        self.outcomes[number if batch == NO_ITEM else batch] = Failure(index, f"the worker {what}", stack)
-        place = "outside any item" if index is None else f"on item {self.judge.name(index)}"
+        self._retire(worker, blamed)
+        if blamed is not None:
+            self._outcomes[blamed] = Failure(index, f"the worker {what}", stack)
+        place = "outside any item" if index is None else f"on item {self.rules.name(index)}"
         warn(
             f"Loader worker {worker.pid} {what} {place}. It is being replaced and its batches redone.\n{stack}".rstrip()
         )
 
-    def _note(self, worker: Worker, number: int, n_parts: int, leaving: int) -> None:
-        self.errands[number].n_parts = n_parts
+    def _bury(self, worker: Worker) -> None:
+        code, before = worker.exit_code(), self._oom_kills
+        if worker.is_starting and (code or 0) > 0:
+            self._retire(worker)
+            raise WorkerError(
+                f"A spawned worker exited with code {code} as it started, and has printed why. It runs your script "
+                'again, so keep the training under `if __name__ == "__main__":`.'
+            )
+        self._oom_kills = oom_kill_count()
+        self._lose(worker, cause_of_death(code, before, self._oom_kills), worker.stack())
+
+    def _note(self, worker: Worker, slot: int, n_parts: int, leaving: int) -> None:
+        if slot in worker.unwanted:
+            worker.unwanted.remove(slot)
+            worker.free_slots.append(slot)
+        else:
+            self._errands[self._held_by(worker)[slot]].n_parts = n_parts
         if leaving:
             self._retire(worker)
         if leaving == Leaving.NEAR_ALLOWANCE:
             relief.note_departure()
-        elif leaving and not self.warned_of_bloat:
-            self.warned_of_bloat = True
+        elif leaving and not self._has_warned_of_bloat:
+            self._has_warned_of_bloat = True
             warn(
-                f"Loader workers grow past max_worker_ram ({format_size(self._bound())}) and are being replaced. "
-                "The batches are unaffected. `diagnose(dl)` can name what grows."
+                f"Loader workers grow past max_worker_ram ({format_size(self.crew.bound(self.options.max_ram))}) "
+                "and are being replaced. The batches are unaffected. `diagnose(dl)` can name what grows."
             )
 
-    def _wait_for(self, number: int) -> None:
-        "Wait until the worker that has `number` announces a batch, dies, stalls or is ended by the RAM guard."
-        worker = self.errands[number].worker
-        interval = min(LOOK_SECONDS, self.stall_seconds / 4)
-        idle = 0.0
-        doing = worker.doing
-        while idle < self.stall_seconds:
-            started = time.monotonic()
+    def _wait_for(self, workers: list[Worker]) -> None:
+        "Wait a moment for one of `workers` to announce a batch, and deal with any that has died or stalled."
+        stall_seconds, started, is_quiet = self.options.stall_seconds, time.monotonic(), True
+        interval = min(LOOK_SECONDS, stall_seconds / 4)
+        if len(workers) > 1:
+            wait([worker.channel for worker in workers], interval)
+        for worker in workers:
             try:
-                notice = worker.notice(interval)
+                notice = worker.notice(interval if len(workers) == 1 else 0)
             except EOFError:
-                code, before = worker.exit_code(), self.oom_kills
-                self.oom_kills = oom_kill_count()
-                self._lose(number, cause_of_death(code, before, self.oom_kills), worker.stack())
-                return
+                self._bury(worker)
+                continue
             if notice is not None:
                 self._note(worker, *notice)
-                return
-            if worker.doing == doing:
-                # A long gap means that this process was suspended too, which is not the worker's fault.
-                idle += min(time.monotonic() - started, 4 * interval)
-            else:
-                idle = 0.0
-            doing = worker.doing
+                is_quiet = False
+                continue
+            # A long gap means that this process was suspended too, which is not the worker's fault.
+            worker.note_wait(min(time.monotonic() - started, 4 * interval))
+            if worker.idle_seconds >= max(stall_seconds, _START_SECONDS * worker.is_starting):
+                stack = worker.request_stack()
+                worker.kill_descendants()
+                self._lose(worker, f"made no progress for stall_seconds={stall_seconds:g}", stack)
+        if is_quiet:
             do_chores()
-            if number not in self.errands:
-                return
-        stack = worker.request_stack()
-        worker.kill_descendants()
-        self._lose(number, f"made no progress for stall_seconds={self.stall_seconds:g}", stack)
 
     def _collect(self, number: int) -> None:
         "Take one step towards the outcome of an errand."
-        if self.errands[number].n_parts is None:
-            self._wait_for(number)
+        if self._errands[number].n_parts is None:
+            self._wait_for([self._errands[number].worker])
         else:
-            self.outcomes[number] = self._read(number)
+            self._read(number)
+
+    def _outcome(self, request: Request) -> Any:
+        number = request.number
+        while number not in self._outcomes:
+            if number in self._errands or self._ask(request):
+                self._ask_ahead()
+                if number in self._errands:
+                    self._collect(number)
+            elif (worker := self._worker_for(number)) is None:
+                self._unasked = [other for other in self._unasked if other != number]
+                return self.task.attempt(self._content(request), request.left_out, [NO_ITEM])
+            elif held := self._held_by(worker):  # Later batches hold its slots.
+                self._collect(next(iter(held.values())))
+            else:
+                self._wait_for([worker])
+        return self._outcomes.pop(number)
+
+    def _differs_here(self, request: Request, outcome: Any) -> bool:
+        "Whether this process makes another batch than the worker did, and the same one twice."
+
+        def seen(made: Any) -> int | None:
+            return None if isinstance(made, Failure) else glimpse(self.feed.batch_in(made))
+
+        def seen_here() -> int | None:
+            return seen(self.task.attempt(self._content(request), request.left_out, [NO_ITEM]))
+
+        here = seen_here()
+        return here is not None and seen(outcome) != here and seen_here() == here
 
     def run(self, request: Request) -> Any:
         "What `request` gives, or a `Failure`. A first try has usually been asked for already."
-        number = request.number
-        while number not in self.outcomes:
-            if number in self.errands or self._ask(request):
-                self.ask_ahead(number + 1, self.size * self.prefetch - 1)
-                if number in self.errands:
-                    self._collect(number)
-            elif self.errands:  # With fewer workers, later batches can hold every slot.
-                self._collect(min(self.errands))
-            else:
-                return self.task.attempt(request, [NO_ITEM])
-        return self.outcomes.pop(number)
+        outcome = self._outcome(request)
+        kind = outcome.kind if isinstance(outcome, Failure) else None
+        if kind is Kind.SHARED:
+            reason = (
+                "The dataset uses a connection that was opened before the workers started, and they would get each "
+                "other's answers. Open one for each worker in worker_init_fn, or pass num_workers=0."
+            )
+        elif self._is_proven or not self.seats or kind is Kind.LOST:
+            return outcome
+        else:
+            self._is_proven = True
+            if not self._differs_here(request, outcome):
+                return outcome
+            reason = (
+                "A spawned worker makes other batches than this process, since it lacks a patch or a setting that your "
+                "program made. Move that into a module or into worker_init_fn, or pass num_workers=0."
+            )
+        if self.seats:
+            self._go_on_with([], reason)
+            self._unasked = sorted({*self._unasked, *self._outcomes})
+            self._outcomes.clear()
+        return self._outcome(request)
 
-# %% ../../../nbs/core/workers/pool.ipynb #a0737af8
+    def _first_ready(self) -> int:
+        while self.seats and not self._outcomes:
+            self._ask_ahead()
+            for number, errand in self._errands.items():
+                if errand.n_parts is not None:
+                    return number
+            busy = [worker for worker in self.crew.workers.values() if len(worker.free_slots) < self.crew.prefetch]
+            self._wait_for(busy)
+        return min(self._outcomes or self._due)
+
+    def _next(self) -> tuple[int, Any]:
+        number = next(iter(self._due)) if self.options.in_order else self._first_ready()
+        if self.task.has_shares:  # A share comes in its own order.
+            number = next(due for due in self._due if (due - number) % max(1, self.size) == 0)
+        self.awaited = number
+        return number, self.rules.batch(number, self.run, self.options.stall_seconds)
+
+    def __iter__(self) -> Pool:
+        return self
+
+    def __next__(self) -> tuple[int, Any]:
+        "The number of a batch, and what the job made for it."
+        self._draw(max(1, self.size * self.crew.prefetch))
+        if not self._due:
+            raise StopIteration
+        if self.options.timeout:
+            with within(self.options.timeout):
+                number, made = self._next()
+        else:
+            number, made = self._next()
+        del self._due[number]
+        return number, made
+
+    def ask_first_worker(self, content: object) -> Any:
+        "Its answer to `content`, before any batch is drawn."
+        for number in range(self.size):
+            self._worker_for(number)  # The others start meanwhile.
+        return self.rules.batch(
+            0, lambda request: self.run(request._replace(content=content)), self.options.stall_seconds
+        )
+
+    def keep_busy(self) -> None:
+        "Call this before a batch goes to the loop, so that its worker starts on another."
+        self._draw(self.size * self.crew.prefetch)
+        self._ask_ahead()
+
+
 def supervised_batches(
     job: Job,
     numbers: range,  # The batches to make
-    judge: Judge,
+    rules: Rules,
     n_workers: int,  # 0 makes them in this process
     stall_seconds: float,
-    max_ram: int | None,  # For each worker; by default it follows from the memory limit
-    options: PoolOptions | None = None,
+    max_ram: int | None,
 ) -> Generator[Any, None, None]:
     "What `job` makes for each of `numbers`. The workers start at the first batch and end with the iterator."
-    if n_workers and (reason := why_no_workers()):
-        warn(f"Loading without workers, since {reason}. Pass num_workers=0 to say so yourself.")
-        n_workers = 0
-    options = options or PoolOptions()
-    task = Task(job, judge.witnesses.load if judge.witnesses else None, options.written_files)
-    pool = _Pool(task, numbers, judge, n_workers, stall_seconds, max_ram, options)
-    try:
-        if pool.size:
-            _warn_if_oversubscribed()
-        for number in numbers:
-            made = judge.batch(number, pool.run, stall_seconds)
-            pool.ask_ahead(number + 1, pool.size * pool.prefetch)
+    options = PoolOptions(stall_seconds, max_ram, n_batches=len(numbers))
+    with (
+        closing(Crew(possible_workers(n_workers), Start())) as crew,
+        closing(Pool(crew, Task(job), Feed(numbers), rules, options)) as pool,
+    ):
+        for _, made in pool:
+            pool.keep_busy()
             yield made
-    finally:
-        pool.close()

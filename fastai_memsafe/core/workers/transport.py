@@ -6,13 +6,14 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['memory_file', 'Slot']
+__all__ = ['file_at', 'memory_file', 'Slot']
 
 # %% ../../../nbs/core/workers/transport.ipynb #5f51f1de
 import io
 import mmap
 import os
 import pickle
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
@@ -21,15 +22,21 @@ import numpy as np
 import torch
 
 from ..system.files import scratch_file
+from ..system.handover import Descriptor
 from .buffers import aligned_bytes
 
 # %% ../../../nbs/core/workers/transport.ipynb #5ec17ed6
+def file_at(descriptor: int) -> IO[bytes]:
+    return open(descriptor, "r+b", buffering=0)
+
+
 def memory_file() -> IO[bytes]:
     "A nameless file in RAM or, where the system has none, on disk."
     try:
-        return open(os.memfd_create("fastai_memsafe"), "r+b", buffering=0)
+        return file_at(os.memfd_create("fastai_memsafe"))
     except (AttributeError, OSError):
-        return scratch_file()
+        with scratch_file() as file:  # Without its buffer, since another process reads what is written
+            return file_at(os.dup(file.fileno()))
 
 # %% ../../../nbs/core/workers/transport.ipynb #b27870c6
 class _Pickler(pickle.Pickler):
@@ -38,6 +45,8 @@ class _Pickler(pickle.Pickler):
         self.of_tensors: set[int] = set()  # The ids of those `buffers` that hold a tensor, and not an array
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__":  # A spawned worker was sent a copy of it.
+            return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():  # Or else fastai's tensors run Python for every question.
@@ -99,12 +108,41 @@ def _rebuild_tensor(
 
 # %% ../../../nbs/core/workers/transport.ipynb #536df5ab
 class Slot:
-    "Room for one batch. Made before the fork, written by the worker, and read once the worker has said so."
+    "Room for one request and then for its batch. The parent and the worker take turns at it."
 
-    def __init__(self) -> None:
-        self._file = memory_file()
+    def __init__(self, descriptor: int | None = None) -> None:
+        self._file = memory_file() if descriptor is None else file_at(descriptor)
         self._mapping: mmap.mmap | None = None
         self.capacity = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slot, (Descriptor(self._file.fileno()),)
+
+    def put(self, request: bytes) -> None:
+        "A request goes here and not into the channel, which a large one would fill."
+        rest = memoryview(request)
+        self._file.seek(0)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+    def take(self, size: int) -> memoryview:
+        return self._fill(np.empty(size, np.uint8), 0).data
+
+    def empty(self) -> None:
+        "Give its memory back."
+        self._mapping, self.capacity = None, 0
+        self._file.truncate(0)
+
+    def _grow(self, size: int) -> mmap.mmap:
+        self._mapping, self.capacity, descriptor = None, 0, self._file.fileno()
+        if hasattr(os, "posix_fallocate"):  # Reserving the room makes a lack of it an error, not a SIGBUS at the write.
+            os.posix_fallocate(descriptor, 0, size)
+            mapping = mmap.mmap(descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+        else:
+            self._file.truncate(size)
+            mapping = mmap.mmap(descriptor, size)
+        self.capacity = size
+        return mapping
 
     def write(self, value: object) -> int:
         "Put `value` in the slot, and return the number of parts for `read`."
@@ -116,10 +154,7 @@ class Slot:
         header = np.array([sizes, [False, *(id(buffer) in pickler.of_tensors for buffer in buffers)]], np.int64)
         needed = header.nbytes + sum(sizes)
         if self._mapping is None or needed > self.capacity:
-            # Reserving the room makes a lack of it an error here, not a SIGBUS at the write.
-            os.posix_fallocate(self._file.fileno(), 0, needed)
-            self._mapping = mmap.mmap(self._file.fileno(), needed, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-            self.capacity = needed
+            self._mapping = self._grow(needed)
         self._mapping.seek(0)
         for part in (header.data, *parts):
             self._mapping.write(part)
@@ -127,8 +162,9 @@ class Slot:
 
     def _fill(self, part: np.ndarray, start: int) -> np.ndarray:
         done = 0
+        self._file.seek(start)
         while done < len(part):
-            done += os.preadv(self._file.fileno(), [part[done:].data], start + done)
+            done += self._file.readinto(part[done:].data)  # type: ignore[attr-defined]
         return part
 
     def read(self, n_parts: int, tensor_bytes: Callable[[int], torch.Tensor]) -> Any:

@@ -6,14 +6,14 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['LOOK_SECONDS', 'while_waiting', 'do_chores', 'pause']
+__all__ = ['LOOK_SECONDS', 'while_waiting', 'within', 'do_chores', 'pause']
 
 # %% ../../../nbs/core/workers/waiting.ipynb #32d44090
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 # %% ../../../nbs/core/workers/waiting.ipynb #572226f0
 LOOK_SECONDS = 0.05
@@ -33,6 +33,19 @@ def while_waiting(chore: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         _chores.remove(entry)
+
+
+def within(seconds: float) -> AbstractContextManager[None]:
+    "In the block, a loader that keeps this thread waiting for so long raises as torch's does."
+    deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"DataLoader timed out after {seconds} seconds. Without timeout, stall_seconds replaces a stuck worker."
+            )
+
+    return while_waiting(check)
 
 
 def do_chores() -> None:

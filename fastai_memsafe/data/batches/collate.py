@@ -68,12 +68,12 @@ class HookedMaker(DatasetMaker):
 
     def __init__(self, dl: TfmdDL, collate_fn: Callable[[Any], Any] | None) -> None:
         super().__init__(dl.dataset, self._collate, is_batched=not dl.prebatched)
-        self.dl, self.users_collate = dl, collate_fn
+        self.dl, self.users_collate, self.is_usual = dl, collate_fn, makes_batches_as_usual(dl)
         self.after_item, self.before_batch = _if_any(dl.after_item), _if_any(dl.before_batch)
         self.skips_none = collate_fn is None  # A `collate_fn` may be there to drop these itself.
 
     def _collate(self, samples: Any) -> Any:
-        if self.users_collate is None and not (self.is_batched and _is_for_torch(samples[0])):
+        if self.users_collate is None and not (self.is_batched and self.is_usual and _is_for_torch(samples[0])):
             return self.dl.do_batch(samples)
         if self.before_batch is not None:
             samples = self.before_batch(samples)

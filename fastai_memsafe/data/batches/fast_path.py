@@ -34,8 +34,7 @@ from ...core.storage.selection import Positions, as_array
 from ...core.storage.view import View, items_in, parts_of
 from ...core.system.messages import warn
 from ...core.workers.buffers import stacked
-from ...core.workers.failures import Current
-from ...core.workers.worker import NO_ITEM
+from ...core.workers.failures import NO_ITEM, Current
 from .plain import PlainMaker
 from .steps import Route, Step, class_numbers
 

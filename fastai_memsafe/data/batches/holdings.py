@@ -31,10 +31,13 @@ def _hidden_parts(thing: object) -> list[Part]:
     return [("encodes", encoder) for encoder in encoders_of(thing)] if issubclass(type(thing), Transform) else []
 
 
+# The first two serve fastai's own shuffling and workers.
+_NOT_FOR_ITEMS = ("rng", "fake_l", "after_batch", "get_idxs", "_choice", "_idle_crew", "_stream", "watcher")
+
+
 def item_holdings(dl: TfmdDL) -> Holdings:
     "What `dl` can reach while it makes a batch."
-    # The first two serve fastai's own shuffling and workers.
-    roots = [(name, value) for name, value in vars(dl).items() if name not in ("rng", "fake_l", "after_batch")]
+    roots = [(name, value) for name, value in vars(dl).items() if name not in _NOT_FOR_ITEMS]
     return holdings_of([*roots, ("class", type(dl))], dl, _hidden_parts)
 
 

@@ -15,8 +15,7 @@ from fastai.data.core import TfmdDL
 
 from ...core.loader.makers import BatchMaker, Made
 from ...core.storage.selection import Positions, as_array
-from ...core.workers.failures import Current
-from ...core.workers.worker import NO_ITEM
+from ...core.workers.failures import NO_ITEM, Current
 
 # %% ../../../nbs/data/batches/plain.ipynb #9f3c5445
 class PlainMaker(BatchMaker):

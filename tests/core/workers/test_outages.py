@@ -16,7 +16,7 @@ from processes import in_child
 
 from fastai_memsafe import SafeDL, WorkerError
 from fastai_memsafe.core.storage.store import StoreError
-from fastai_memsafe.core.workers import faults, outages, pool
+from fastai_memsafe.core.workers import crew, faults, outages
 from fastai_memsafe.core.workers.waiting import while_waiting
 
 AWAY = Path("away")
@@ -141,10 +141,10 @@ def clock(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("workers", [0, 2])
-def test_one_dead_url_takes_seconds(workers, clock):
+def test_one_dead_url_is_named_after_the_wait_for_an_outage(workers, clock):
     with pytest.raises(WorkerError, match=r"Item 13 could not be loaded in .* while others loaded.*timed out") as error:
         epoch_of(loader(on_storage(ERRORS["timeout"], at=[13]), workers))
-    assert error.value.index == 13 and 5 <= clock.seconds < 8
+    assert error.value.index == 13 and 300 <= clock.seconds < 303
 
 
 @pytest.mark.slow
@@ -161,7 +161,7 @@ def test_many_dead_urls_cost_one_long_wait_in_all(clock):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("at", "seconds"), [([13], 3), (range(7, 400, 25), 200), (range(400), 200)], ids=["a row", "a shard", "all"]
+    ("at", "seconds"), [([13], 200), (range(7, 400, 25), 200), (range(400), 200)], ids=["a row", "a shard", "all"]
 )
 def test_rows_that_are_away_are_not_taken_for_dead(at, seconds, clock):
     clock.back_at, data = seconds, on_storage(ERRORS["EIO"], at)
@@ -264,7 +264,7 @@ def test_a_refused_fork(is_refused, warning, monkeypatch, recwarn):
 
     def run():
         monkeypatch.setattr(os, "fork", fork)
-        monkeypatch.setattr(pool, "pause", lambda seconds: None)
+        monkeypatch.setattr(crew, "pause", lambda seconds: None)
         dl, undisturbed = loader(Numbers()), loader(Numbers(), 0)
         assert epoch_of(dl) == epoch_of(undisturbed)
         first_warnings, descriptors = messages(recwarn), psutil.Process().num_fds()
@@ -280,7 +280,7 @@ def test_a_dead_worker_that_cannot_be_replaced(monkeypatch):
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
     def run():
-        monkeypatch.setattr(pool, "pause", lambda seconds: None)
+        monkeypatch.setattr(crew, "pause", lambda seconds: None)
         batches = []
         for batch in loader(Numbers(n=80), 3):
             batches.append(batch)

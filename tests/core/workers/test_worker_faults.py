@@ -24,7 +24,7 @@ from items import Numbers, first_time, loader, messages, raise_error
 from processes import Child, has_ended, in_child, wait_until
 
 from fastai_memsafe import SafeDL, SafeRandomSplitter, WorkerError, safe_dataloaders
-from fastai_memsafe.core.workers import buffers, pool, transport
+from fastai_memsafe.core.workers import buffers, crew, pool, transport
 
 FAULTS = {
     "kill": (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL.*out-of-memory killer"),
@@ -324,7 +324,7 @@ def test_workers_end_with_the_main_process(ending):
 def test_defaults_follow_the_usable_cores():
     def on_one_core():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        pool._crowds_warned_of.clear()
+        crew._crowds_warned_of.clear()
         one, other = SafeDL(Numbers(), bs=4), SafeDL(Numbers(), bs=4)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -335,11 +335,3 @@ def test_defaults_follow_the_usable_cores():
         return one.fake_l.num_workers, alone, [str(warning.message)[:46] for warning in caught]
 
     assert in_child(on_one_core) == (1, 0, ["2 loader workers are running on 1 usable cores"])
-
-
-def test_no_workers_where_fork_is_not_safe(monkeypatch):
-    dl = loader(Numbers())
-    monkeypatch.setattr(sys, "platform", "darwin")
-    assert pool.default_worker_count() == 0
-    with pytest.warns(UserWarning, match="without workers"):
-        assert epoch_of(dl) == epoch_of(loader(Numbers(), 0))
