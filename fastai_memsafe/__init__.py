@@ -15,6 +15,7 @@ from importlib import import_module, metadata
 from typing import Any
 
 from fastai_memsafe.core.migrations.pickles import MovedModules
+from fastai_memsafe.core.system.imports import import_after
 
 # %% ../nbs/package.ipynb #75d5be26
 __version__ = "0.1.0"
@@ -112,3 +113,5 @@ def __dir__() -> list[str]:
 
 
 __all__ = __dir__()
+
+import_after("fastai.text.core", "fastai_memsafe.applications.text.stock")  # Its `Tokenizer` would pass over a frame.

@@ -44,7 +44,6 @@ from .storage.selection import Selection, Shuffled, Span, is_position
 from .storage.table import Table, write_dataframe
 from .storage.view import ViewParts, each_block, item_or_view, parts_of, picked, view_of
 from .system.arguments import whole_number
-from .system.imports import import_after
 from .system.messages import a_type
 
 # %% ../../nbs/core/frame.ipynb #c87c64a0
@@ -150,11 +149,6 @@ class SharedFrame(Frame):
         df: Any,  # A pandas DataFrame, a Hugging Face `Dataset`, or anything with `__arrow_c_stream__`
     ) -> None:
         super().__init__(*_parts(df))
-
-    @classmethod
-    def _of(cls, table: Table, rows: Selection | None = None, labels: Sequence[Hashable] | None = None) -> SharedFrame:
-        import_after("fastai.text.core", "fastai_memsafe.applications.text.stock")  # It would pass over a frame.
-        return super()._of(table, rows, labels)
 
     @classmethod
     def from_files(

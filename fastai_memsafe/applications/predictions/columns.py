@@ -19,7 +19,7 @@ import pyarrow as pa
 import torch
 
 from .rounds import Place, parts_in
-from .targets import Target
+from .targets import ACTIVATION_FIX, Target
 from ...core.system.arguments import whole_number
 
 # %% ../../../nbs/applications/predictions/columns.ipynb #a5db704c
@@ -81,6 +81,10 @@ def _decoded(columns: object, n_rows: int) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, [str(name) for name in columns])
 
 # %% ../../../nbs/applications/predictions/columns.ipynb #6faf8d38
+def _are_probabilities(scores: np.ndarray) -> bool:
+    return not ((scores < 0) | (scores > 1 + 1e-6)).any()
+
+
 def _checked_thresholds(thresh: object, classes: Sequence[object]) -> np.ndarray:
     values, n_classes = np.asarray(thresh), len(classes)
     if isinstance(thresh, pd.Series) and not isinstance(thresh.index, pd.RangeIndex):  # Its labels name the classes.
@@ -94,8 +98,11 @@ def _checked_thresholds(thresh: object, classes: Sequence[object]) -> np.ndarray
 class Labels:
     "Picks the classes that `top_k` and `thresh` ask for."
 
-    def __init__(self, classes: list[Any], top_k: int | None, thresh: float | Sequence[float] | None) -> None:
+    def __init__(
+        self, classes: list[Any], top_k: int | None, thresh: float | Sequence[float] | None, has_activation: bool
+    ) -> None:
         self.classes, self.top_k = classes, None if top_k is None else whole_number(top_k, "top_k")
+        self.has_activation = has_activation
         if not classes:
             argument = "thresh" if top_k is None else "top_k"
             raise ValueError(
@@ -125,7 +132,7 @@ class Labels:
                 f"The model gives {scores.shape[1]} scores for {len(self.classes)} classes, so no label can be picked. "
                 "Build it with n_out=dls.c, or use the loaders that it was trained with."
             )
-        if ((scores < 0) | (scores > 1 + 1e-6)).any():
+        if not _are_probabilities(scores):
             raise ValueError("The model's one score is no probability. Give its loss an `activation`, or pass decode.")
         return np.hstack([1 - scores, scores])
 
@@ -133,6 +140,9 @@ class Labels:
         scores = self._score_of_each_class(preds)
         if self.thresholds is None:
             return torch.from_numpy(scores).topk(self.top_k or 1).indices.numpy()
+        reads_as_probability = ((self.thresholds > 0) & (self.thresholds < 1)).all()
+        if reads_as_probability and not self.has_activation and not _are_probabilities(scores):
+            raise ValueError(f"The loss has no activation, so thresh would be laid on raw outputs. {ACTIVATION_FIX}")
         is_above = scores > self.thresholds
         if preds[0].numel() < len(self.classes) and not self.thresholds.ndim:  # One score, and one cut: yes or no
             is_above[:, 0] = ~is_above[:, 1]
@@ -176,7 +186,8 @@ class Columns:
             raise ValueError(
                 "decode makes all the columns, so top_k and thresh would do nothing. Pick labels in decode."
             )
-        self.decode, self.labels = decode, Labels(self.classes, top_k, thresh) if picks_labels else None
+        self.decode = decode
+        self.labels = Labels(self.classes, top_k, thresh, target.has_activation) if picks_labels else None
 
     def cells(self, preds: Any, n_rows: int) -> pa.RecordBatch:
         if self.decode is not None:

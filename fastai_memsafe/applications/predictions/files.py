@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from .columns import Columns, is_spread
 from .formats import Csv, Format, Parquet
-from .ids import Ids
+from .ids import Ids, with_plain_dates
 from ...core.system.arguments import MB
 from ...core.system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
 from ...core.system.heap import trim_heap
@@ -222,6 +222,8 @@ def writing(path: Path, columns: Columns, ids: Ids | None, n_rows: int, verbatim
             file = stack.enter_context(gzip.GzipFile(path.stem, "wb", compresslevel=3, fileobj=file, mtime=0))
         form = Parquet(file) if path.suffix.lower() == ".parquet" else Csv(file, verbatim)
         stack.callback(form.close)
+        if ids is not None and isinstance(form, Csv):
+            ids = with_plain_dates(ids, n_rows)
         writer = stack.enter_context(closing(Writer(form, columns, ids, n_rows)))
         yield writer
         writer.finish()

@@ -86,6 +86,10 @@ class Csv(Format):
 
     def _written(self, cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
         kind = cells.type
+        if pa.types.is_boolean(kind):  # Arrow writes `true`, which is another label to whoever compares text.
+            return pc.if_else(cells, "True", "False")
+        if pa.types.is_timestamp(kind):
+            return pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+($|[Z+-])", r"\1")
         if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
             return cells
         if pa.types.is_nested(kind):

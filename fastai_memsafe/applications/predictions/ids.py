@@ -6,17 +6,19 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Ids', 'ids_of']
+__all__ = ['Ids', 'with_plain_dates', 'ids_of']
 
 # %% ../../../nbs/applications/predictions/ids.ipynb #7310c393
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...core.frame import SharedFrame
+from ...core.order.row_tables import pieces
 from ...core.reading.options import brief
 from ...core.storage.view import View, parts_of
 
@@ -26,7 +28,24 @@ class Ids(NamedTuple):
     read: Callable[[np.ndarray], pa.Array]  # From row numbers
 
 
+def _are_whole_days(ids: pa.Array) -> bool:
+    is_plain_time = pa.types.is_timestamp(ids.type) and ids.type.tz is None
+    return is_plain_time and pc.floor_temporal(ids, unit="day").equals(ids)
+
+
+def with_plain_dates(ids: Ids, n_rows: int) -> Ids:
+    "If every id is a midnight, pandas writes dates to a CSV file, and so a sample submission has them."
+    if not all(_are_whole_days(ids.read(np.arange(part.start, part.stop))) for part in (slice(0, 1), *pieces(n_rows))):
+        return ids
+    return Ids(ids.name, lambda indices: ids.read(indices).cast(pa.date32()))
+
+
 def _ids_from_column(items: Any, id_col: Any) -> Ids:
+    if not isinstance(id_col, Hashable):
+        raise TypeError(
+            f"id_col takes one column, not {brief(id_col)}. Join several with a function, such as "
+            '`id_col=lambda row: f"{row.a}_{row.b}"`.'
+        )
     if not hasattr(items, "columns"):
         raise KeyError(
             f"id_col={id_col!r} is not a column of the loader's items, which have no columns. For a list of files, "

@@ -68,9 +68,10 @@ class _Tally:
     def _count(self, actual: torch.Tensor, predicted: torch.Tensor) -> None:
         if actual.numel() != predicted.numel():
             return
+        if predicted.is_floating_point() and predicted.frac().nan_to_num().any():
+            self.n_classes, self.pairs, self.labels = 0, None, None  # Scores, which nothing has decoded
+            return
         if actual.shape[1:] == (self.n_classes,):
-            if predicted.is_floating_point() and not torch.equal(predicted, predicted.round()):
-                return  # Scores, which nothing has decoded
             self.labels = self.labels or LabelCounts(self.n_classes)
             self.labels.add((actual > 0.5).numpy(), (predicted > 0.5).numpy().reshape(actual.shape))
         if self.pairs is None:

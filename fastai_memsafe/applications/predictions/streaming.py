@@ -26,7 +26,7 @@ from fastai_memsafe.applications.predictions.loaders import (
     unshuffled,
 )
 from .rounds import rounds_of
-from .targets import target_of
+from .targets import ACTIVATION_FIX, target_of
 from .weights import is_untrained
 from ...compat import ranks_of
 from ...core.loader.origins import origin_of
@@ -51,6 +51,11 @@ def checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:
             raise ValueError(
                 f"Learner {number} has other classes than learner 0, or has them in another order, so their scores "
                 "cannot be averaged. Train them with one vocabulary: `CategoryBlock(vocab=...)`."
+            )
+        if own and not targets[number].has_activation and any(target.has_activation for target in targets):
+            raise ValueError(
+                f"The loss of learner {number} has no activation and another has, so raw outputs would be averaged "
+                f"with probabilities. {ACTIVATION_FIX}"
             )
         columns, first_columns = targets[number].columns, targets[0].columns
         if not own and columns != first_columns and sorted(columns) == sorted(first_columns):

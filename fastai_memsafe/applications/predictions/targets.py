@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Target', 'target_of', 'Meaning', 'torch_meaning', 'meaning_of']
+__all__ = ['ACTIVATION_FIX', 'Target', 'target_of', 'Meaning', 'torch_meaning', 'meaning_of']
 
 # %% ../../../nbs/applications/predictions/targets.ipynb #f2dc6025
 from collections.abc import Callable, Sized
@@ -16,15 +16,23 @@ from typing import Any, NamedTuple
 import torch
 from fastai.data.transforms import ColReader
 from fastai.learner import Learner
+from fastai.losses import BaseLoss
 from fastcore.basics import getcallable, noop
 from fastcore.foundation import L
 from torch import nn
 from torch.nn import functional as F
 
 # %% ../../../nbs/applications/predictions/targets.ipynb #b36b1393
+ACTIVATION_FIX = (
+    "Set `learn.loss_func.activation` to `torch.sigmoid` or `partial(torch.softmax, dim=1)`, or to `noop` if the "
+    "outputs are meant as they are."
+)
+
+
 class Target(NamedTuple):
     vocab: Any  # The classes, or None for a regression
     columns: list[str]  # The columns that it was read from, where they are known
+    has_activation: bool = True  # Whether the loss tells what the outputs mean
 
 
 def target_of(learn: Learner) -> Target:
@@ -36,7 +44,8 @@ def target_of(learn: Learner) -> Target:
         vocab, columns = getattr(learn.dls, "vocab", None), L(getattr(learn.dls, "y_names", None))
     has_classes = isinstance(vocab, Sized) and len(vocab) > 0
     are_named = all(isinstance(column, str) for column in columns)
-    return Target(vocab if has_classes else None, list(columns) if are_named else [])
+    has_activation = hasattr(learn.loss_func, "activation") or torch_meaning(learn.loss_func) is not None
+    return Target(vocab if has_classes else None, list(columns) if are_named else [], has_activation)
 
 # %% ../../../nbs/applications/predictions/targets.ipynb #017b40b0
 class Meaning(NamedTuple):
@@ -72,7 +81,9 @@ def meaning_of(learn: Learner) -> Meaning:
     loss, vocab = learn.loss_func, target_of(learn).vocab
     meaning = torch_meaning(loss)
     if meaning is None:
-        return Meaning(getcallable(loss, "activation"), getcallable(loss, "decodes"))
+        is_flat_bce = type(loss) is BaseLoss and isinstance(loss.func, nn.BCELoss)  # `BCELossFlat` decodes nothing.
+        decodes = vars(loss).get("decodes", _above_half) if is_flat_bce else getcallable(loss, "decodes")
+        return Meaning(getcallable(loss, "activation"), decodes)
 
     def if_of_classes(function: Callable[[Any], Any], outputs: Any) -> Any:
         "A model whose head was cut off keeps its loss, and its embeddings are not the logits of classes."

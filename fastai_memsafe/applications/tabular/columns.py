@@ -19,6 +19,7 @@ from fastai.tabular.core import df_shrink_dtypes
 
 from .statistics import ValueCounts
 from ...core.frame import SharedFrame
+from ...core.reading.cells.parsing import MISSING_WORDS
 from ...core.storage.columns import PandasArray, series_of
 from ...core.storage.selection import slices
 from ...core.storage.view import column_of, parts_of
@@ -30,6 +31,7 @@ Dtypes = Mapping[Label, Any]
 Block = dict[Label, PandasArray]
 _BLOCK_CELLS = 1_500_000
 _MOST_BLOCK_ROWS = 131_072
+_GAPS = [*MISSING_WORDS, "nan", "NaN"]  # A file with no number in a column gives these as text.
 
 
 def block_ranges(frame: SharedFrame, width: int) -> Iterator[range]:
@@ -56,7 +58,7 @@ def as_numbers(values: PandasArray, label: Label) -> np.ndarray:
         if values.dtype.kind in "mM":
             raise TypeError(f"its type is {values.dtype}")
         if not pd.api.types.is_numeric_dtype(values.dtype):
-            series = pd.to_numeric(series.astype(object).where(series.notna(), np.nan))
+            series = pd.to_numeric(series.astype(object).mask(series.isna() | series.isin(_GAPS), np.nan))
         return series.to_numpy(np.float64, na_value=np.nan)
     except (TypeError, ValueError) as error:
         raise TypeError(

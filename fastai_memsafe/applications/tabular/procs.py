@@ -90,7 +90,7 @@ class FillStep(Step):
         labels = self.roles.cont_names
         with_missing: set[Label] = set()
         for block in training(labels):
-            with_missing.update(label for label in labels if pd.isna(block[label]).any())
+            with_missing.update(label for label in labels if np.isnan(as_numbers(block[label], label)).any())
         labels = [label for label in labels if label in with_missing]
         columns = _mapped_columns(training(labels), labels) if labels else {}
         self.proc.na_dict = {label: self._fill_value(label, values) for label, values in columns.items()}
@@ -120,7 +120,8 @@ class FillStep(Step):
         for label in self.roles.cont_names:
             if label not in block:
                 continue
-            is_missing = pd.isna(block[label])
+            values = as_numbers(block[label], label)
+            is_missing = np.isnan(values)
             if label not in self.proc.na_dict:
                 if is_missing.any():
                     raise ValueError(
@@ -130,7 +131,6 @@ class FillStep(Step):
                     )
                 continue
             if is_missing.any():
-                values = as_numbers(block[label], label)
                 block[label] = np.where(is_missing, values.dtype.type(self.proc.na_dict[label]), values)
             if self.proc.add_col:
                 block[f"{label}_na"] = is_missing
@@ -181,6 +181,9 @@ def _as_read_alone(text: str) -> object:
     return text
 
 
+_KINDS = {"string": str, "boolean": bool, "integer": float, "floating": float, "mixed-integer-float": float}
+
+
 class _Lookup:
     "Finds values among classes."
 
@@ -215,10 +218,8 @@ class _Lookup:
         return codes
 
     def _is_of_other_type(self, values: PandasArray) -> bool:
-        numbers = ("integer", "floating", "mixed-integer-float", "boolean")
-        if self._are_text:
-            return pd.api.types.infer_dtype(values) in numbers
-        return self.classes.inferred_type in numbers and pd.api.types.infer_dtype(values) == "string"
+        kinds = {_KINDS.get(self.classes.inferred_type), _KINDS.get(pd.api.types.infer_dtype(values))}
+        return None not in kinds and len(kinds) > 1
 
     @cached_property
     def _places_of_numbers(self) -> dict[object, int]:
@@ -227,12 +228,12 @@ class _Lookup:
         return {_as_read_alone(text): place for place, text in longest_first}
 
     def _codes_across_types(self, values: PandasArray, label: Label) -> np.ndarray:
-        "One `02134` or `A7` makes a file's codes text, and another file may have none such."
+        "One `02134` or `A7` makes a file's codes text, and another file may have none such, or 1 for `True`."
         codes, distinct = pd.factorize(values)
         if self._are_text:
             places = [self._places_of_numbers.get(_plain(value), -1) for value in distinct]
         else:
-            read = [_as_read_alone(text) for text in distinct]
+            read = [_as_read_alone(value) if isinstance(value, str) else value for value in distinct]
             read = [np.float32(one) if self._are_float32 and isinstance(one, float) else one for one in read]
             places = [self._places_of_classes.get(value, -1) for value in read]
         if max(places, default=0) < 0:

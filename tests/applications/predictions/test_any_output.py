@@ -15,7 +15,7 @@ from fastai.vision import all as fa
 from predicting import learner, scores_in
 from torch import nn
 
-from fastai_memsafe import SafeDL, iter_preds, safe_dataloaders, write_preds
+from fastai_memsafe import SafeDL, SafeInterpretation, iter_preds, safe_dataloaders, write_preds
 from fastai_memsafe.applications.predictions import formats
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -231,3 +231,45 @@ def test_one_logit_for_two_classes():
     learn.loss_func = lambda outputs, targets: 0
     with pytest.raises(ValueError, match="no probability"):
         write_preds(learn, dl, "out.csv", top_k=1)
+
+
+def test_booleans_and_dates_are_spelt_as_pandas_does():
+    learn = learner(rows=table().assign(word=[False, True] * 60))
+    learn.model, days = small_cnn(2), pd.date_range("2024-01-01", periods=6)
+    for when in (days, days + pd.to_timedelta([0] * 5 + [90], "s"), days + pd.Timedelta("0.250001s")):
+        dl = learn.dls.test_dl(table(6).assign(when=when))
+        expected = pd.DataFrame({"when": when, "word": learn.get_preds(dl=dl)[0].argmax(1).bool()})
+        expected.to_csv("pandas.csv", index=False)
+        written = pd.read_csv(write_preds(learn, dl, "out.csv", top_k=1, id_col="when"), dtype=str)
+        assert written.equals(pd.read_csv("pandas.csv", dtype=str))
+        assert pd.read_parquet(write_preds(learn, dl, "out.parquet", id_col="when"))["when"].tolist() == list(when)
+    with pytest.raises(TypeError, match="id_col takes one column"):
+        write_preds(learn, dl, "out.csv", id_col=["when", "key_id"])
+
+
+def test_the_logits_of_an_own_loss_are_not_taken_for_probabilities():
+    known, own = learner(), learner()
+    own.loss_func, dl = lambda outputs, targets: 0, own.dls.test_dl(table(8))
+    own.model[1][1].bias.data[0] -= 9
+    known.model = own.model
+    with pytest.raises(ValueError, match="thresh would be laid on raw outputs"):
+        write_preds(own, dl, "out.csv", thresh=0.3)
+    with pytest.raises(ValueError, match="learner 1 has no activation"):
+        iter_preds([known, own], dl)
+    assert len(pd.read_csv(write_preds([own, own], dl, "out.csv", thresh=0))) == 8
+    own.loss_func.activation = partial(torch.softmax, dim=1)
+    expected = write_preds(known, dl, "known.csv", thresh=0.3).read_text()
+    assert write_preds([known, own], dl, "out.csv", thresh=0.3).read_text() == expected
+
+
+def test_one_probability_is_counted_and_an_undecoded_score_is_refused():
+    learn = learner(rows=table().assign(word=["no", "yes"] * 60))
+    learn.model, learn.loss_func = small_cnn(1), fa.BCEWithLogitsLossFlat()
+    learn.model[1][1].bias.data -= learn.get_preds(act=fa.noop)[0].mean()
+    expected = SafeInterpretation.from_learner(learn).confusion_matrix()
+    learn.model, learn.loss_func = nn.Sequential(learn.model, nn.Sigmoid()), fa.BCELossFlat()
+    assert expected.sum(0).all() and np.array_equal(SafeInterpretation.from_learner(learn).confusion_matrix(), expected)
+    learn.loss_func = fa.MSELossFlat()
+    learn.add_cb(fa.Callback(after_pred=lambda cb: cb.iter and cb.pred.round_()))  # Later batches look like classes.
+    with pytest.raises(ValueError, match="no predicted classes"):
+        SafeInterpretation.from_learner(learn).confusion_matrix()

@@ -456,6 +456,8 @@ def test_a_splitter_chooses_the_rows(splitter):
         (["true", "false", "maybe"], ["false", "true"], ["false", "true"]),
         (["10001", "7", "9"], ["A7", "10001", "07"], ["#na#", 10001, 7]),
         (["0.1", "2", "3"], ["0.1", "x", "2"], [np.float32(0.1), "#na#", 2]),
+        (["True", "False"], ["1", "0", "2"], [True, False, "#na#"]),
+        (["1", "0", "2"], ["True", "", "False"], [1, "#na#", 0]),
     ],
 )
 def test_the_codes_of_a_test_file_take_the_type_of_the_training_file(training, test, expected):
@@ -469,6 +471,15 @@ def test_the_codes_of_a_test_file_take_the_type_of_the_training_file(training, t
         rows, procs=[fa.Categorify], cat_names="code", y_names="y", valid_idx=[0], bs=4
     )
     assert [dls.classes["code"][code] for code in dls.test_dl(test_rows).dataset.cats["code"]] == expected
+
+
+def test_a_test_column_of_nothing_but_na_is_filled():
+    Path("train.csv").write_text("x,y\n" + "1,2\nNA,3\n5,4\n" * 4)
+    Path("test.csv").write_text("id,x\n1,NA\n2,nan\n")
+    options = {"procs": [fa.Categorify, fa.FillMissing, fa.Normalize], "y_names": "y", "valid_idx": [0], "bs": 4}
+    dls = SafeTabularDataLoaders.from_df(SharedFrame.from_files("train.csv"), **options)
+    ours, expected = (whole(dls.test_dl(read("test.csv"))) for read in (SharedFrame.from_files, pd.read_csv))
+    assert all(map(torch.equal, ours, expected)) and ours[0].tolist() == [[2], [2]]
 
 
 @pytest.mark.parametrize("procs", [[fa.Categorify, fa.FillMissing, fa.Normalize], [fa.Categorify, fa.FillMissing]])

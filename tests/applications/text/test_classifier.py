@@ -47,12 +47,14 @@ def test_stock_loaders_give_the_same_on_a_frame():
 
 
 @pytest.mark.slow
-def test_stock_loaders_take_a_frame_that_was_made_before_fastai_was_imported():
-    code = """
+@pytest.mark.parametrize("first", ["", "import fastai.text.core"])
+def test_stock_loaders_take_a_frame_whichever_package_is_imported_first(first):
+    code = f"""
 import sys, pandas
+{first}
 from fastai_memsafe import SharedFrame
-rows = SharedFrame(pandas.DataFrame({"query": ["my card"]}))
-assert "fastai" not in sys.modules
+rows = SharedFrame(pandas.DataFrame(dict(query=["my card"])))
+assert ("fastai" in sys.modules) == {bool(first)}
 from fastai.text.all import *
 assert TfmdLists(rows, [ColReader("text"), Tokenizer.from_df("query", BaseTokenizer())])[0] == ["xxbos", "my", "card"]
 """

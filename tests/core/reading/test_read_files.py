@@ -212,6 +212,7 @@ BROKEN = [
     ("a.csv", "a;b\nx;12\ny;1,234\n", "line 3: '1,234'.*ambiguous.*dtypes"),
     ("a.csv", "a;b\n0,5;1.234\n", "line 2: '1.234'.*ambiguous.*dtypes"),
     ("a.csv", 'a,b\nx,"1,5"\n', "line 2: '1,5'.*ambiguous.*dtypes"),
+    ("a.tsv", "a\tb\nx\t7\ny\t3,10\n", "line 3: '3,10'.*ambiguous.*dtypes"),
     ("a.csv", "a\nx\nжизнь\n".encode("cp1251"), "line 3.*Save the file as UTF-8"),
     ("a.csv", "a\ncafé\n".encode() + b"\xff\n", "line 3.*Save the file as UTF-8"),
     ("a.csv", "", "is empty"),
@@ -244,6 +245,9 @@ def test_options_settle_what_is_ambiguous():
     assert read("a;b\nx;1,234\n", dtypes={"b": float})["b"] == [1.234]
     assert read('a,b\n"1,234","1,5"\n', dtypes={"a": int, "b": float}) == {"a": [1234], "b": [1.5]}
     assert read('a,b\nx,"1,5"\n', dtypes={"b": str})["b"] == ["1,5"]
+    assert read("a\tb\nx\t7\ny\t3,10\n", dtypes={"b": str})["b"] == ["7", "3,10"]
+    assert read("a\tb\nx\t7\ny\t3,10\n", dtypes={"b": float})["b"] == [7, 3.1]
+    assert read("a\tb\tc\n7\t7\t1,5\n3,05\t3,1\t2,25\n") == {"a": [7, 3.05], "b": [7, 3.1], "c": [1.5, 2.25]}
     assert read("Prices\n" + CLEAN, columns=list(ROWS)) == ROWS
 
 

@@ -17,11 +17,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .guessing import EXACT_IN_FLOAT, Guess
 from fastai_memsafe.core.reading.cells.parsing import (
     count_infinite,
     decimal_mark,
+    matches,
     parse_cells,
     stray_cell,
     without_empty,
@@ -162,6 +164,15 @@ class GivenType:
         return converted
 
 # %% ../../../../nbs/core/reading/cells/column_types.ipynb #b7114c6b
+def _are_like_labels(cells: pa.Array, is_first: bool) -> bool:
+    "Numbered labels, one or two to a row and in order, as in `7` and `3,12`. A later batch need have no single one."
+    pairs = cells.filter(pc.match_substring(cells, ","))
+    if matches(pairs, r"\d{1,9},[1-9]\d{0,8}").false_count:
+        return False
+    numbers = pc.split_pattern(pairs, ",").flatten().cast(pa.int64()).to_numpy()
+    return bool((numbers[::2] < numbers[1::2]).all()) and (not is_first or matches(cells, r"\d+").true_count > 0)
+
+
 class InferredType:
     "A column whose `type` widens as batches come in."
 
@@ -264,10 +275,12 @@ class InferredType:
         self._file_mark = (batch.source, guess.mark)
         key = (batch.separator, guess.mark)
         # Between commas, a quoted "1,5" may as well be a list of two labels.
-        if not guess.may_be_thousands and key != (",", ","):
+        cells = batch.columns[self.name]
+        may_be_lists = key == ("\t", ",") and _are_like_labels(cells, is_first=key not in self.doubts)
+        if not guess.may_be_thousands and not may_be_lists and key != (",", ","):
             self.doubts[key] = None
         elif key not in self.doubts:
-            cell = batch.columns[self.name][guess.first_marked].as_py()
+            cell = cells[guess.first_marked].as_py()
             self.doubts[key] = f"{batch.where(guess.first_marked)}: {cell!r} in column {self.name!r}"
         return True
 
