@@ -51,7 +51,7 @@ def _try_change(folder: Path, change: tuple[str, str, int, int]) -> list[str]:
         else:
             shutil.copytree(folder / f"usual-{is_finished}", own)
         outcome = run(own, {name: after})
-        if outcome != experiments.expected(kind, is_finished):
+        if outcome not in experiments.expected(kind, is_finished):
             wrong.append(f"{name} {after}: {outcome}")
     return wrong
 
@@ -73,7 +73,7 @@ def _rerun(folder: str, is_first: bool, number: int) -> list[str]:
     chosen = {name: rng.randrange(len(values)) for name, values in experiments.VALUES.items()} | {"every_batches": 0}
     arguments = Path(folder, str(number)), chosen, is_first and not is_finished, number % 2 == 0
     outcome = _in_new_process(experiments.run, *arguments)
-    return [] if is_first or outcome == experiments.expected("none", is_finished) else [f"{number}: {outcome}"]
+    return [] if is_first or outcome in experiments.expected("none", is_finished) else [f"{number}: {outcome}"]
 
 
 def _rerun_all(folder: str, count: int, is_first: bool) -> None:

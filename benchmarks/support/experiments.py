@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
 from functools import partial
@@ -18,6 +17,7 @@ from fastai.vision import all as fa
 from torch import nn
 
 from fastai_memsafe import PeriodicSaveCallback, RAMTrackerCallback, SafeRandomSplitter, safe_dataloaders
+from fastai_memsafe.core.checkpoint.saver import CLOSING_STEPS
 
 Settings = Mapping[str, Any]
 SAVED_AT, KILLED_AT = 2, 3
@@ -226,8 +226,7 @@ def run(folder: Path, chosen: Mapping[str, int], kill: bool = False, seeded: boo
     fa.set_seed(given["seed"] if seeded else 2**40 + int.from_bytes(os.urandom(7), "big"))
     folder.mkdir(parents=True, exist_ok=True)
     steps = Steps(KILLED_AT if kill else None)
-    with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()), suppress(InterruptedError):
-        warnings.simplefilter("always")
+    with redirect_stdout(io.StringIO()) as said, suppress(InterruptedError):
         try:
             _fit(given, folder, steps, allow)
         except ValueError as error:
@@ -236,11 +235,14 @@ def run(folder: Path, chosen: Mapping[str, int], kill: bool = False, seeded: boo
             return "refused"
     every_step = given["epochs"] * given["epoch_size"] // given["bs"]
     rest = every_step - SAVED_AT * (8 // given["bs"] if allow else 1)
-    outcome = {0: "loaded", every_step: "afresh", rest: "resumed"}.get(steps.count, f"{steps.count} steps")
-    return f"{outcome} with a warning" if any(one.category is UserWarning for one in caught) else outcome
+    outcome = {0: "loaded", CLOSING_STEPS: "loaded", every_step: "afresh", rest: "resumed"}.get(
+        steps.count, f"{steps.count} steps"
+    )
+    return f"{outcome} with changes" if "Going on with these changes" in said.getvalue() else outcome
 
 
-def expected(kind: str, is_finished: bool) -> str:
+def expected(kind: str, is_finished: bool) -> set[str]:
+    """The outcomes that the table allows. A soft change is refused if the items or the repeated steps show it."""
     if is_finished:
-        return "loaded" if kind == "none" else "afresh"
-    return {"hard": "refused", "soft": "resumed with a warning", "none": "resumed"}[kind]
+        return {"loaded" if kind == "none" else "afresh"}
+    return {"hard": {"refused"}, "soft": {"resumed with changes", "refused"}, "none": {"resumed"}}[kind]

@@ -16,18 +16,18 @@ from fastai.learner import Learner
 from .loop import LoopCallback, Run, is_real_fit
 from .saved_fit import SavedFit
 from ..compat import Body, callbacks_of
-from ..core.checkpoint.saver import SaveOptions, Saver
+from ..core.checkpoint.saver import Saver
+from ..core.checkpoint.timing import SaveOptions
 
 # %% ../../nbs/callbacks/periodic_save.ipynb #e8496177
 class PeriodicSaveCallback(LoopCallback):
-    """Save checkpoints in mid-epoch and at the end of a fit. With `resume`, go on exactly from the newest.
+    """Save checkpoints in mid-epoch and at the end of a fit, and go on exactly from an unfinished run.
 
-    A checkpoint holds the weights, the optimizer, the schedule, the random generators, the place in the rows and the
-    state of the callbacks. Ctrl-C, SIGTERM and a scheduler's warning signals save first.
+    A checkpoint holds whatever the fit has changed: the weights, the optimizer, the random generators, the place in the
+    rows, and the attributes of layers, callbacks and transforms. Ctrl-C, SIGTERM and a scheduler's signals save first.
 
-    A fit resumes only from a checkpoint of the same experiment. After a finished fit, any change trains afresh. An
-    unfinished run with another model, loss, optimizer, schedule or data is refused, unless `allow_changes` is set. One
-    with other transforms, callbacks or seeds goes on, with a warning.
+    A resumed fit must repeat the steps that were recorded after its checkpoint. If it does not, or has another model,
+    loss, optimizer, schedule or data, it is another run: it trains afresh, or with `resume=True` it is refused.
     """
 
     order = 1000  # Last, so that a checkpoint holds what every other callback did
@@ -42,7 +42,10 @@ class PeriodicSaveCallback(LoopCallback):
         every_epochs: int | None = None,  # Save after this many epochs
         fname: str | Path = "checkpoint",  # The folder for the checkpoints, in `learn.path/learn.model_dir`
         keep: int = 3,  # How many checkpoints of each fit to keep
-        resume: bool | str | Path = False,  # True, or a further folder to look in, which may be read-only
+        resume: bool
+        | str
+        | Path
+        | None = None,  # True also loads a finished fit, and a folder is a further place to look
         stop_after_minutes: float | None = None,  # Save and end training this long after the process started
         allow_changes: bool = False,  # Go on from an unfinished run that differs, under the new settings
     ) -> None:
@@ -74,6 +77,10 @@ class PeriodicSaveCallback(LoopCallback):
         self._saver = self._fit.saver
         self._fit.begin()
 
+    def after_backward(self) -> None:
+        if self._fit is not None:
+            self._fit.see_gradient()
+
     def after_fit(self) -> None:
         "Save the finished fit."
         if self._fit is not None and is_real_fit(self.learn):
@@ -89,14 +96,14 @@ class PeriodicSaveCallback(LoopCallback):
 
     def _whole_fit(self, body: Body, run: Run) -> None:
         try:
-            run(body)
+            run(lambda: body() if self._fit is None else self._fit.epochs(body))
         finally:
             fit, self._fit = self._fit, None
             if fit is not None:
-                fit.close()
+                fit.saver.close()
         # Raised here, since fastai would present one from `after_fit` as a fault in this callback.
-        if fit is not None and fit.saver.error is not None:
-            error, fit.saver.error = fit.saver.error, None
+        if fit is not None and fit.saver.timer.error is not None:
+            error, fit.saver.timer.error = fit.saver.timer.error, None
             raise error
 
 # %% ../../nbs/callbacks/periodic_save.ipynb #88b68e0a
@@ -107,4 +114,4 @@ def periodic_save_of(learn: Learner) -> PeriodicSaveCallback | None:
 def save_and_raise(callback: PeriodicSaveCallback, error: BaseException) -> None:
     "At the end of this batch, save and end the fit with `error`."
     assert callback._saver is not None
-    callback._saver.error = error
+    callback._saver.timer.error = error

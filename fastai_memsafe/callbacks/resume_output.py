@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['replay_table', 'progress_bar_of', 'wind_clocks', 'csv_state', 'merged_log', 'restore_csv', 'recover_best_models',
-           'spare_best_models']
+__all__ = ['replay_table', 'progress_bar_of', 'wind_clocks', 'csv_state', 'write_csv', 'merged_log', 'restore_csv', 'best_models',
+           'recover_best_models', 'spare_best_models']
 
 # %% ../../nbs/callbacks/resume_output.ipynb #ec490d4d
 import time
@@ -21,16 +21,18 @@ from fastai.learner import Learner
 from fastcore.basics import noop
 
 from ..compat import callbacks_of, write_table_row
-from ..core.checkpoint.callback_state import recover_best_model
+from ..core.checkpoint.folder import Checkpoint
+from ..core.state.callbacks import named_callbacks, recover_best_model
 
 # %% ../../nbs/callbacks/resume_output.ipynb #c1c6344d
 def replay_table(learn: Learner, rows: list[list[Any]]) -> None:
-    "Show the rows of earlier epochs, without passing them to other loggers again."
+    "Show the rows of earlier epochs, without passing them to other loggers again. With none, it starts the bar."
     progress = vars(learn).get("progress")
     if progress is not None and vars(progress).get("mbar") is not None:
-        progress.mbar.update(0)
+        if not rows:
+            progress.mbar.update(0)
         for row in rows if progress.old_logger is not noop else ():
-            write_table_row(progress, row)
+            write_table_row(progress, ["" if cell is None else cell for cell in row])
 
 
 def progress_bar_of(learn: Learner) -> Any:
@@ -60,6 +62,15 @@ def csv_state(learn: Learner) -> dict[str, str]:
     return texts
 
 
+def write_csv(learn: Learner, texts: dict[str, str]) -> None:
+    for logger in _csv_loggers(learn):
+        if (text := texts.get(str(logger.fname))) is not None:
+            logger.file.seek(0)
+            logger.file.truncate()
+            logger.file.write(text)
+            logger.file.flush()
+
+
 def merged_log(found: str, saved: str) -> str:
     "The text of a log that held `saved` at the checkpoint, and `found` before this fit began."
     if not found.startswith(saved):
@@ -75,22 +86,25 @@ def restore_csv(learn: Learner, texts: dict[str, str]) -> None:
             *earlier, header = Path(logger.file.name).read_text().splitlines(keepends=True)
             text = merged_log("".join(earlier), saved)
             # A callback that was added since may have brought a column.
-            text += "" if header in text.splitlines(keepends=True) else header
-            logger.file.seek(0)
-            logger.file.truncate()
-            logger.file.write(text)
-            logger.file.flush()
+            write_csv(learn, {str(logger.fname): text + ("" if header in text.splitlines(keepends=True) else header)})
 
 # %% ../../nbs/callbacks/resume_output.ipynb #441527a9
-def recover_best_models(learn: Learner, earlier_models: Path | None) -> None:
+def best_models(learn: Learner) -> dict[str, tuple[SaveModelCallback, Path]]:
+    "By name, each callback that has kept a best model, and its file."
+    keepers = [(name, cb) for name, cb in named_callbacks(callbacks_of(learn, SaveModelCallback)) if cb.last_saved_path]
+    return {
+        name: (cb, learn.path / learn.model_dir / f"{cb.fname}.pth")
+        for name, cb in keepers
+        if not (cb.every_epoch or cb.at_end)
+    }
+
+
+def recover_best_models(learn: Learner, checkpoint: Checkpoint, earlier_models: Path | None) -> None:
     "Bring each best model over from the run being resumed, or else start its search again."
-    for cb in callbacks_of(learn, SaveModelCallback):
-        if cb.every_epoch or cb.at_end or cb.last_saved_path is None:
-            continue
-        cb.last_saved_path = path = learn.path / learn.model_dir / f"{cb.fname}.pth"
-        if not recover_best_model(path, earlier_models):
-            cb.best = np.inf if cb.comp == np.less else -np.inf
-            cb.last_saved_path = None
+    for name, (cb, path) in best_models(learn).items():
+        cb.last_saved_path = path
+        if not recover_best_model(name, path, checkpoint, earlier_models):
+            cb.best, cb.last_saved_path = np.inf if cb.comp == np.less else -np.inf, None
 
 
 def spare_best_models(learn: Learner, always: bool) -> None:

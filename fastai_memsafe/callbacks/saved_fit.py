@@ -10,43 +10,38 @@ __all__ = ['SavedFit']
 
 # %% ../../nbs/callbacks/saved_fit.ipynb #ad28b7b9
 import time
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
-import torch
-from fastai.callback.core import CancelEpochException, CancelFitException, CancelTrainException
+from fastai.callback.core import CancelFitException, CancelTrainException
 from fastai.learner import Learner
 from fastcore.basics import noop
 
 from ..applications.predictions.weights import note_untrained
-from fastai_memsafe.callbacks.learner_identity import (
-    describe_fit,
-    describe_learner,
-    is_shipped_as,
-    line_with_lower_rate,
-)
-from .learner_state import NOT_SAVED, LearnerState
+from .events import fire, fire_earlier_epochs, handles, has_heard, without
+from .learner_state import BYSTANDERS, LearnerState
 from .loop import Run
 from fastai_memsafe.callbacks.resume_output import (
+    best_models,
     csv_state,
     recover_best_models,
     replay_table,
     restore_csv,
     spare_best_models,
     wind_clocks,
+    write_csv,
 )
-from .saved_data import RESIZING, SavedData
-from ..compat import Body, ranks_of
+from ..compat import Body
 from ..core.checkpoint.choice import Advice
-from ..core.checkpoint.identity import Changes, Difference
 from ..core.checkpoint.lineage import lineage_of
-from ..core.checkpoint.parts import is_stateful
-from ..core.checkpoint.saver import SaveOptions, Saver, is_multiple
+from ..core.checkpoint.saver import CLOSING_STEPS, Phase, Saver
 from ..core.checkpoint.snapshot import Position, Snapshot
-from ..core.order.randomness import seed_generators
-from ..core.storage.permutation import derive_seed
-from ..core.workers.faults import WorkerError
+from ..core.checkpoint.timing import SaveOptions, is_multiple
+from ..core.state.bookmark import Opening
+from ..core.state.callbacks import best_model_files, is_part_of_experiment
+from ..core.state.run import SetAside
 from ..core.workers.waiting import while_waiting
 from ..data.loader import SafeDL
 
@@ -55,223 +50,252 @@ from ..data.loader import SafeDL
 _BETWEEN_EPOCHS, _IN_TRAINING, _TRAINED, _CUT_SHORT, _AFTER_TRAIN = "between", "in", "trained", "cut short", "after"
 
 
-@dataclass
-class _SetAside:
-    "The state at the end of an epoch's training."
-
-    snapshot: Snapshot | Exception
-    model: torch.nn.Module
-    is_saved: bool = False
+class _Unwind(BaseException):
+    "Leaves the epochs once the repeated steps have decided. It is no `Exception`, so that fastai lets it pass."
 
 
-def _moment_of(snapshot: Snapshot, position: Position) -> str:
-    if snapshot.version > 1:
-        return snapshot.shared["moment"]
-    if position.validating:
-        return _AFTER_TRAIN
-    return _IN_TRAINING if position.batch else _BETWEEN_EPOCHS
-
-
-def _cell(value: object) -> int | float | str:
-    if type(value) is int:
-        return value
-    return float(value) if isinstance(value, float) else str(value)
-
-# %% ../../nbs/callbacks/saved_fit.ipynb #a5805ab1
 class SavedFit:
     "Follows one fit through its stages."
 
     def __init__(self, learn: Learner, options: SaveOptions) -> None:
-        self.learn, self.state = learn, LearnerState(learn)
-        advice = Advice(with_changes="pass allow_changes=True", after_nan=partial(line_with_lower_rate, learn, options))
-        self.saver = Saver(options, learn.path / learn.model_dir, lineage_of(learn), ranks_of(learn), advice)
-        self.data, self.unsaved = SavedData(learn, self.saver), self.state.unsaved_state()
-        self.stages: list[str] = []
-        self.table: list[list[int | float | str]] = []
-        self.epoch_started = time.time()
-        self.start: Position | None = None
-        self.start_moment = _BETWEEN_EPOCHS
-        self.epochs_to_replay = 0
-        self.position, self.moment = Position(0), _BETWEEN_EPOCHS
-        self.set_aside: _SetAside | None = None
-        self.own_stage: str | None = None  # "train" or "validate", while the fit's own batches are running
-        self.is_mid_batch = False
-        self.steps_saved = -1
+        if isinstance(learn.dls.train, SafeDL):
+            learn.dls.train.join_ranks(learn)
+        self.learn, self.subject = learn, LearnerState(learn)
+        self.state, self.describe = self.subject.run, self.subject.describe
+        advice = Advice(after_nan=partial(self.subject.rates.line_with_lower_rate, options))
+        self.saver = Saver(self, options, learn.path / learn.model_dir, lineage_of(learn), advice)
+        self.saver.writer.more_files = lambda: best_model_files(
+            {name: path for name, (_, path) in best_models(learn).items()}
+        )
+        self._first_logs = csv_state(learn)
+        self._stages: list[str] = []
+        self._own_stage: str | None = None  # "train" or "validate", while the fit's own batches are running
+        self._is_mid_batch = False
+
+    @property
+    def steps(self) -> int:
+        return int(self.learn.train_iter)
 
     # Starting
 
     def begin(self) -> None:
+        self.position = Position(0)
+        self.saver.begin()
+        self._start()
+
+    def _start(self) -> None:
+        "Go to where the saver says."
         learn, saver = self.learn, self.saver
-        if isinstance(learn.dls.train, SafeDL):
-            learn.dls.train.join_ranks(learn)
-        identity = describe_fit(learn, saver.ranks.size)
-        self.start = saver.begin(identity)
-        if saver.resumed is not None:
-            self._take_over(saver.load(self.state.device), Position(**saver.resumed.about["position"]))
-        if self.start is None:
+        self.position = self._first = Position(0)
+        self._moment = self._first_moment = _BETWEEN_EPOCHS
+        self._set_aside: tuple[SetAside, Position] | None = None
+        self._opening: Opening | None = None  # Of the pass that is being trained on
+        self._logs: dict[str, str] | None = None  # The checkpoint's, until they are written
+        self._epoch_started, self._steps_saved, self._replays = time.time(), -1, False
+        if saver.resumed is not None and saver.phase is not Phase.LATE:
+            snapshot = saver.load()
+            self.position = self._first = snapshot.position
+            self._first_moment, self._logs = snapshot.shared["moment"], snapshot.shared["csv"]
+            self._replays = snapshot.shared.get("replays", False)
+            replay_table(learn, [])
+            self.subject.take_over(snapshot)
+            self._restore(snapshot, may_replay=self._first_moment == _BETWEEN_EPOCHS)
+            if saver.phase is not Phase.CHECKING:
+                replay_table(learn, self.subject.scores.table)
+            if saver.phase in (Phase.TRAINING, Phase.FINISHED) and self._first_moment == _BETWEEN_EPOCHS:
+                self._bring_output()
+        if saver.phase in (Phase.FINISHED, Phase.LATE):
             spare_best_models(learn, always=True)
-            if saver.resumed is None and saver.ranks.rank == 0:
-                restore_csv(learn, saver.lineage.logs)
+        if saver.phase is Phase.LATE:
+            restore_csv(learn, saver.lineage.logs if self.state.ranks.rank == 0 else {})
             if saver.resumed is None and not saver.lineage.fits()[: -1 if saver.fit else None]:
                 note_untrained(learn)
-        self.data.begin(identity, is_resuming=self.start is not None and saver.resumed is not None)
-        saver.first_save_warnings += [
-            f"A checkpoint does not hold what {type(cb).__name__} collects, so a resumed run has only later "
-            "batches. To keep it, give a subclass `state_dict` and `load_state_dict`."
-            for cb in learn.cbs
-            if is_shipped_as(cb, NOT_SAVED) and not is_stateful(cb)
-        ]
 
-    def _take_over(self, snapshot: Snapshot, position: Position) -> None:
-        learn, saver, differences = self.learn, self.saver, list(self.saver.differences)
-        if snapshot.ranks != saver.ranks.size:
-            differences.append(Difference("processes", str(snapshot.ranks), str(saver.ranks.size), is_hard=False))
-        self.state.changes = Changes(differences)
-        if "optimizer" in self.state.changes:
-            saver.warn("The optimizer or its groups have changed, so it starts without the earlier one's state.")
-        self.data.take_over_split(snapshot, self.state.changes)
-        self.position, self.table = position, snapshot.shared["table"]
-        self.start_moment = _moment_of(snapshot, position)
-        # A fit that stopped early is saved as if at its last epoch, and the table has a row for each that ran.
-        is_finished = saver.resumed is not None and saver.resumed.is_finished
-        self.epochs_to_replay = min(len(self.table) if is_finished else position.epoch, learn.n_epoch)
-        self._restore(snapshot)
-        restore_csv(learn, snapshot.shared["csv"] if saver.ranks.rank == 0 else {})
-        replay_table(learn, self.table)
+    def _restore(self, snapshot: Snapshot, may_replay: bool, heard: dict[str, list[Any]] | None = None) -> None:
+        "`heard` gives the callbacks that have missed each opening event of this epoch."
+        self.state.restore_changes(snapshot)
+        unrestored = self.state.ledger.unrestored
+        if may_replay and (unrestored or self._replays):
+            if self._replays or any(unrestored.values()):
+                # A fit that stopped early is saved as if at its last epoch, and has a row for each that ran.
+                fire_earlier_epochs(self.learn, min(snapshot.position.epoch, len(self.subject.scores.table)))
+            for event, callbacks in (heard or {}).items():
+                fire(event, callbacks)
+        # A layer may be missing until the events have made it again.
+        with suppress(*([RuntimeError] if unrestored and not may_replay else [])):
+            self.subject.restore(snapshot)
+        self.saver.note_restored()
 
-    def _restore(self, snapshot: Snapshot | None = None) -> Snapshot:
-        "By default from a fresh copy, since an earlier one may have been changed in place."
-        ranks = self.saver.ranks
-        snapshot = snapshot or self.saver.load(self.state.device)
-        self.state.restore(snapshot)
-        self.data.restore(snapshot)
-        if ranks.rank >= snapshot.ranks:  # A new rank must not draw the same dropout as the one it was copied from.
-            seed = derive_seed(int(torch.randint(2**62, (), device="cpu")), ranks.rank)
-            torch.manual_seed(seed)
-            seed_generators(seed)
-        if ranks.rank == 0:
-            recover_best_models(self.learn, self.saver.earlier_models)
-        return snapshot
+    def _bring_output(self) -> None:
+        "Files are left alone for as long as the checkpoint may turn out to be another run's."
+        learn, saver, (logs, self._logs) = self.learn, self.saver, (self._logs, None)
+        if logs is None or saver.resumed is None:
+            return
+        if self.state.ranks.rank == 0:
+            restore_csv(learn, logs)
+            if saver.phase is not Phase.FINISHED:
+                recover_best_models(learn, saver.resumed, saver.earlier_models)
 
-    def _replay(self) -> None:
-        "What callbacks do at the start of an epoch may last, as switching off an augmentation does."
-        if self.learn.epoch < self.epochs_to_replay:
-            with suppress(CancelEpochException):
-                self.learn("before_epoch")
-            if self.learn.epoch == self.epochs_to_replay - 1:
-                self._restore()
+    def epochs(self, body: Body) -> None:
+        "Run the fit's epochs, and again if a resume turns out to be none."
+        while True:
+            try:
+                return body()
+            except _Unwind:
+                unknown = [cb for cb in self.learn.cbs if handles(cb, "after_train")]
+                with without(self.learn, has_heard(self.learn, "before_train") + unknown):
+                    self.learn("after_train")  # As `MixUp` needs, to give the loss back
+            if self.saver.phase is Phase.REFUTED:
+                write_csv(self.learn, self._first_logs)
+                self.subject.rates.take_over(None)
+                self.saver.start_again()
+            self._start()
 
     # Saving
 
-    def _capture(self) -> Snapshot:
-        snapshot = self.state.capture()
-        seconds = time.time() - self.epoch_started
-        snapshot.shared.update(table=self.table, csv=csv_state(self.learn), seconds=seconds, moment=self.moment)
-        self.data.add_to(snapshot, self.position, is_training=self.moment == _IN_TRAINING)
+    def capture(self) -> Snapshot:
+        snapshot, (train, *others) = self.state.capture(), self.subject.bookmarks()
+        places = [train.state(self._opening, self.position.batch), *(bookmark.state() for bookmark in others)]
+        snapshot.own["loaders"] = dict(zip(self.state.bookmarks, places, strict=True))
+        seconds = time.time() - self._epoch_started
+        snapshot.shared = {
+            "csv": csv_state(self.learn),
+            "seconds": seconds,
+            "moment": self._moment,
+            "found rate": self.subject.rates.found,
+        }
         return snapshot
 
-    def _captured_before_validation(self) -> Snapshot:
-        assert self.set_aside is not None
-        if isinstance(self.set_aside.snapshot, Exception):
-            raise self.set_aside.snapshot
-        return self.set_aside.snapshot
-
-    def _save(self, finished: bool = False) -> bool:
-        kept, save = self.set_aside, partial(self.saver.save, self.position)
-        if kept is None:
-            is_saved = save(self._capture, finished, [self.state.model])
+    def _save(self) -> bool:
+        if self._set_aside is None or self._moment == _BETWEEN_EPOCHS:
+            is_saved, self._set_aside = self.saver.save(), None
         else:
-            is_saved = kept.is_saved or save(self._captured_before_validation, models=[kept.model], is_safeguard=True)
-            kept.is_saved = is_saved
-        if is_saved and not finished:
-            self.steps_saved = self.learn.train_iter
-            if self.saver.ranks.rank == 0:
-                self.unsaved.warn_of_changes()
+            is_saved = self._save_set_aside()
+        self._steps_saved = self.steps if is_saved else self._steps_saved
         return is_saved
 
-    def _boundary(self, steps: int = 0, epochs: int = 0) -> None:
-        if self.saver.at_boundary(self.position, self._save, steps, epochs):
+    def _save_set_aside(self) -> bool:
+        assert self._set_aside is not None
+        kept, self.position = self._set_aside
+        kept.is_saved = kept.is_saved or self.saver.save(kept.snapshot, safeguard=True)
+        return kept.is_saved
+
+    def _boundary(self, steps: int = 0, epochs: int = 0, has_more: bool = False) -> None:
+        if self.saver.at_boundary(self._save, steps, epochs, has_more):
             # Ending as a cancelled fit lets other callbacks undo what they did to the learner.
             self.saver.lineage.logs = csv_state(self.learn)
-            spare_best_models(self.learn, always=self.saver.error is not None)
+            spare_best_models(self.learn, always=self.saver.timer.error is not None or self._logs is not None)
             raise CancelFitException
 
     @property
     def _can_save_alone(self) -> bool:
         "Whether a save is possible away from the points where all ranks meet."
-        return not self.is_mid_batch and self.saver.ranks.size == 1
+        return not self._is_mid_batch and self.state.ranks.size == 1
 
     def _stop_if_told(self) -> None:
-        if self.saver.must_stop and self._can_save_alone:
+        if self.saver.timer.must_stop and self._can_save_alone:
             self._boundary()
 
+    def _save_after_error(self) -> None:
+        "Unless a step of training is half done."
+        if self._set_aside is not None:
+            is_saved = self.state.ranks.size == 1 and self._set_aside[0].holds and self._save_set_aside()
+        else:
+            is_saved = (
+                self._opening is not None
+                and self._can_save_alone
+                and self.steps > max(0, self._steps_saved)
+                and self._save()
+            )
+        if is_saved:
+            self.saver.say(f"\nSaved at {self.position}. Run again to go on.")
+
     def _end_training(self, moment: str) -> None:
-        learn, options = self.learn, self.saver.options
-        self.position, self.moment = Position(learn.epoch, validating=True), moment
-        try:
-            snapshot: Snapshot | Exception = self.state.set_aside(self._capture())
-        except Exception as error:  # It is reported if a save needs it.
-            snapshot = error
-        self.set_aside = _SetAside(snapshot, self.state.model)
+        learn, saver = self.learn, self.saver
+        if saver.phase is Phase.CHECKING:  # Its last steps are over.
+            saver.accept()
+            raise _Unwind
+        self._bring_output()
+        self.position, self._moment, self._opening = Position(learn.epoch, validating=True), moment, None
+        may_swap = any(
+            handles(cb, "after_train", "before_validate") and is_part_of_experiment(cb, BYSTANDERS) for cb in learn.cbs
+        )
+        self._set_aside = SetAside(self.state, self.capture, may_swap), self.position
         # A save that is due at the epoch's end must not be lost to a crash in validation.
         done = learn.epoch + 1
-        is_due = done == learn.n_epoch or is_multiple(done, options.every_epochs)
-        if is_due and self.steps_saved != learn.train_iter:
+        if (done == learn.n_epoch or is_multiple(done, saver.options.every_epochs)) and self._steps_saved != self.steps:
             self._save()
 
     # The stages
 
     def around(self, stage: str, body: Body, run: Run) -> None:
-        self.stages.append(stage)
+        self._stages.append(stage)
         try:
             # The lock shows a `validate` or `get_preds` that some callback has called.
             if self.learn.lock.locked():
                 run(body)
-            elif self.stages == ["epoch"]:
+            elif self._stages == ["epoch"]:
                 self._epoch(body, run)
-            elif self.stages == ["epoch", "train"]:
+            elif self._stages == ["epoch", "train"]:
                 self._train(body, run)
-            elif self.stages == ["epoch", "validate"]:
+            elif self._stages == ["epoch", "validate"]:
                 self._validate(body, run)
-            elif self.stages[1:] == [self.own_stage, "batch"]:
+            elif self._stages[1:] == [self._own_stage, "batch"]:
                 self._batch(body, run)
             else:
                 run(body)
         finally:
-            self.stages.pop()
+            self._stages.pop()
+
+    def _resuming(self, event: str, body: Body, run: Run) -> None:
+        "Run a stage whose opening `event` had fired before the checkpoint."
+        with ExitStack() as stack:
+            stack.enter_context(without(self.learn, has_heard(self.learn, event)))
+
+            def with_everyone() -> None:
+                stack.close()
+                body()
+
+            run(with_everyone)
+
+    @property
+    def _moment_to_resume(self) -> str:
+        return self._first_moment if self._first.epoch == self.learn.epoch else _BETWEEN_EPOCHS
 
     def _epoch(self, body: Body, run: Run) -> None:
         learn = self.learn
-        if self.start is None or learn.epoch < self.start.epoch:
-            self._replay()
+        if self.saver.phase in (Phase.FINISHED, Phase.LATE) or learn.epoch < self._first.epoch:
             return
-        self.epoch_started, recorded = time.time(), len(learn.recorder.values)
-        with self.saver.signals.holding():
+        self._epoch_started = time.time()
+        with self.saver.timer.signals.holding():
             try:
-                run(body)
+                run(body) if self._moment_to_resume == _BETWEEN_EPOCHS else self._resuming("before_epoch", body, run)
+            except CancelFitException:
+                raise
+            except Exception:
+                self._save_after_error()
+                raise
             finally:
-                self.set_aside, self.moment = None, _BETWEEN_EPOCHS
-                if len(learn.recorder.values) > recorded:
-                    self.table.append([_cell(value) for value in learn.recorder.log])
+                self._moment, self._opening = _BETWEEN_EPOCHS, None
+                if len(learn.recorder.values) > len(self.subject.scores.table):
+                    self.subject.scores.note_epoch()
             self.position = Position(learn.epoch + 1)
             self._boundary(epochs=learn.epoch + 1)
 
     def _train(self, body: Body, run: Run) -> None:
-        assert self.start is not None
-        moment = self.start_moment if self.start.epoch == self.learn.epoch else _BETWEEN_EPOCHS
-        self.position, self.moment = Position(self.learn.epoch), _IN_TRAINING
+        moment, self._moment = self._moment_to_resume, _IN_TRAINING
         if moment == _BETWEEN_EPOCHS:
-            run(partial(self._training, body))
+            run(partial(self._training, partial(self._whole_epoch, body)))
         elif moment == _IN_TRAINING:
-            run(partial(self._training, partial(self._rest_of_epoch, self.start.batch)))
+            self._resuming("before_train", partial(self._training, self._rest_of_epoch), run)
         elif moment == _AFTER_TRAIN:
-            run(noop)
+            with without(self.learn, has_heard(self.learn, "before_train") + has_heard(self.learn, "after_train")):
+                run(noop)
             self._skip_training(moment)
         else:
-            run(partial(self._skip_training, moment))
+            self._resuming("before_train", partial(self._skip_training, moment), run)
 
     def _training(self, body: Body) -> None:
-        self.data.note_start_of_training()
         try:
             self._batches(body)
         except CancelTrainException:
@@ -279,78 +303,102 @@ class SavedFit:
             raise
         self._end_training(_TRAINED)
 
-    def _restore_in_epoch(self) -> Snapshot:
-        snapshot = self._restore()
-        self.state.restore_modes(snapshot)
-        self.epoch_started -= snapshot.shared["seconds"]
-        self.steps_saved = self.learn.train_iter
-        return snapshot
+    def _whole_epoch(self, body: Body) -> None:
+        self.position, self._set_aside = Position(self.learn.epoch), None
+        self._opening = self.subject.bookmarks()[0].open()
+        self._keep_closing_state(len(self.learn.dl))
+        body()
+
+    def _keep_closing_state(self, n_batches: int) -> None:
+        if self.position == Position(self.learn.n_epoch - 1, max(0, n_batches - CLOSING_STEPS)):
+            self.saver.keep_closing_state()
+
+    def _restore_in_epoch(self) -> float:
+        "The opening events of fastai's own callbacks have reset some of the state. Gives the epoch's seconds so far."
+        learn, snapshot = self.learn, self.saver.load()
+        self._restore(
+            snapshot,
+            may_replay=True,
+            heard={event: has_heard(learn, event) for event in ("before_epoch", "before_train")},
+        )
+        learn.dl, self._steps_saved = learn.dls.train, self.steps
+        if self.saver.phase is Phase.TRAINING:
+            self._bring_output()
+        self._epoch_started -= snapshot.shared["seconds"]
+        return float(snapshot.shared["seconds"])
 
     def _skip_training(self, moment: str) -> None:
-        wind_clocks(self.learn, self._restore_in_epoch().shared["seconds"], 0)
+        wind_clocks(self.learn, self._restore_in_epoch(), 0)
         self.learn.n_iter = len(self.learn.dl)
         self._end_training(moment)
         if moment == _CUT_SHORT:
             raise CancelTrainException
 
-    def _rest_of_epoch(self, done: int) -> None:
-        learn, snapshot = self.learn, self._restore_in_epoch()
-        self.data.note_start_of_training()
-        first, batches = self.data.rest_of_epoch(snapshot, done, self.state.changes)
-        self.position, learn.n_iter = replace(self.position, batch=first), len(learn.dl)
-        wind_clocks(learn, snapshot.shared["seconds"], min(first, learn.n_iter))
-        del snapshot  # It holds a copy of the weights.
-        if self.state.changes.touch("schedule", *RESIZING[:-1]):
+    def _rest_of_epoch(self) -> None:
+        learn, seconds = self.learn, self._restore_in_epoch()
+        bookmark = self.subject.bookmarks()[0]
+        batches: Iterator[Any]
+        self._opening, batches = bookmark.rest(partial(iter, learn.dl))
+        if self._opening.first and not bookmark.placed:  # Loading what was skipped may have left traces.
+            self.state.restore_changes(self.saver.load())
+        first, learn.n_iter = self._opening.first, len(learn.dl)
+        self.position = Position(learn.epoch, first)
+        wind_clocks(learn, seconds, min(first, learn.n_iter))
+        if any(difference.is_hard for difference in self.state.differences):
             learn.pct_train = (learn.epoch + min(first / learn.n_iter, 1)) / learn.n_epoch
+        self.saver.note_restored()
         for number, batch in enumerate(batches, first):
             learn.one_batch(number, batch)
 
     def _validate(self, body: Body, run: Run) -> None:
-        if self.set_aside is None:  # Training was cancelled before its first batch.
+        if self._moment == _IN_TRAINING:  # Training was cancelled before its first batch.
             self._end_training(_AFTER_TRAIN)
-        try:
-            run(partial(self._batches, body))
-        except (CancelEpochException, CancelFitException):
-            raise
-        except Exception:
-            if self.saver.ranks.size == 1:
-                self._save()
-            raise
+        run(partial(self._batches, body))
 
     def _batches(self, body: Body) -> None:
-        self.own_stage, self.is_mid_batch = self.stages[1], False
+        self._own_stage, self._is_mid_batch = self._stages[1], False
         try:
             with while_waiting(self._stop_if_told):
                 body()
-        except (WorkerError, RuntimeError) as error:
+        except RuntimeError:
             # A signal to the whole group ends torch's workers, and their loader raises. No step is half done then.
             self._stop_if_told()
-            if isinstance(error, WorkerError) and self._can_save_alone and self._save():
-                self.saver.say(f"\nSaved at {self.position}. Once the data loads again, run with resume=True.")
             raise
         finally:
-            self.own_stage = None
+            self._own_stage = None
 
     def _batch(self, body: Body, run: Run) -> None:
-        self.is_mid_batch, is_training = True, self.own_stage == "train"
-        number = self.learn.iter
+        learn, saver = self.learn, self.saver
+        self._is_mid_batch, is_training, number = True, self._own_stage == "train", learn.iter
+        if is_training and saver.observer is not None:
+            saver.observer.see_batch((learn.xb, learn.yb))
         run(body)
-        self.is_mid_batch = False
-        if is_training:
-            self.position = Position(self.learn.epoch, number + 1)
-        self._boundary(steps=self.learn.train_iter if is_training else 0)
+        self._is_mid_batch = False
+        if not is_training:
+            return self._boundary()
+        self.position = Position(learn.epoch, number + 1)
+        if saver.observer is not None:
+            saver.end_step(learn.loss)
+            if saver.phase in (Phase.REFUTED, Phase.FINISHED):
+                raise _Unwind
+            if saver.phase is Phase.TRAINING:
+                self._bring_output()
+        self._boundary(steps=self.steps, has_more=number + 1 < learn.n_iter)
+        self._keep_closing_state(learn.n_iter)
+
+    def see_gradient(self) -> None:
+        if self.saver.observer is not None and self._own_stage == "train":
+            self.saver.observer.see_gradient()
 
     # Ending
 
     def end(self) -> None:
         "In `after_fit`, after all other callbacks."
-        if self.start is not None and self.saver.stopped is None:
-            self.position = Position(self.learn.n_epoch)
-            self.saver.finish(partial(self._save, finished=True))
-        elif self.start is None and self.saver.resumed is not None:
-            self._restore()  # Other callbacks have just wound up a fit that they saw nothing of.
-
-    def close(self) -> None:
-        "However the fit has ended."
-        self.saver.close()
-        self.saver.note_stop(partial(describe_learner, self.learn, self.saver.ranks.size, is_scheduled=False))
+        saver = self.saver
+        if saver.phase is Phase.CHECKING and saver.stopped is None:  # A callback has cancelled the fit.
+            saver.accept()
+        if saver.phase is Phase.FINISHED:  # Other callbacks have just wound up a fit that they saw nothing of.
+            self.subject.restore(saver.load())
+        elif saver.stopped is None:
+            self.position, self._set_aside = Position(self.learn.n_epoch), None
+            saver.finish()

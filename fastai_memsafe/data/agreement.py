@@ -12,34 +12,34 @@ __all__ = ['agree_on_splits', 'check_same_rows']
 from fastai.data.core import DataLoaders
 
 from ..core.checkpoint.describe_data import describe_dataset
-from ..core.checkpoint.identity import differences_between, listed
+from ..core.checkpoint.identity import listed
+from ..core.state.split import own_split
 from ..core.storage.selection import Listed, Shuffled
 from ..core.system.ranks import Ranks
-from .identity import describe_rows
-from fastai_memsafe.data.state import (
-    adopt_fitted_state,
-    adopt_normalization,
-    adopt_splits,
-    fitted_state,
-    normalization_state,
-    unseeded_splits,
-)
+from .identity import describe_data, drawn_statistics, inner_loaders
 
 # %% ../../nbs/data/agreement.ipynb #481a8ef5
 def agree_on_splits(dls: DataLoaders, ranks: Ranks) -> None:
     "Refuse ranks with different data, and take over the first one's split and what was fitted on it."
-    identities = ranks.gather(describe_rows(dls).hard)
+    split = own_split(inner_loaders(dls))
+    own = describe_data(dls, split)
+    if split is not None and split.keys is not None:  # Files must be listed in one order too.
+        own |= describe_dataset(split.source)
+    identities = ranks.gather(own)
     for rank, identity in enumerate(identities):
-        if differences := differences_between(identities[0], identity, is_hard=True):
+        if differences := identity.differences_from(identities[0]):
             raise ValueError(
                 f"The ranks disagree on the {differences[0].name}. From rank 0 to rank {rank}:\n"
                 f"{listed(differences)}\n"
                 "Call set_seed with the same value on every rank, before the data is read."
             )
-    splits, fitted, statistics = ranks.share((unseeded_splits(dls), fitted_state(dls), normalization_state(dls)))
-    adopt_splits(dls, [s if isinstance(s, Shuffled) else Listed.from_blocks(s.blocks()) for s in splits])
-    adopt_fitted_state(dls, fitted)
-    adopt_normalization(dls, statistics)
+    drawn = None if split is None or not split.is_drawn else (split.parts, split.fitted_state())
+    drawn, statistics = ranks.share((drawn, [one.cpu() for one in drawn_statistics(dls)]))
+    if split is not None and drawn is not None:
+        split.take([rows if isinstance(rows, Shuffled) else Listed.from_blocks(rows.blocks()) for rows in drawn[0]])
+        split.take_fitted_state(drawn[1])
+    for ours, first in zip(drawn_statistics(dls), statistics, strict=True):
+        ours.copy_(first)
 
 
 def check_same_rows(dataset: object, ranks: Ranks) -> None:

@@ -11,6 +11,7 @@ __all__ = ['Split', 'split_rows', 'block_loaders', 'safe_dataloaders']
 # %% ../../nbs/data/datablock.ipynb #9446ae5f
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from ..compat import loader_type_of, type_transforms
 from ..core.exchange import is_hugging_face
 from ..core.frame import SharedFrame, is_table
 from ..core.loader.row_choice import is_weighted, weights_from_wgts
+from ..core.order.randomness import UNSEEDED_SPLIT, has_seed, own_randomness
 from ..core.order.splitters import SafeColSplitter, SafeRandomSplitter
 from ..core.reading.options import brief
 from ..core.storage.array_items import is_hdf5
@@ -70,12 +72,29 @@ def _splitter_settings(splitter: Any) -> Mapping[str, Any]:
     return inspect.getclosurevars(splitter).nonlocals if is_fastai else {}
 
 
-def split_rows(splitter: Any, items: Any) -> Split:
+def split_rows(splitter: Any, items: Any, seed: int | None = None) -> Split:
+    "`seed` decides for a random splitter that has none of its own."
     settings = _splitter_settings(splitter)
     if set(settings) == {"col", "on"} and isinstance(items, SharedFrame):  # `ColSplitter` insists on a DataFrame.
         splitter = SafeColSplitter(**settings)
     is_unseeded = any(name in settings and settings[name] is None for name in ("seed", "random_state"))
-    return Split(L([selection_of(part, len(items)) for part in splitter(items)]), is_unseeded)
+    # scikit-learn draws from numpy's generator, which forgets its seed sequence when it is given a seed.
+    is_numpy_seeded = getattr(np.random.get_bit_generator(), "seed_seq", None) is None  # type: ignore[attr-defined]
+    follows_program = seed is None and (is_numpy_seeded if "random_state" in settings else has_seed())
+    if isinstance(splitter, SafeRandomSplitter) and is_unseeded:
+        parts = (
+            SafeRandomSplitter(splitter.valid_pct, seed)(items)
+            if type(splitter) is SafeRandomSplitter
+            else splitter(items)
+        )
+    else:
+        with (
+            own_randomness(UNSEEDED_SPLIT if seed is None else seed)
+            if is_unseeded and not follows_program
+            else nullcontext()
+        ):
+            parts = splitter(items)
+    return Split(L([selection_of(part, len(items)) for part in parts]), is_unseeded and seed is None)
 
 # %% ../../nbs/data/datablock.ipynb #26b3b6fd
 def _fitted_lists(items: View, tfms: Any, split: Split, kwargs: Mapping[str, Any]) -> SafeLists:
@@ -108,7 +127,7 @@ def block_loaders(dblock: DataBlock, items: View, split: Split, **kwargs: Any) -
     return _loaders(datasets, dl_type, dict(after_item=dblock.item_tfms, after_batch=dblock.batch_tfms, **kwargs))
 
 
-def _items_and_split(dblock: DataBlock, source: Any, splitter: Any) -> tuple[View, Split]:
+def _items_and_split(dblock: DataBlock, source: Any, splitter: Any, seed: int | None) -> tuple[View, Split]:
     items = dblock.get_items(source) if dblock.get_items else source
     shared = _shared(items)
     if isinstance(source, (str, Path)) and not len(shared):
@@ -118,7 +137,7 @@ def _items_and_split(dblock: DataBlock, source: Any, splitter: Any) -> tuple[Vie
         )
     if is_table(items) and not isinstance(items, pd.DataFrame):
         items = shared  # A splitter knows only pandas' ways, and a stream is used up by now.
-    return shared, split_rows(splitter or dblock.splitter or SafeRandomSplitter(), items)
+    return shared, split_rows(splitter or dblock.splitter or SafeRandomSplitter(), items, seed)
 
 # %% ../../nbs/data/datablock.ipynb #34a3c38c
 def _lists_of(datasets: Datasets | TfmdLists) -> list[TfmdLists]:
@@ -156,7 +175,7 @@ def _split_and_fitted(tls: list[TfmdLists], splitter: Any, kwargs: Mapping[str, 
             "With splitter=, build the Datasets or TfmdLists with do_setup=False and without splits=. Otherwise its "
             "transforms are fitted on other rows than the training rows."
         )
-    split = split_rows(splitter, tls[0].items)
+    split = split_rows(splitter, tls[0].items, kwargs.get("seed"))
     views = _shared_lists(tls)
     return [_fitted_lists(items, list(tl.tfms.fs), split, kwargs) for tl, items in zip(tls, views, strict=True)]
 
@@ -199,4 +218,4 @@ def safe_dataloaders(
         )
     if source is None and not dblock.get_items:
         raise TypeError("A DataBlock needs a source: call safe_dataloaders(dblock, source).")
-    return block_loaders(dblock, *_items_and_split(dblock, source, splitter), **kwargs)
+    return block_loaders(dblock, *_items_and_split(dblock, source, splitter, kwargs.get("seed")), **kwargs)

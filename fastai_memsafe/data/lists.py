@@ -25,7 +25,7 @@ from fasttransform import Pipeline
 from ..compat import HookedLists, can_resolve_dispatch, find_encodes
 from ..core.frame import SharedFrame, is_table
 from ..core.loader.naming import preview_item
-from ..core.loader.origins import SplitRows, learns_from_rows, origin_of
+from ..core.loader.origins import SplitRows, origin_of
 from ..core.migrations.stores import current_list_state
 from ..core.storage.array_items import is_hdf5
 from ..core.storage.rows import Row
@@ -97,7 +97,6 @@ class SafeLists(SplitRows, HookedLists):
     def subset(self, i: int) -> SafeLists:
         subset = self._with_items(self.items.iloc[self.splits[i]], split_idx=i, splits=self.splits)
         subset.source, subset.split_is_unseeded = self.items, self.split_is_unseeded
-        subset.fitted_on_draw = self.fitted_on_draw
         return subset
 
     def _transformed(self, item: Any) -> Any:
@@ -189,18 +188,6 @@ class SafeLists(SplitRows, HookedLists):
         warn_of_empty_label(multi_labels, several=True)
         return [multi_labels]
 
-    def _follows_draw(self, tfm: Any, source: Any) -> bool:
-        "Whether to set `tfm` up on `source` would give another result for another draw of the split."
-        if source is self:
-            return learns_from_rows(tfm, self)
-        if not tfm.sort:
-            return True
-        if not tfm.add_na and not self.skips_bad_items:
-            return False  # Only a split that trains on every label gets through validation.
-        if type(tfm) is Categorize:
-            return any(not is_missing(label) for label in set(self.valid._distinct_labels()) - set(source))
-        return not self.valid._distinct_multi_labels() <= source[0]
-
     def choose_row_class(self) -> None:
         "A getter annotated with `pd.Series` would silently pass over any other class of row."
         row = self.items.iloc[0] if len(self) else None
@@ -217,8 +204,6 @@ class SafeLists(SplitRows, HookedLists):
         self.tfms.fs.clear()
         for tfm in tfms:
             source = self._setup_source(tfm, train_setup)
-            if self.split_is_unseeded and self._follows_draw(tfm, source):
-                self.fitted_on_draw += (type(tfm).__name__,)
             self.tfms.add(tfm, source, train_setup)
         self.types = self._find_types()
         self.pretty_types = "\n".join(f"  - {kind}" for kind in self.types)

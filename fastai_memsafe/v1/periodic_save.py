@@ -12,169 +12,205 @@ __all__ = ['PeriodicSaveCallback', 'save_and_raise']
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from fastai.basic_train import Learner
 from fastai.callback import CallbackHandler
 
+from ..core.checkpoint.choice import Advice
 from ..core.checkpoint.lineage import lineage_of
-from ..core.checkpoint.saver import SaveOptions, Saver
+from ..core.checkpoint.saver import CLOSING_STEPS, Phase, Saver
 from ..core.checkpoint.snapshot import Position, Snapshot
-from ..core.order.randomness import generator_states, restore_generators
-from ..core.order.sampler import batch_size_of, sampler_of
-from ..core.system.messages import warn
-from ..core.system.ranks import Ranks
-from .learner_state import FitState, describe_fit, describe_learner
+from ..core.checkpoint.timing import SaveOptions
+from ..core.state.bookmark import Opening
+from ..core.state.callbacks import best_model_files, recover_best_model
+from ..core.state.run import SetAside
+from .learner_state import FitState
 from .loop import FitCallback
 
 # %% ../../nbs/v1/periodic_save.ipynb #31ce06e6
 class _RestOfEpoch:
-    def __init__(self, data: Any, batches: int) -> None:
-        self.data, self.dl, self.batches = data, data.train_dl, batches
+    def __init__(self, data: Any, count: int, batches: Iterator[Any]) -> None:
+        self.data, self.dl, self.count, self.batches = data, data.train_dl, count, batches
 
     def __len__(self) -> int:
         self.data.train_dl = self.dl
-        return self.batches
+        return self.count
 
     def __iter__(self) -> Iterator[Any]:
-        if self.batches:
-            # torch draws a seed for each new iterator, and the unbroken run made no new one here.
-            generators = generator_states()
-            batches = iter(self.dl.dl)
-            restore_generators(generators)
-            yield from map(self.dl.proc_batch, islice(batches, self.batches))
+        return map(self.dl.proc_batch, self.batches)
 
 # %% ../../nbs/v1/periodic_save.ipynb #73df4e54
 class _SavedFit:
     "Follows one fit through its events."
 
     def __init__(self, learn: Learner, handler: CallbackHandler, options: SaveOptions) -> None:
-        self.learn, self.handler, self.state = learn, handler, FitState(learn, handler)
-        self.saver = Saver(options, learn.path / learn.model_dir, lineage_of(learn), Ranks())
-        self.dl, self.sampler = learn.data.train_dl, sampler_of(learn.data.train_dl.dl)
-        self.sampler_at_start: dict[str, int] = {}
-        self.before_validation: dict[str, Any] = {}
-        self.held_signals = ExitStack()
-        self.has_begun = self.is_complete = self.is_mid_step = False
+        self.learn, self.handler, self.subject = learn, handler, FitState(learn, handler)
+        self.state, self.describe, self.progress = self.subject.run, self.subject.describe, handler.state_dict
+        self.saver = Saver(self, options, learn.path / learn.model_dir, lineage_of(learn), Advice(with_changes=None))
+        self.saver.writer.more_files = lambda: best_model_files(
+            {name: path for name, (_, path) in self.subject.best_models().items()}
+        )
+        self.position = self._fresh_start = Position(self.progress["epoch"])
+        self._opening: Opening | None = None
+        self._set_aside: SetAside | None = None
+        self._held_signals = ExitStack()
+        self._is_complete = self._is_mid_step = self._owes_best_models = False
+
+    @property
+    def steps(self) -> int:
+        return int(self.progress["iteration"])
 
     def begin(self) -> None:
-        handler, progress = self.handler, self.handler.state_dict
-        start = self.saver.begin(describe_fit(self.learn, handler))
-        if start is None:
-            self.position = Position(progress["n_epochs"])
-        else:
-            self.position = start if self.saver.resumed else Position(progress["epoch"])
-            self.is_complete = self.position.epoch >= progress["n_epochs"]
-        if start is not None and self.saver.resumed and self.sampler is None:
-            warn(
-                "Weights, optimizer and schedule are resumed, but the data order is not exact with this loader. "
-                "Use SharedItemList or RandomSamplerWithEpochSize for that."
-            )
+        self.saver.begin()
         # The loop runs over this bar. fastai goes on to take a `start_epoch` off its total.
-        bar = progress["pbar"].main_bar
-        bar.gen = range(self.position.epoch, progress["n_epochs"])
-        bar.total = len(bar.gen) + progress["epoch"]
-        for event in ("on_epoch_begin", "on_batch_begin", "on_batch_end", "on_epoch_end", "on_train_end"):
-            setattr(handler, event, partial(getattr(self, event), getattr(handler, event)))
+        bar = self.progress["pbar"].main_bar
+        bar.gen, bar.total = self._epochs(bar), self.progress["n_epochs"]
+        for event in ("epoch_begin", "batch_begin", "backward_end", "batch_end", "epoch_end", "train_end"):
+            setattr(
+                self.handler, f"on_{event}", partial(getattr(self, f"on_{event}"), getattr(self.handler, f"on_{event}"))
+            )
 
-    def _restore(self) -> None:
-        if self.saver.resumed is not None:
-            snapshot = self.saver.load(self.state.device)
-            self.state.restore(snapshot)
-            self.state.recover_best_models(self.saver.earlier_models)
-            if self.sampler is not None and snapshot.own["sampler"]:
-                self.sampler.load_state_dict(snapshot.own["sampler"])
+    def _epochs(self, bar: Any) -> Iterator[int]:
+        "The numbers that the loop runs over. They start again if a resume turns out to be none."
+        saver, count = self.saver, 0
+        self._held_signals.enter_context(saver.timer.signals.holding())
+        while saver.phase not in (Phase.FINISHED, Phase.LATE):
+            self.position = self._restore().position if saver.resumed else self._fresh_start
+            self._owes_best_models, epochs = (
+                saver.resumed is not None,
+                range(self.position.epoch, self.progress["n_epochs"]),
+            )
+            self._is_complete, bar.total = not epochs, count + len(epochs) + 1
+            for epoch in epochs:
+                count += 1
+                yield epoch
+                if saver.phase in (Phase.REFUTED, Phase.FINISHED):
+                    break
+            if saver.phase is not Phase.REFUTED:
+                return
+            saver.start_again()
 
-    def _sampler_state(self) -> dict[str, int] | None:
-        if self.sampler is None:
-            return None
-        if self.position.batch:  # torch's workers have drawn ahead of the batches that were trained on.
-            return {**self.sampler_at_start, "offset": self.position.batch * (batch_size_of(self.dl) or 0)}
-        if self.position.validating:
-            return {**self.sampler_at_start, "epoch": self.sampler_at_start["epoch"] + 1, "offset": 0}
-        return self.sampler.upcoming_state()
-
-    def _capture(self) -> Snapshot:
-        snapshot = self.state.capture()
-        snapshot.own.update(self.before_validation if self.position.validating else {}, sampler=self._sampler_state())
+    def _restore(self) -> Snapshot:
+        snapshot = self.saver.load()
+        self.state.restore(snapshot)
+        self.subject.bookmark.load(snapshot.own["loaders"]["0"])
+        self.saver.note_restored()
         return snapshot
 
-    def _save(self, finished: bool = False) -> bool:
-        if not finished:
-            self.state.unsaved.warn_of_changes()
-        return self.saver.save(self.position, self._capture, finished, [self.learn.model])
+    def _recover_best_models(self) -> None:
+        "`SaveModelCallback` ends a fit by loading its file, and says nothing if there is none."
+        owes, self._owes_best_models = self._owes_best_models, False
+        for name, (cb, path) in self.subject.best_models().items() if owes else ():
+            if self.saver.resumed and not recover_best_model(name, path, self.saver.resumed, self.saver.earlier_models):
+                cb.best = np.inf if cb.operator == np.less else -np.inf
+
+    def capture(self) -> Snapshot:
+        snapshot = self.state.capture()
+        snapshot.own["loaders"] = {"0": self.subject.bookmark.state(self._opening, self.position.batch)}
+        return snapshot
+
+    def _save(self) -> bool:
+        self._recover_best_models()
+        return self.saver.save(None if self._set_aside is None else self._set_aside.snapshot)
 
     def on_epoch_begin(self, fire: Callable[[], None]) -> None:
-        position, self.is_mid_step = self.position, True
-        if not self.has_begun:
-            self.has_begun = True
-            self.held_signals.enter_context(self.saver.signals.holding())
-            self._restore()
+        position, bookmark, dl = self.position, self.subject.bookmark, self.learn.data.train_dl
+        self._is_mid_step, self.progress["skip_validate"] = True, False
         fire()
-        if position.batch or position.validating:
+        if position.validating or bookmark.owed is not None:
             self._restore()  # The epoch's opening events reset some of the state.
-        if self.sampler is not None:
-            self.sampler_at_start = self.sampler.upcoming_state()
-            self.sampler_at_start["epoch"] -= position.validating
         if position.validating:
-            self.before_validation = self.state.own()
-        if position.batch or position.validating:
-            left = 0 if position.validating else len(self.dl) - position.batch
-            self.learn.data.train_dl = _RestOfEpoch(self.learn.data, left)
-        self.is_mid_step = False
+            self._set_aside, self.learn.data.train_dl = (
+                SetAside(self.state, self.capture),
+                _RestOfEpoch(self.learn.data, 0, iter(())),
+            )
+        elif bookmark.owed is not None:
+            self._opening, batches = bookmark.rest(partial(iter, dl.dl))
+            self.learn.data.train_dl = _RestOfEpoch(self.learn.data, len(dl) - self._opening.first, batches)
+            self.saver.note_restored()
+        else:
+            self._opening = bookmark.open()
+            self._keep_closing_state()
+        self._is_mid_step = False
 
-    def on_batch_begin(self, fire: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.is_mid_step = True
-        return fire(*args, **kwargs)
+    def _keep_closing_state(self) -> None:
+        if self.position == Position(
+            self.progress["n_epochs"] - 1, max(0, len(self.subject.bookmark.loader) - CLOSING_STEPS)
+        ):
+            self.saver.keep_closing_state()
+
+    def on_batch_begin(self, fire: Callable[..., Any], xb: Any, yb: Any, train: bool = True) -> Any:
+        self._is_mid_step = True
+        if train and self.saver.observer is not None:
+            self.saver.observer.see_batch((xb, yb))
+        return fire(xb, yb, train)
+
+    def on_backward_end(self, fire: Callable[[], Any]) -> Any:
+        if self.saver.observer is not None:
+            self.saver.observer.see_gradient()
+        return fire()
 
     def on_batch_end(self, fire: Callable[[Any], bool], loss: Any) -> bool:
-        ends_stage, progress = fire(loss), self.handler.state_dict
-        if progress["train"]:
+        ends_stage, progress, saver = fire(loss), self.progress, self.saver
+        is_training, self._is_mid_step = progress["train"], False
+        has_more = is_training and not ends_stage and progress["num_batch"] < len(self.subject.bookmark.loader)
+        if is_training:
             self.position = Position(progress["epoch"], progress["num_batch"])
-            if ends_stage or progress["num_batch"] >= len(self.dl):
-                self.position, self.before_validation = Position(progress["epoch"], validating=True), self.state.own()
-        self.is_mid_step = False
-        if self.saver.at_boundary(self.position, self._save, steps=progress["iteration"] if progress["train"] else 0):
+            if saver.observer is not None:
+                saver.end_step(loss)
+            if not has_more and saver.phase is Phase.CHECKING:
+                saver.accept()
+            if not has_more:
+                self.position, self._opening = Position(progress["epoch"], validating=True), None
+                self._set_aside = SetAside(self.state, self.capture)
+        is_decided = saver.phase in (Phase.REFUTED, Phase.FINISHED)
+        if is_decided or saver.at_boundary(self._save, self.steps if is_training else 0, has_more=has_more):
             progress["skip_validate"] = True
             return True
+        if has_more:
+            self._keep_closing_state()
         return ends_stage
 
     def on_epoch_end(self, fire: Callable[[Any], bool], valid_loss: Any) -> bool:
-        if self.saver.stopped:
-            return True  # Half an epoch gets no row in the table, and no best model.
-        self.is_mid_step = True
-        ends_fit, progress = fire(valid_loss), self.handler.state_dict
-        self.position, self.is_mid_step = Position(progress["epoch"]), False
-        self.is_complete = ends_fit or progress["epoch"] >= progress["n_epochs"]
-        return self.is_complete or self.saver.at_boundary(self.position, self._save, epochs=progress["epoch"])
+        if self.saver.stopped or self.saver.phase in (Phase.REFUTED, Phase.FINISHED):
+            self._set_aside = self._opening = None
+            return bool(self.saver.stopped)  # Half an epoch gets no row in the table, and no best model.
+        self._recover_best_models()
+        ends_fit, progress = fire(valid_loss), self.progress
+        self.position, self._set_aside = Position(progress["epoch"]), None
+        self._is_complete = ends_fit or progress["epoch"] >= progress["n_epochs"]
+        return self._is_complete or self.saver.at_boundary(self._save, epochs=progress["epoch"])
 
     def on_train_end(self, fire: Callable[[Any], None], exception: Exception | bool) -> None:
         saver = self.saver
-        with self.held_signals, ExitStack() as stack:
+        with self._held_signals, ExitStack() as stack:
             stack.callback(saver.close)
-            stack.callback(saver.note_stop, partial(describe_learner, self.learn, self.handler))
-            if not self.has_begun:
+            is_whole = self._set_aside.holds if self._set_aside else not self._is_mid_step and self._opening is not None
+            if saver.phase is Phase.FINISHED:
                 self._restore()
-            # A signal to the whole group ends torch's workers, and their loader raises. No step is half done then.
-            elif isinstance(exception, RuntimeError) and saver.signals.pending and not self.is_mid_step:
-                saver.at_boundary(self.position, self._save)
+            # A signal to the whole group ends torch's workers, and their loader raises.
+            elif exception and is_whole and not saver.at_boundary(self._save) and self.steps:
+                self._save()
+            elif not exception and saver.phase is Phase.TRAINING:
+                self._recover_best_models()
             fire(exception)
-            if not self.has_begun and not self.is_complete:
+            if saver.phase is Phase.FINISHED:
                 self._restore()  # `SaveModelCallback` has just loaded its file, which may be a later fit's.
-            if self.is_complete and not exception:
-                self.position = Position(self.handler.state_dict["n_epochs"])
-                saver.finish(partial(self._save, finished=True))
-        if saver.error is not None:
-            raise saver.error
+            elif self._is_complete and not exception:
+                self.position = Position(self.progress["n_epochs"])
+                saver.finish()
+        if saver.timer.error is not None:
+            raise saver.timer.error
 
 # %% ../../nbs/v1/periodic_save.ipynb #6b618187
 class PeriodicSaveCallback(FitCallback):
-    """Save checkpoints in mid-epoch and at the end of a fit. With `resume`, go on from the newest.
+    """Save checkpoints in mid-epoch and at the end of a fit. An unfinished run goes on.
 
-    A checkpoint holds the weights, the optimizer, the schedule, the random generators, the place in the epoch and the
-    Recorder's history. A fit resumes only from a checkpoint of the same experiment.
+    A checkpoint holds whatever the fit has changed. A fit resumes only from a checkpoint of the same experiment, whose
+    recorded steps it must repeat.
     """
 
     _order = 1000  # After the schedule and mixed precision have been set up
@@ -187,7 +223,10 @@ class PeriodicSaveCallback(FitCallback):
         every_epochs: int | None = None,  # Save after this many epochs
         fname: str | Path = "checkpoint",  # The folder for the checkpoints, in `learn.path/learn.model_dir`
         keep: int = 3,  # How many checkpoints of each fit to keep
-        resume: bool | str | Path = False,  # True, or a further folder to look in, which may be read-only
+        resume: bool
+        | str
+        | Path
+        | None = None,  # True also loads a finished fit, and a folder is a further place to look
         stop_after_minutes: float | None = None,  # Save and end training this long after the process started
     ) -> None:
         options = SaveOptions(every_batches, every_minutes, every_epochs, fname, keep, resume, stop_after_minutes)
@@ -219,4 +258,4 @@ class PeriodicSaveCallback(FitCallback):
 def save_and_raise(callback: PeriodicSaveCallback, error: BaseException) -> None:
     "At the end of this batch, save and end the fit with `error`."
     assert callback._saver is not None
-    callback._saver.error = error
+    callback._saver.timer.error = error

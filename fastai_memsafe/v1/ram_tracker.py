@@ -19,9 +19,9 @@ from fastai.basic_train import Learner, Recorder
 from fastai.callback import CallbackHandler
 from fastai.torch_core import get_model
 
-from ..core.checkpoint.state import weights_of
 from ..core.memory.forecast import RAMLimitError, rescue_weights
 from ..core.memory.tracker import TrackedRAM, Tracker
+from ..core.state.weights import weights_of
 from .loop import FitCallback, callbacks_of, recorder_of
 from .periodic_save import PeriodicSaveCallback, save_and_raise
 

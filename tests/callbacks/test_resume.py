@@ -171,11 +171,20 @@ def test_an_unseeded_script_gets_its_split_and_order_back(splitter):
     assert_resumes_exactly(script, Strike("after_step", 11), at=(0, 4), steps=8, again={"is_same_draw": False})
 
 
+class Forget(Strike):
+    def __init__(self, loaded):
+        self.loaded = loaded
+
+    def __call__(self, event_name):
+        if event_name == "before_epoch":
+            self.loaded.clear()
+
+
 def test_no_skipped_item_is_loaded():
     def script(strike):
         loaded = []
         learn = learner(block={"get_x": lambda row: loaded.append(row.name) or draw(row)})
-        learn.fit(3, cbs=[saver(), strike, fa.Callback(before_epoch=lambda _: loaded.clear())])
+        learn.fit(3, cbs=[saver(), strike, Forget(loaded)])
         return len(loaded)
 
     run(script, Strike("after_step", 17))
@@ -254,7 +263,7 @@ def test_kaggle_versions_hand_over_through_read_only_folders():
 
         def after_step(self):
             if self.n_epoch == 2 and self.train_iter == 7:
-                self.periodic_save._saver._deadline = 0
+                self.periodic_save._saver.timer.deadline = 0
 
     def script(strike, resume=True, late=()):
         learn, callback = learner(cbs=fa.SaveModelCallback()), saver(resume=resume, stop_after_minutes=600)
@@ -392,24 +401,17 @@ def stock_script(strike, kind, seed=0):
         loaders = DataLoader(rows, batch_sampler=batches, num_workers=1), DataLoader(rows, 48)
         dls = fa.DataLoaders(*loaders)
     model = small_cnn()
-    model[1][0].p = 0
     learn = fa.Learner(dls, model, fa.CrossEntropyLossFlat())
-    with warnings.catch_warnings(record=True) as caught:
-        learn.fit_one_cycle(3, cbs=[saver(every_batches=1000), strike])
-    steps = learn.opt.state[next(model.parameters())]["step"]
-    return outcome(learn), steps, sum("not exact" in str(warning.message) for warning in caught)
+    warnings.simplefilter("error", UserWarning)
+    learn.fit_one_cycle(3, cbs=[saver(every_batches=1000), strike])
+    return outcome(learn)
 
 
 @pytest.mark.parametrize("kind", ["fastai", "torch"])
-@pytest.mark.usefixtures("forking")
-def test_other_loaders_resume_at_the_right_step(kind):
+def test_stock_loaders_with_workers_resume_exactly(kind):
     script = partial(stock_script, kind=kind)
     assert run(script, Strike("after_backward", 9, signal.SIGTERM, group=True)).code == -signal.SIGTERM
-    resumed, steps, warned = resume(script, at=(1, 3), steps=9)
-    unbroken, *_ = finish(script, folder="unbroken")
-    assert (steps, warned) == (18, 1) and resumed["lrs"] == unbroken["lrs"]
-    assert resumed["losses"][:9] == unbroken["losses"][:9]
-    assert kind == "fastai" or resumed["weights"] == unbroken["weights"]
+    assert resume(script, at=(1, 3), steps=9) == finish(script, folder="unbroken")
 
 
 def test_stock_loaders_with_another_split_are_refused():

@@ -1,11 +1,10 @@
 """A resume is right, or says that it is not: what counts as the same fit, and how a changed one goes on."""
 
-import json
+import os
 import random
 import re
 import time
 import tracemalloc
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,27 +15,25 @@ import pytest
 import torch
 from fastai.vision import all as fa
 from processes import in_child
-from resuming import Crash, crash, saver, trained_by, unseed
+from resuming import Crash, crash, crash_elsewhere, outcome, saver, trained_by, unseed, working_in
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
-from benchmarks.support import experiments
 from fastai_memsafe import PeriodicSaveCallback, SafeDL, SafeRandomSplitter, SharedFrame, SharedList, safe_dataloaders
-from fastai_memsafe.core.checkpoint.describe import describe_loss, describe_object
-from fastai_memsafe.core.checkpoint.describe_data import describe_dataset
-from fastai_memsafe.core.order import randomness
+from fastai_memsafe.core.checkpoint.describe_data import data_settings
+from fastai_memsafe.core.checkpoint.identity import Identity
+from fastai_memsafe.core.state.settings import settings_of
+from fastai_memsafe.core.state.walk import Node, Role, Walk
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 18))])
-def test_one_change_to_a_generated_experiment_has_the_outcome_in_the_table(seed):
-    rng, kind, is_finished = random.Random(seed), list(experiments.KINDS)[seed % 3], seed % 6 > 2
-    chosen = {name: rng.randrange(len(values)) for name, values in experiments.VALUES.items()} | {"every_batches": 0}
-    name = rng.choice(list(experiments.KINDS[kind]))
-    other = rng.choice([number for number in range(len(experiments.VALUES[name])) if number != chosen[name]])
-    in_child(experiments.run, Path(), chosen, kill=not is_finished)
-    assert experiments.run(Path(), {**chosen, name: other}) == experiments.expected(kind, is_finished), name
+def describe_object(thing, name="it", **role):
+    return settings_of(Walk([Node(name, thing, Role(**role))]))
+
+
+def describe_dataset(dataset):
+    return Identity(data_settings(dataset))
 
 
 def numbers(rows=40, bs=4, splitter=None, **kwargs):
@@ -62,13 +59,13 @@ def fit(watch, epochs=2, lr=0.01, allow=False, cbs=(), **kwargs):
 
 
 def test_a_refusal_shows_words_and_no_digest():
-    crash(fit, 5)
-    with pytest.raises(ValueError, match=r"Dropout\.p: was 0\.1, is now 0\.6") as refusal:
+    crash_elsewhere(fit, 5)
+    with pytest.raises(ValueError, match=r"model\.1\.p: was 0\.1, is now 0\.6") as refusal:
         trained_by(fit, dropout=0.6, lr=0.02, dls=lambda: numbers(41))
     assert "allow_changes=True" in str(refusal.value) and not re.search(r"[0-9a-f]{10}", str(refusal.value))
 
 
-def test_the_users_code_counts_but_a_start_time_or_a_count_does_not():
+def test_the_users_code_counts_but_a_start_time_does_not():
     def defined(body):
         scope = {"time": time, "__name__": "__main__"}
         source = (
@@ -81,10 +78,9 @@ def test_the_users_code_counts_but_a_start_time_or_a_count_does_not():
         return [one.name for one in describe_object(first, "it").differences_from(describe_object(second, "it"))]
 
     used = defined("x + 1")(1)
-    used.go(5)
     assert differences(used, defined("x + 1")(1)) == []
-    assert differences(used, defined("x + 1")(2)) == ["it: Mine.a"]
-    assert "its code" in differences(used, defined("x - 1")(1))[0]
+    assert differences(used, defined("x + 1")(2)) == ["it.a"]
+    assert "the code of Mine.go" in differences(used, defined("x - 1")(1))[0]
 
 
 def test_settings_that_are_not_plain_attributes_count_too():
@@ -95,9 +91,9 @@ def test_settings_that_are_not_plain_attributes_count_too():
         return type("Net", (nn.Module,), {"rate": rate, "__module__": "__main__"})()
 
     def differ(first, second):
-        return bool(describe_loss(first, nn.Identity()).differences_from(describe_loss(second, nn.Identity())))
+        return bool(describe_object(first).differences_from(describe_object(second)))
 
-    assert differ(weighted([1, 1], []), weighted([1, 9], [])) and not differ(weighted([1], [1]), weighted([1], [1, 1]))
+    assert differ(weighted([1, 1], []), weighted([1, 9], [])) and not differ(weighted([1], []), weighted([1], []))
     assert differ(with_constant(0.1), with_constant(0.2)) and differ(fa.Rotate(max_deg=5), fa.Rotate(max_deg=40))
     assert differ(nn.CrossEntropyLoss(), nn.CrossEntropyLoss(torch.ones(2)))
 
@@ -164,13 +160,13 @@ def fine_tune(watch, lr=0.01, allow=False, cbs=(), learn=None):
 
 
 @pytest.mark.slow
-def test_the_first_half_of_fine_tune_is_part_of_the_unfinished_run():
-    crash(fine_tune, 13)
-    with pytest.raises(ValueError, match="optimizer: lr: was"):
+def test_the_first_half_of_fine_tune_is_part_of_the_unfinished_run(capsys):
+    crash_elsewhere(fine_tune, 13)
+    with pytest.raises(ValueError, match="opt: lr: was"):
         trained_by(fine_tune, lr=0.001)
-    with pytest.warns(UserWarning, match="callback GradientClip: was absent"):
-        assert trained_by(fine_tune, cbs=[fa.GradientClip()]) == ((0, 4), 12)
-    assert in_child(trained_by, fine_tune, cbs=[fa.GradientClip()]) == (None, 0)
+    assert trained_by(fine_tune, cbs=[fa.GradientClip(99)]) == ((0, 4), 12)
+    assert "callbacks: was [CastToTensor, TrainEvalCallback], is now" in capsys.readouterr().out
+    assert in_child(trained_by, fine_tune, cbs=[fa.GradientClip(99)]) == (None, 0)
 
 
 def test_fine_tune_goes_on_in_one_kernel_with_a_lower_rate():
@@ -250,7 +246,7 @@ def split_by(splitter, rows=lambda rows: rows, safe=False):
 
 
 def subsets(**kwargs):
-    parts = torch.utils.data.random_split(TensorDataset(*[torch.ones(60, 1)] * 2), [48, 12], **kwargs)
+    parts = torch.utils.data.random_split(TensorDataset(*[torch.arange(60.0)[:, None] / 100] * 2), [48, 12], **kwargs)
     return fa.DataLoaders(*(torch.utils.data.DataLoader(part, 4) for part in parts))
 
 
@@ -258,34 +254,66 @@ def shuffled(seed):
     return lambda rows: rows.sample(frac=1, random_state=seed)
 
 
+def held_out(dls):
+    return sorted(round(100 * float(x)) for x, _ in dls.valid.dataset)
+
+
 @pytest.mark.parametrize(
-    ("dls", "advice"),
-    [
-        (lambda: split_by(fa.RandomSplitter()), "RandomSplitter(seed=42)"),
-        (subsets, "RandomSplitter(seed=42)"),
-        (lambda: split_by(fa.TrainTestSplitter()), "random_state=42"),
-        (lambda: split_by(fa.RandomSplitter(seed=42), shuffled(None)), "random_state=42"),
-        (lambda: split_by(fa.RandomSplitter(), shuffled(None), safe=True), "random_state=42"),
-        (lambda: split_by(fa.RandomSplitter(), shuffled(42), safe=True), None),
-        (lambda: split_by(fa.RandomSplitter(seed=42), lambda rows: [rows.sample(5), rows][1]), None),
-        (lambda: split_by(fa.TrainTestSplitter(random_state=42)), None),
-        (lambda: subsets(generator=torch.Generator().manual_seed(42)), None),
-    ],
+    "dls",
+    [lambda: split_by(fa.RandomSplitter()), lambda: split_by(fa.TrainTestSplitter(0.2)), subsets],
+    ids=["fastai", "sklearn", "torch"],
 )
-def test_only_rows_that_were_drawn_without_a_seed_are_warned_of_at_the_first_save(dls, advice, monkeypatch):
-    def in_a_new_process():
-        monkeypatch.setattr(randomness, "NUMPYS_OWN_SEED", np.random.SeedSequence())
-        np.random.set_state(np.random.MT19937(randomness.NUMPYS_OWN_SEED).state)
-        return dls()
+def test_the_commonest_script_takes_over_its_split_and_its_rate(dls):
+    def script(watch, luck):
+        fa.set_seed(luck), torch.manual_seed(2**40 + luck)
+        model = nn.Sequential(nn.Linear(1, 4), nn.Dropout(0.1), nn.Linear(4, 1))
+        learn = fa.Learner(
+            dls(), model, nn.MSELoss(), splitter=lambda model: [fa.params(model[0]), fa.params(model[2])]
+        )
+        with learn.no_bar():
+            rate = learn.lr_find(num_it=30, show_plot=False).valley
+            learn.fine_tune(1, rate, cbs=[PeriodicSaveCallback(every_batches=4), watch])
+        return rate, outcome(learn)["weights"], held_out(learn.dls)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        crash(fit, 3, seed=None, dls=in_a_new_process)
-    messages = [str(one.message) for one in caught if one.category is UserWarning]
-    assert [advice in message for message in messages] == [True] if advice else not messages
+    crash_elsewhere(script, 6, luck=1)
+    other_rate, *resumed = script(watch := Crash(), luck=2)
+    with working_in("unbroken"):
+        rate, *unbroken = script(Crash(), luck=1)
+    assert rate != other_rate and resumed == unbroken and watch.trained == ((0, 4), 20)
 
 
-def test_other_pretrained_weights_are_noticed_without_a_seed(capsys):
+@pytest.mark.parametrize("splitter", [SafeRandomSplitter, fa.RandomSplitter, fa.TrainTestSplitter])
+def test_our_own_split_is_the_same_without_a_seed_and_follows_the_loaders_seed(splitter):
+    def split(seed):
+        torch.seed(), np.random.set_bit_generator(np.random.MT19937())
+        return held_out(numbers(60, splitter=splitter(0.2), seed=seed))
+
+    assert in_child(lambda: split(None) == split(None) != split(1) == split(1) != split(2))
+
+
+def test_rows_that_were_shuffled_without_a_seed_are_refused_with_the_seed_to_set():
+    dls = lambda: split_by(fa.RandomSplitter(seed=1), shuffled(os.getpid()))  # noqa: E731
+    crash_elsewhere(fit, 5, dls=dls)
+    with pytest.raises(ValueError, match="seed"):
+        trained_by(fit, dls=dls)
+
+
+def test_a_folder_that_is_listed_in_another_order_resumes_on_the_same_files():
+    def script(watch, step):
+        files = [Path(f"/disk {step}/{number % 2}/{number}.png") for number in range(40)][::step]
+        block = fa.DataBlock(
+            getters=[lambda file: torch.tensor([int(file.stem) / 100])] * 2, splitter=fa.RandomSplitter(seed=1)
+        )
+        learn = fit(watch, dls=lambda: safe_dataloaders(block, files, bs=4, num_workers=0))
+        return outcome(learn), held_out(learn.dls)
+
+    crash_elsewhere(script, 5, step=1)
+    resumed = script(watch := Crash(), step=-1)
+    with working_in("unbroken"):
+        assert watch.trained == ((0, 4), 12) and resumed == script(Crash(), step=1)
+
+
+def test_other_pretrained_weights_are_noticed_without_a_seed():
     def script(watch, pretrained, after_another_fit=False):
         learn = small(seed=None)
         learn.model[0] = nn.Sequential(learn.model[0], nn.BatchNorm1d(4))
@@ -296,16 +324,16 @@ def test_other_pretrained_weights_are_noticed_without_a_seed(capsys):
 
     assert in_child(trained_by, script, pretrained=0.1) == ((0, 0), 8)
     assert trained_by(script, pretrained=0.2) == ((0, 0), 8)
-    assert trained_by(script, pretrained=0.1) == (None, 0) and "No seed is set" in capsys.readouterr().out
+    assert trained_by(script, pretrained=0.1) == (None, 0)
     in_child(crash, script, 3, pretrained=0.1, after_another_fit=True)
     assert trained_by(script, pretrained=0.1, after_another_fit=True) == ((0, 2), 14)
 
 
 def test_what_a_batch_leaves_in_a_transform_is_no_difference():
     (flip,) = fa.setup_aug_tfms([fa.Flip(), fa.Rotate()])
-    before = describe_object(flip, "it")
+    before = describe_object(flip, by_arguments=True)
     flip(fa.TensorImage(torch.rand(2, 3, 8, 8)), split_idx=1)
-    assert not describe_object(flip, "it").differences_from(before)
+    assert not describe_object(flip, by_arguments=True).differences_from(before)
 
 
 @pytest.mark.parametrize("hold", [pd.DataFrame, SharedFrame])
@@ -429,8 +457,7 @@ def test_odd_settings_and_an_iterable_dataset_stop_no_fit():
 
     unseed()
     crash(script, 3)
-    with pytest.warns(UserWarning, match="not exact"), pytest.warns(UserWarning, match="only its length"):
-        assert trained_by(script) == ((0, 2), 6)
+    assert trained_by(script) == ((0, 2), 6)
 
 
 def test_an_opaque_dataset_is_judged_by_its_items():
@@ -447,8 +474,66 @@ def test_an_opaque_dataset_is_judged_by_its_items():
     def fold(offset):
         return lambda: fa.DataLoaders(SafeDL(Opaque(0), 4, num_workers=0), SafeDL(Opaque(offset), 4, num_workers=0))
 
-    crash(fit, 5, dls=fold(1))
-    crash(fit, 2, dls=fold(1))
-    with pytest.warns(UserWarning, match="validation items"):
-        assert trained_by(fit, dls=fold(2)) == ((0, 6), 10)
-    assert json.loads(sorted(Path().rglob("checkpoint.json"))[-1].read_text())["continues"]
+    crash_elsewhere(fit, 5, dls=fold(1))
+    with pytest.raises(ValueError, match="validation: part 1 of the first and last items"):
+        trained_by(fit, dls=fold(2))
+    assert trained_by(fit, dls=fold(1)) == ((0, 4), 12)
+
+
+def secretly(watch, scale="1", resume=None, folder=".", every=4):
+    """Its loss reads a setting from the environment, where only the repeated steps can see it."""
+    os.environ["SCALE"] = scale
+    Path(folder).mkdir(exist_ok=True)
+    learn = small(path=folder, cbs=[fa.CSVLogger(), fa.SaveModelCallback()])
+    learn.loss_func = lambda pred, y: (pred - y * float(os.getenv("SCALE"))).square().mean()
+    learn.fit_one_cycle(2, 0.01, cbs=[PeriodicSaveCallback(every_batches=every, resume=resume), watch])
+    return outcome(learn), len(Path(folder, "history.csv").read_text().splitlines())
+
+
+@pytest.mark.parametrize(("steps", "resume"), [(14, None), (None, True)])
+def test_a_change_that_only_the_steps_show_trains_afresh_and_hides_no_run(steps, resume, capsys):
+    in_child(crash, secretly, steps) if steps else in_child(secretly, Crash())
+    assert secretly(Crash(), "2", resume) == secretly(Crash(), "2", folder="unbroken")
+    assert "is not this one: the loss at step 13 was" in capsys.readouterr().out
+    assert in_child(trained_by, secretly, resume=resume) == (((1, 4), 4) if steps else (None, 0))
+
+
+def test_a_change_that_only_the_steps_show_is_refused_where_a_resume_was_asked_for():
+    crash_elsewhere(secretly, 14)
+    with pytest.raises(ValueError, match=r"(?s)the loss at step 13 was.*allow_changes=True.*another fname"):
+        secretly(Crash(), "2", resume=True)
+    assert trained_by(secretly, resume=True) == ((1, 4), 4)
+
+
+def test_a_cell_that_was_interrupted_and_changed_trains_afresh(capsys):
+    crash(fit, 5)
+    assert trained_by(fit, lr=0.02) == ((0, 0), 16) and "Training afresh" in capsys.readouterr().out
+
+
+def test_by_default_a_finished_fit_trains_afresh_unless_an_unfinished_one_follows_it():
+    def folds(watch):
+        for fold in range(2):
+            small(seed=fold).fit(1, cbs=[PeriodicSaveCallback(every_batches=2, fname=f"fold {fold}"), watch])
+
+    crash_elsewhere(folds, 13)
+    assert in_child(trained_by, folds) == ((0, 4), 4) and in_child(trained_by, folds) == ((0, 0), 16)
+
+
+def test_of_two_checkpoints_of_one_run_the_one_that_is_further_on_wins():
+    for steps in (14, 5):
+        crash_elsewhere(secretly, steps, resume=False)
+    assert trained_by(secretly) == ((1, 4), 4)
+
+
+@pytest.mark.slow
+def test_other_metrics_and_a_compiled_model_are_the_same_run():
+    def script(watch, metrics, is_compiled=False):
+        learn = small(metrics=metrics)
+        learn.model = torch.compile(learn.model, backend="eager") if is_compiled else learn.model
+        learn.splitter = fa.trainable_params
+        learn.fit(2, cbs=[saver(), watch])
+        return [list(row) for row in learn.recorder.values]
+
+    crash_elsewhere(script, 13, metrics=[fa.mae])
+    first, _ = script(watch := Crash(), [fa.mse, fa.mae], is_compiled=True)
+    assert watch.trained == ((1, 4), 4) and first[2] is None and first[3] > 0

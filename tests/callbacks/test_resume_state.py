@@ -1,7 +1,6 @@
-"""Everything that a fit keeps is resumed exactly, or warned of by name."""
+"""Everything that a fit keeps is resumed exactly, without anyone listing it."""
 
 import ast
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +10,12 @@ import torch
 from fastai.text.all import AWD_LSTM, ModelResetter, RNNCallback, RNNRegularizer, get_language_model
 from fastai.vision import all as fa
 from fastai.vision import gan
+from processes import in_child
 from resuming import Crash, crash, outcome, saver, working_in
 from torch import nn
 
 from fastai_memsafe import SafeDL
-from fastai_memsafe.callbacks.learner_identity import BYSTANDERS
-from fastai_memsafe.callbacks.learner_state import NOT_SAVED
+from fastai_memsafe.callbacks.learner_state import BYSTANDERS
 
 # Some of fastai's own callbacks set off its warning of shadowed attributes.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:You are shadowing")
@@ -114,6 +113,38 @@ class SavedAverage(Moving):
         self.average = state["average"]
 
 
+class Stochastic(fa.Callback):
+    """Makes its average in mid-fit, and ends the fit on it."""
+
+    swa = None
+
+    def after_epoch(self):
+        self.swa = self.swa or torch.optim.swa_utils.AveragedModel(self.learn.model)
+        self.swa.update_parameters(self.learn.model)
+
+    def after_fit(self):
+        self.learn.model.load_state_dict(self.swa.module.state_dict())
+
+
+class NewTransform(fa.Callback):
+    """Puts a function in place, which no checkpoint can hold."""
+
+    def before_epoch(self):
+        if self.epoch == 0:
+            self.learn.dls.train.after_batch.add(fa.ItemTransform(lambda batch: (batch[0] * 2, batch[1])))
+
+
+class Growing(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+        self.register_buffer("bank", torch.zeros(1, 1))
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.bank = torch.cat([self.bank, output.detach()])
+        return output - self.bank.mean()
+
+
 # The names of what each one shows to resume exactly
 EXACT = {
     "Learner Optimizer TrainEvalCallback Recorder ParamScheduler CastToTensor": classifier,
@@ -130,7 +161,10 @@ EXACT = {
     "OptimWrapper": lambda: classifier(opt_func=partial(fa.OptimWrapper, opt=torch.optim.AdamW)),
     "hidden_state": lambda: regression(Remembering(2, 1)),
     "complex_weights": lambda: regression(Complex(), opt_func=partial(fa.OptimWrapper, opt=torch.optim.Adam)),
-    "an_earlier_before_epoch": lambda: classifier(LessDropout()),
+    "an_earlier_before_epoch": lambda: classifier(LessDropout(), NewTransform()),
+    "unlisted_averages": lambda: classifier(Moving(), Stochastic()),
+    "a_growing_buffer": lambda: regression(Growing()),
+    "ActivationStats CollectDataCallback": lambda: classifier(fa.ActivationStats(), fa.CollectDataCallback()),
 }
 EXACT_IN_TEST_RESUME = {
     *("MixedPrecision", "TrackerCallback", "EarlyStoppingCallback", "SaveModelCallback", "ReduceLROnPlateau"),
@@ -154,7 +188,7 @@ def test_every_class_that_fastai_ships_is_accounted_for():
     while more := {name for name in bases.keys() - shipped if bases[name] & shipped}:
         shipped |= more
     known = {name for names in EXACT for name in names.split()} | EXACT_IN_TEST_RESUME | STATELESS | BYSTANDERS
-    assert len(shipped) > 45 and shipped - known - NOT_SAVED == {"Callback", "_BaseOptimizer"}
+    assert len(shipped) > 45 and shipped - known == {"Callback", "_BaseOptimizer"}
 
 
 def train(watch, build, **options):
@@ -204,30 +238,56 @@ def test_a_failed_validation_keeps_its_epoch_and_not_the_weights_swapped_in_for_
     assert_ends_as_unbroken(build, (2, 0), 5)
 
 
-class Stochastic(fa.Callback):
-    def before_fit(self):
-        self.swa = torch.optim.swa_utils.AveragedModel(self.learn.model)
+def test_a_leak_is_left_out_and_named(capsys):
+    class Leak(fa.Callback):
+        def before_fit(self):
+            self.kept, self.count = [], 0
 
-    def after_epoch(self):
-        self.swa.update_parameters(self.learn.model)
+        def after_step(self):
+            self.kept.append(torch.empty(2**23))
+            self.count += 1
+
+    crash(train, 5, build=lambda: classifier(Leak()))
+    assert "starts without: Leak.kept." in capsys.readouterr().out
+    leak = Leak()
+    train(Crash(), lambda: classifier(leak))
+    assert (leak.count, len(leak.kept)) == (15, 11)
 
 
-class Harmless(fa.Callback):
-    def before_fit(self):
-        self.layer, self.teacher, self.optimizer = self.learn.model[0], nn.Linear(1, 1), self.learn.opt
+def test_a_resume_and_a_finished_fit_leave_the_files_of_earlier_epochs_alone():
+    class Snapshots(fa.Callback):
+        def before_epoch(self):
+            Path(f"start of {self.epoch}.txt").write_text(str(self.learn.model[0].bias.tolist()))
+
+    def files():
+        return {path.name: path.read_text() for path in Path().glob("*.txt")}
+
+    build = lambda: classifier(Snapshots(), fa.MixUp())  # noqa: E731
+    crash(train, 9, build=build)
+    assert_ends_as_unbroken(build, (1, 3), 7)
+    watch = Crash()
+    counts = in_child(lambda: train(watch, build) and (watch.trained, watch.checked))
+    with working_in("unbroken"):
+        unbroken = files()
+    assert counts == ((None, 0), 4) and files() == unbroken and len(set(unbroken.values())) == 3
 
 
-@pytest.mark.parametrize(
-    ("kind", "text"),
-    [
-        (Moving, "Moving changes its average .* `state_dict.* `load_state_dict"),
-        (Stochastic, "Stochastic changes its swa"),
-        (fa.ActivationStats, "what ActivationStats collects"),
-        (fa.CollectDataCallback, "what CollectDataCallback collects"),
-    ],
-)
-def test_state_that_is_not_saved_gets_one_warning(kind, text):
-    with pytest.warns(UserWarning, match=text) as caught:
-        warnings.filterwarnings("ignore", "You are shadowing")
-        train(Crash(), lambda: classifier(kind(), Harmless()))
-    assert sum(one.category is UserWarning for one in caught) == 1
+def test_a_fit_ends_on_its_own_best_model_whatever_has_been_written_to_its_file():
+    build = lambda: classifier(fa.SaveModelCallback(min_delta=9))  # noqa: E731
+    crash(train, 9, build=build)
+    classifier().save("model", with_opt=False)
+    assert_ends_as_unbroken(build, (1, 3), 7)
+
+
+def test_an_exception_in_after_epoch_saves_the_state_from_before_it():
+    class Upload(Crash):
+        order = 99
+
+        def __call__(self, event_name):
+            if event_name == "after_epoch" and self.learn.epoch == 1:
+                raise ConnectionError("the logger is away")
+
+    build = lambda: classifier(Stochastic())  # noqa: E731
+    with pytest.raises(ConnectionError):
+        train(Upload(), build, every_batches=99)
+    assert_ends_as_unbroken(build, (2, 0), 5)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from doodles import describe, epoch_of, table
 from fastai.text import all as fa
-from resuming import Strike, assert_resumes_exactly, outcome, saver
+from resuming import Strike, assert_resumes_exactly, crash_elsewhere, outcome, saver, trained_by, unseed
 from texts import SPACES, queries
 
 from fastai_memsafe import SafeDL, SafeRandomSplitter, SharedFrame, SharedList, safe_dataloaders
@@ -114,39 +114,22 @@ def words(*steps):
 
 
 @pytest.mark.parametrize(
-    ("x", "y", "culprit"),
+    ("x", "y"),
     [
-        (words(fa.Tokenizer(SPACES)), ("category", fa.Categorize()), "Numericalize"),
-        (words(fa.Tokenizer.from_df("text", tok=SPACES)), ("category", fa.Categorize(add_na=True)), None),
-        ([fa.ColReader("id"), Centred(), lambda x: x[None].float()], ("category", fa.Categorize()), "Centred"),
-        ([lambda row: torch.ones(1)], ("category", fa.Categorize(sort=False)), "Categorize"),
-        ([lambda row: torch.ones(1)], ("id", fa.Categorize(add_na=True)), "Categorize"),
+        (words(fa.Tokenizer(SPACES)), ("category", fa.Categorize())),
+        ([fa.ColReader("id"), Centred(), lambda x: x[None].float()], ("id", fa.Categorize(add_na=True))),
     ],
 )
-def test_the_first_save_says_what_an_unseeded_split_cannot_resume(x, y, culprit, recwarn):
-    rows = SharedFrame(queries(40).assign(id=range(40), category=["card", "top up"] * 20))
-
-    def warned(seed):
-        recwarn.clear()
-        torch.manual_seed(2**40)  # As large as the seed of a run that sets none
+def test_transforms_that_are_set_up_on_an_unseeded_split_resume(x, y):
+    def script(watch):
+        unseed()
+        rows = SharedFrame(queries(40).assign(id=range(40), category=["card", "top up"] * 20))
         datasets = fa.Datasets(rows, deepcopy([x, [fa.ColReader(y[0]), y[1]]]), do_setup=False)
-        dls = safe_dataloaders(datasets, splitter=SafeRandomSplitter(seed=seed), bs=16, num_workers=0)
-        fa.Learner(dls, torch.nn.Linear(1, 40)).fit(1, cbs=saver(every_batches=1, fname=f"seed {seed}"))
-        return [str(each.message).split()[0] for each in recwarn if "cannot resume" in str(each.message)]
+        dls = safe_dataloaders(datasets, splitter=SafeRandomSplitter(), bs=4, num_workers=0)
+        fa.Learner(dls, torch.nn.Linear(1, 40)).fit(1, cbs=[saver(), watch])
 
-    assert warned(seed=None) == ([culprit] if culprit else []) and warned(seed=0) == []
-
-
-def test_the_first_save_names_a_batch_transform_that_is_set_up_on_an_unseeded_split():
-    class Scaled(fa.Transform):
-        def setups(self, dl):
-            self.scale = dl.dataset[0][0]
-
-    torch.manual_seed(2**40)
-    datasets = fa.Datasets(SharedFrame(table()), pipelines(), do_setup=False)
-    dls = safe_dataloaders(datasets, splitter=SafeRandomSplitter(), after_batch=Scaled(), bs=32, num_workers=0)
-    with pytest.warns(UserWarning, match="Scaled was set up on the training rows of a split without a seed"):
-        fa.Learner(dls, torch.nn.Linear(1, 4)).fit(1, cbs=saver())
+    crash_elsewhere(script, 5)
+    assert trained_by(script) == ((0, 4), 4)
 
 
 def test_what_would_be_wrong_is_refused():

@@ -76,7 +76,7 @@ class WaitForTheButton(Callback):
     def after_backward(self):
         if self.train_iter == 8 and not Path("waiting").exists():
             Path("waiting").touch()
-            while not self.periodic_save._saver.signals.pending:
+            while not self.periodic_save._saver.timer.signals.pending:
                 time.sleep(0.01)
 """
 TRAIN = """
@@ -124,7 +124,7 @@ class Clock(Callback):
     def identity(self): return {}
     def after_step(self):
         self.steps += 1
-        if self.train_iter == 5: saver._saver._deadline = 0
+        if self.train_iter == 5: saver._saver.timer.deadline = 0
 learn.add_cb(clock := Clock())
 """
 

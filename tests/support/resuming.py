@@ -9,16 +9,17 @@ import pytest
 import torch
 from doodles import describe, image_block, small_cnn, table
 from fastai.vision.all import Callback, Learner, accuracy, params, set_seed
-from processes import Child
+from processes import Child, in_child
 
 from fastai_memsafe import PeriodicSaveCallback, safe_dataloaders
+from fastai_memsafe.core.checkpoint.saver import Phase
 
 
 class Strike(Callback):
     """Signals its own process (or group) at the `count`-th `event` of the process, and notes each batch trained."""
 
     def __init__(self, event=None, count=0, number=signal.SIGKILL, group=False):
-        self.plan, self.seen, self.batches = (event, count, number, group), 0, []
+        self.plan, self.seen, self.batches, self.checked = (event, count, number, group), 0, [], 0
 
     def identity(self):
         return {}
@@ -28,7 +29,16 @@ class Strike(Callback):
         """The epoch and number of the first batch that was trained, and how many were."""
         return self.batches[0] if self.batches else None, len(self.batches)
 
+    @property
+    def is_checking(self):
+        """Whether the last steps of a finished fit are being repeated. Those are counted apart, in `checked`."""
+        savers = [cb._saver for cb in self.learn.cbs if isinstance(cb, PeriodicSaveCallback)]
+        return any(one is not None and one.phase is Phase.CHECKING for one in savers)
+
     def __call__(self, event_name):
+        if self.is_checking:
+            self.checked += event_name == "before_batch"
+            return
         event, count, number, group = self.plan
         if event_name == "before_batch" and self.learn.training:
             self.batches.append((self.learn.epoch, self.learn.iter))
@@ -46,7 +56,8 @@ class Crash(Strike):
         self.steps = steps
 
     def __call__(self, event_name):
-        if event_name == "before_batch" and self.learn.training and len(self.batches) == self.steps:
+        is_step = event_name == "before_batch" and self.learn.training and not self.is_checking
+        if is_step and len(self.batches) == self.steps:
             raise InterruptedError("crashed")
         super().__call__(event_name)
 
@@ -139,6 +150,11 @@ def crash(script, steps, **kwargs):
     """In this process, run `script` until it has trained `steps` batches."""
     with pytest.raises(InterruptedError):
         script(Crash(steps), **kwargs)
+
+
+def crash_elsewhere(script, steps, **kwargs):
+    """The same in another process. A run that this one has interrupted is never refused."""
+    in_child(crash, script, steps, **kwargs)
 
 
 def trained_by(script, **kwargs):

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from fastai.vision import AccumulateScheduler, Callback, DataBunch, LabelSmoothi
 from processes import Child, in_child
 from v1_doodles import learner, quiet, table
 
+from fastai_memsafe.core.checkpoint.saver import Phase, Saver
 from fastai_memsafe.v1 import PeriodicSaveCallback
 
 pytestmark = quiet
@@ -21,6 +23,17 @@ pytestmark = quiet
 def warm_optimizer():
     """torch imports its compiler with the first optimizer, which each child would repeat."""
     torch.optim.Adam([torch.zeros(1)]).zero_grad()
+
+
+SAVERS = []
+
+
+@pytest.fixture(autouse=True)
+def note_savers(monkeypatch):
+    begin = Saver.begin
+    monkeypatch.setattr(Saver, "begin", lambda saver: (SAVERS.append(saver), begin(saver)))
+    yield
+    SAVERS.clear()
 
 
 class Signal(Callback):
@@ -45,6 +58,8 @@ class Steps(Callback):
         return {}
 
     def on_step_end(self, epoch, num_batch, **kwargs):
+        if any(one.phase is Phase.CHECKING for one in SAVERS[-1:]):
+            return  # The last steps of a finished fit are repeated.
         self.count += 1
         self.first = self.first or (epoch, num_batch)
 
@@ -124,8 +139,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(kill, settings, steps_left, stock_
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)  # Its orphaned workers
     # Another seed: the shuffle, the statistics and the generators must all come from the checkpoint.
-    with pytest.warns(UserWarning, match="seed: was 0, is now 1"):
-        resumed = train("broken", seed=1, **settings)
+    resumed = train("broken", seed=1, **settings)
     assert resumed == (expected, last(steps_left, of=10 if settings.get("fit") is two_fits else 15))
 
 
@@ -167,7 +181,7 @@ def test_a_checkpoint_of_format_1_still_resumes():
 
 def test_another_split_is_refused():
     Child(train, ".", Signal(7)).wait()
-    with pytest.raises(ValueError, match="validation rows: was"):
+    with pytest.raises(ValueError, match=r"data: .*changed"):
         train(".", split_seed=1)
 
 
@@ -177,7 +191,7 @@ def test_other_labels_or_another_loss_are_refused(monkeypatch):
         train(".", loss_func=LabelSmoothingCrossEntropy())
     corrected = table().assign(word=table()["word"].to_numpy()[::-1])
     monkeypatch.setattr(v1_doodles, "table", lambda: corrected)
-    with pytest.raises(ValueError, match="labels: was"):
+    with pytest.raises(ValueError, match=r"labels: .*changed"):
         train(".")
 
 
@@ -187,7 +201,7 @@ def test_a_changed_layer_is_refused_and_trains_afresh_once_the_run_has_finished(
         one_cycle(learn, callbacks)
 
     Child(train, ".", Signal(7)).wait()
-    with pytest.raises(ValueError, match=r"Dropout.p: was 0.3, is now 0.6") as refusal:
+    with pytest.raises(ValueError, match=r"model.3.p: was 0.3, is now 0.6") as refusal:
         train(".", fit=with_dropout)
     assert "allow_changes" not in str(refusal.value)  # fastai 1's callback has no such argument.
     assert in_child(train, ".")[1] == last(8) and train(".", fit=with_dropout)[1] == last(15)
@@ -234,16 +248,31 @@ def test_when_time_is_up_the_fit_is_left_for_the_next_run():
     assert (saving.stopped, steps.count) == ("stop_after_minutes", 0)
 
 
-def test_a_stock_loader_resumes_with_a_warning():
+def test_a_stock_loader_resumes_exactly():
     def run(*others):
         learn, steps = learner(), Steps()
         learn.data = DataBunch.create(learn.data.train_ds, learn.data.valid_ds, bs=16, num_workers=0)
         one_cycle(learn, [PeriodicSaveCallback(learn, every_batches=2, resume=True), steps, *others])
-        return steps.trained, learn.recorder.lrs
+        return steps.trained, list(map(float, learn.recorder.losses))
 
     Child(run, Signal(7)).wait()
-    with pytest.warns(UserWarning, match="data order is not exact"):
-        assert run() == (last(9), in_child(train, "unbroken")[0]["series"][0])
+    trained, losses = run()
+    shutil.rmtree("models")
+    assert trained == last(9) and run() == (last(15), losses)
+
+
+def test_by_default_a_run_whose_steps_do_not_repeat_trains_afresh(monkeypatch):
+    def run(path, *others):
+        learn = learner(
+            path, loss_func=lambda out, y: torch.nn.functional.cross_entropy(out * float(os.getenv("HEAT")), y)
+        )
+        one_cycle(learn, [PeriodicSaveCallback(learn, every_batches=4), *others])
+        return outcome(learn)
+
+    monkeypatch.setenv("HEAT", "1")
+    Child(run, ".", Signal(7)).wait()
+    monkeypatch.setenv("HEAT", "2")
+    assert run(".") == run("unbroken")
 
 
 def test_it_stands_down_outside_a_fit_and_can_be_exported(stock_loading):

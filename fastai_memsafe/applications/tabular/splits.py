@@ -19,9 +19,8 @@ import pandas as pd
 import torch
 
 from .columns import Label, block_ranges, codes_in, count_values, read_column
-from ...core.checkpoint.describe import has_seed
 from ...core.frame import SharedFrame
-from ...core.order.randomness import seed_or_drawn
+from ...core.order.randomness import has_seed, seed_or_drawn, split_seed
 from ...core.order.splitters import SafeRandomSplitter
 from ...core.storage.permutation import BLOCK
 from ...core.storage.selection import Listed, Selection, Shuffled, as_array, selection_of, slices
@@ -113,7 +112,7 @@ def split_by_chance(
     if not len(rare):
         return SafeRandomSplitter(valid_pct)(frame)
     rare_train, rare_valid = (rare.select(part) for part in SafeRandomSplitter(valid_pct, seed=0)(rare))
-    common, seed = RowSet(len(frame), rare).others(), seed_or_drawn(None)
+    common, seed = RowSet(len(frame), rare).others(), split_seed(None)
     cut = int(valid_pct * len(frame)) - len(rare_valid)
     train = common.select(Shuffled(len(common), seed, cut, len(common)))
     valid = common.select(Shuffled(len(common), seed, 0, cut))

@@ -16,14 +16,13 @@ from typing import Any
 
 import numpy as np
 from fastai.text.core import Tokenizer
-from fastai.text.data import Numericalize, Pad_Chunk, SortedDL
+from fastai.text.data import Pad_Chunk, SortedDL
 from fastcore.foundation import L
 
 from .lengths import MeasuringDL
 from .tokens import length_column, token_column
 from ...core.frame import SharedFrame
 from ...core.loader.context import Context
-from ...core.loader.origins import learns_from_rows
 from ...core.order.orders import Order
 from ...core.storage.access import gather_numpy
 from ...core.storage.permutation import Permutation, derive_seed
@@ -153,8 +152,3 @@ class SafeSortedDL(MeasuringDL):
 
     def _order(self, context: Context) -> Order:
         return ByLength(super()._order(context), self._lengths, self._step_rows(context) if self.shuffle else None)
-
-# %% ../../../nbs/applications/text/classifier.ipynb #c47bbf51
-@learns_from_rows.register(Numericalize)
-def _counts_training_texts(numericalize: Numericalize, tl: object) -> bool:
-    return numericalize.vocab is None and getattr(tl, "counter", None) is None

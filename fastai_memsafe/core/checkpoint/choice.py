@@ -9,12 +9,11 @@ from __future__ import annotations
 __all__ = ['Advice', 'OtherRunError', 'Match', 'Search']
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #ad4a6e2e
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
-from .folder import WEIGHTS, Checkpoint
-from .identity import Difference, Identity, differences_between, listed
+from .folder import Checkpoint
+from .identity import Difference, listed
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #a4977197
 @dataclass(frozen=True)
@@ -23,16 +22,13 @@ class Advice:
 
     afresh: str = "pass another fname or resume=False"
     further: str = "To train further, call fit again. "
-    with_changes: str | None = None  # How to go on under the new settings, if there is a way
+    with_changes: str | None = "pass allow_changes=True"  # How to go on under the new settings, if there is a way
     after_nan: Callable[[str], str] | None = None  # The line that goes on from a checkpoint with a lower rate
 
 
 _HINTS = {
-    "validation rows": (
-        "Resuming would train on rows that were validated on. Give the split a seed, as in "
-        "`RandomSplitter(seed=42)` or `split_by_rand_pct(seed=42)`, and seed anything that shuffles the rows before it."
-    ),
-    "data": "If the rows are shuffled or sampled before the split, give that a seed too, such as `random_state=42`.",
+    "validation rows": "Give the split a seed, as in `RandomSplitter(seed=42)`, or split by a column.",
+    "data": "If the rows are shuffled or sampled before the split, give that a seed, such as `random_state=42`.",
     "vocabulary": "A random split can leave rare classes out of it. Seed the split, or list the classes in `vocab=`.",
 }
 
@@ -45,95 +41,143 @@ class OtherRunError(ValueError):
 class Match:
     checkpoint: Checkpoint
     differences: list[Difference]
-    excused: list[Difference]  # Those that the interrupted fit made itself, in this process
+    excused: list[Difference] = field(
+        default_factory=list
+    )  # Those that an interrupted fit made itself, in this process
 
     @property
     def has_other_shapes(self) -> bool:
-        name = "model" if self.checkpoint.version == 1 else "model size"
-        return any(one.name == name for one in self.differences)
+        return any(one.name.endswith(": size") for one in self.differences)
+
+    @property
+    def distance(self) -> tuple[int, int]:
+        return sum(one.is_hard for one in self.differences), len(self.differences)
+
+    def refusal(self, advice: Advice, first_lines: Sequence[str] = ()) -> OtherRunError:
+        "`first_lines` say what the repeated steps have shown."
+        lines = [
+            f"The unfinished run in {self.checkpoint.folder.parent} is not this one:",
+            *first_lines,
+            listed(self.differences),
+        ]
+        names = {difference.name.partition(": ")[0] for difference in self.differences}
+        lines += [hint for name, hint in _HINTS.items() if name in names][:1]
+        if advice.with_changes and self.has_other_shapes:
+            lines.append("Its weights have other shapes, so not even allow_changes=True can go on from them.")
+        elif advice.with_changes:
+            lines.append(f"To go on from it as things are now, {advice.with_changes}.")
+        return OtherRunError("\n".join([*filter(None, lines), f"To start afresh and keep it, {advice.afresh}."]))
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #fa77c0c9
 @dataclass
 class Search:
     "One fit's search among the checkpoints."
 
-    identity: Identity
+    compare: Callable[
+        [Checkpoint, Collection[str], bool], Match
+    ]  # Also given what its run has changed, and if that is open
     earlier_fits: list[str] = field(default_factory=list)
     used: list[str] = field(default_factory=list)  # The fits that this run of the script has finished or loaded
     round: int = 0  # How many of those stood in this one's place
     named: Checkpoint | None = None  # One that the user pointed at, which picks its run over any other
+    is_asked: bool = True  # False for `resume=None`
     allow_changes: bool = False
+    awaited: Collection[str] = ()  # Finished fits that an unfinished one follows
+    interrupted: Collection[str] = ()  # By this process, with the fits that they stand on
+    refuted: Collection[str] = ()  # Their recorded steps did not repeat.
     advice: Advice = Advice()
-    is_excused: Callable[[Checkpoint, Difference], bool] = lambda checkpoint, difference: False
+    passed_over: Match | None = None  # Another, unfinished run, in whose place this one trains afresh
+    _newest_first: list[Checkpoint] = field(default_factory=list)
 
-    @cached_property
-    def _as_released(self) -> dict[str, str]:
-        return self.identity.released() if self.identity.released else {}
+    def _its_run(self, fit: str) -> list[Checkpoint]:
+        return [one for one in self._newest_first if fit in one.fits_behind]
 
-    def compare(self, checkpoint: Checkpoint) -> Match:
-        saved = checkpoint.about["identity"]
-        if checkpoint.version == 1:
-            differences = differences_between(saved, self._as_released, is_hard=True)
-        else:
-            differences = self.identity.differences_from(Identity(saved["hard"], saved["soft"]))
-        excused = [one for one in differences if self.is_excused(checkpoint, one)]
-        return Match(checkpoint, [one for one in differences if one not in excused], excused)
+    def is_open(self, fit: str) -> bool:
+        "Whether this fit, or the last one that stands on it, is unfinished."
+        return not self._its_run(fit)[0].is_finished
+
+    def _match(self, checkpoint: Checkpoint) -> Match:
+        later = [one for one in self._its_run(checkpoint.fit) if one.fit != checkpoint.fit][:1]
+        return self.compare(
+            checkpoint,
+            {name for one in (checkpoint, *later) for name in one.about.get("changed", ())},
+            self.is_open(checkpoint.fit),
+        )
 
     def among(self, checkpoints: list[Checkpoint]) -> Match | None:
-        "The newest whole checkpoint of this fit. Refuses to start afresh in the place of another, unfinished run."
-        newest_first = sorted(checkpoints, key=lambda checkpoint: checkpoint.about["saved_at"])[::-1]
-        in_place = [c for c in newest_first if c.about["earlier_fits"] == self.earlier_fits]
-        unused = [self.compare(c) for c in in_place if c.fit not in self.used]
-        if same := self._same(unused, newest_first):
+        "The checkpoint to go on from. Raises where starting afresh would abandon another run."
+        self._newest_first = sorted(checkpoints, key=lambda one: one.about["saved_at"])[::-1]
+        in_place = [one for one in self._newest_first if one.about["earlier_fits"] == self.earlier_fits]
+        unused = [self._match(one) for one in in_place if one.fit not in [*self.used, *self.refuted]]
+        if same := self._same(unused):
             return _first_whole(same)
-        unfinished = self._named_run(unused) or self._open_run(unused, in_place, newest_first)
+        unfinished = self._named_run(unused) or self._open_run(unused, in_place)
         if unfinished:
             match = _first_whole(unfinished)
-            if match is not None:
-                self._check(match)
-            return match
-        if newest_first:
-            self._check_order(newest_first[0])
+            return match if match is None or self._may_go_on(match) else None
+        if self._newest_first and self.is_asked:
+            self._check_order(self._newest_first[0])
         return None
 
-    def _same(self, unused: list[Match], newest_first: list[Checkpoint]) -> list[Match]:
+    def _same(self, unused: list[Match]) -> list[Match]:
         "The checkpoints of the fit that this one does not differ from."
-        # Version 1 tells less, so it is no judge of a fit that has been saved since.
-        told_more = {c.fit for c in newest_first if c.version > 1}
+        # An older format tells less, so it is no judge of a fit that has been saved since.
+        newest = {one.fit: one.version for one in self._newest_first[::-1]}
         alike = [match for match in unused if not match.differences]
-        judged = [match for match in alike if match.checkpoint.version > 1 or match.checkpoint.fit not in told_more]
+        judged = [match for match in alike if match.checkpoint.version >= newest[match.checkpoint.fit]]
+        if not self.is_asked:
+            judged = [one for one in judged if self.is_open(one.checkpoint.fit) or one.checkpoint.fit in self.awaited]
         named = self.named
-        if named is not None and named.fit not in [*self.earlier_fits, *self.used]:
-            to_named = self.compare(named).differences
+        if named is not None and named.fit not in [*self.earlier_fits, *self.used, *self.refuted]:
+            to_named = self._match(named)
             its_run = [
                 m for m in judged if m.checkpoint.fit in named.fits_behind or named.fit in m.checkpoint.continues
             ]
             if its_run:
                 judged = its_run
-            elif not to_named:
-                return [self.compare(c) for c in newest_first if c.fit == named.fit]
-            elif not named.is_finished and (self.allow_changes or not any(one.is_hard for one in to_named)):
-                # Only the earlier rounds of its loop
-                judged = [match for match in judged if match.checkpoint.round < named.round]
-        if not judged:
-            return []
-        best = min(judged, key=lambda match: match.checkpoint.round != self.round)
-        return [match for match in alike if match.checkpoint.fit == best.checkpoint.fit]
+            elif not to_named.differences:
+                return [self._match(one) for one in self._newest_first if one.fit == named.fit]
+            elif not named.is_finished and (self.allow_changes or not to_named.distance[0]):
+                judged = [
+                    match for match in judged if match.checkpoint.round < named.round
+                ]  # Earlier rounds of its loop
+        best = max(judged, key=self._preference, default=None)
+        return [match for match in alike if best is not None and match.checkpoint.fit == best.checkpoint.fit]
+
+    def _preference(self, match: Match) -> tuple[object, ...]:
+        "That of this round of a loop, and then the run that is further on."
+        own = match.checkpoint
+        last = self._its_run(own.fit)[0]
+        position = last.about["position"]
+        progress = (
+            len(last.fits_behind),
+            last.about.get("steps", 0),
+            position["epoch"],
+            position["validating"],
+            position["batch"],
+        )
+        return own.round == self.round, last.is_finished == self.is_asked, progress
 
     def _named_run(self, unused: list[Match]) -> list[Match]:
         "The unfinished checkpoint that the user pointed at, or the earlier fit of its run that this one is."
         named = self.named
-        if named is None or named.is_finished or named.fit in self.earlier_fits:
+        if named is None or named.is_finished or named.fit in [*self.earlier_fits, *self.refuted]:
             return []
         before = [match for match in unused if match.checkpoint.fit in named.about["earlier_fits"]]
-        return [min([self.compare(named), *before], key=lambda match: len(match.differences))]
+        return [min([self._match(named), *before], key=lambda match: len(match.differences))]
 
-    def _open_run(self, unused: list[Match], in_place: list[Checkpoint], newest_first: list[Checkpoint]) -> list[Match]:
-        "The checkpoints of the last fit in this one's place, if its run is unfinished."
-        matches = [match for match in unused if match.checkpoint.fit == in_place[0].fit]
-        if not matches or next(c for c in newest_first if in_place[0].fit in c.fits_behind).is_finished:
+    def _open_run(self, unused: list[Match], in_place: list[Checkpoint]) -> list[Match]:
+        "Those of an unfinished run in this one's place: the closest if only soft settings differ, or else the last."
+        if not unused:
             return []
-        if in_place[0].round > self.round:  # It may belong to a later round of a loop, with another learner.
+        closest = min(unused, key=lambda match: match.distance)
+        is_taken_up = any(closest.checkpoint.fit in one.continues for one in self._newest_first)
+        is_near = not closest.distance[0] and self.is_open(closest.checkpoint.fit) and not is_taken_up
+        latest = closest.checkpoint if is_near else in_place[0]
+        matches = [match for match in unused if match.checkpoint.fit == latest.fit]
+        if not matches or not self.is_open(latest.fit):
+            return []
+        if latest.round > self.round:  # It may belong to a later round of a loop, with another learner.
             if any(one.name == "seed" for one in matches[0].differences):
                 return []
             our_round = [m for m in unused if m.checkpoint.round == self.round and m.checkpoint.is_finished]
@@ -141,33 +185,28 @@ class Search:
                 return []
         return matches
 
-    def _check(self, match: Match) -> None:
-        is_hard = any(difference.is_hard for difference in match.differences)
-        if not is_hard or (self.allow_changes and not match.has_other_shapes):
-            return
-        folder = match.checkpoint.folder
-        lines = [f"The unfinished run in {folder.parent} is not this one:", listed(match.differences)]
-        names = {difference.name.partition(": ")[0] for difference in match.differences}
-        lines += [hint for name, hint in _HINTS.items() if name in names]
-        lines.append("To resume it, restore the earlier settings.")
-        if self.advice.with_changes and match.has_other_shapes:
-            lines.append("Its weights have other shapes, so not even allow_changes=True can go on from them.")
-        elif self.advice.with_changes:
-            lines.append(f"To go on from it under the new settings, {self.advice.with_changes}.")
-        lines.append(f"To start afresh and keep it, {self.advice.afresh}. Its weights are in {folder / WEIGHTS}.")
-        raise OtherRunError("\n".join(lines))
+    def may_abandon(self, checkpoint: Checkpoint) -> bool:
+        "Whether a fit trains afresh in the place of this other run."
+        return not self.is_asked or checkpoint.fit in self.interrupted or not self.is_open(checkpoint.fit)
+
+    def _may_go_on(self, match: Match) -> bool:
+        if not match.distance[0] or (self.allow_changes and not match.has_other_shapes):
+            return True
+        if self.allow_changes or not self.may_abandon(match.checkpoint):
+            raise match.refusal(self.advice)
+        self.passed_over = match
+        return False
 
     def _check_order(self, latest: Checkpoint) -> None:
-        is_open = not latest.is_finished and latest.fit not in [*self.earlier_fits, *self.used]
-        if is_open and latest.about["earlier_fits"] != self.earlier_fits:
-            differences = self.compare(latest).differences
-            # Earlier fits have moved the weights that it started from.
-            if all(difference.name.startswith("starting weights") for difference in differences):
-                raise OtherRunError(
-                    f"The unfinished run in {latest.folder.parent} is like this one, but other fits came before it. "
-                    f"Run those first, with resume=True. To go on from it anyway, pass resume={str(latest.folder)!r}. "
-                    f"To start afresh and keep it, {self.advice.afresh}."
-                )
+        is_open = not latest.is_finished and latest.fit not in [*self.earlier_fits, *self.used, *self.interrupted]
+        is_misplaced = is_open and latest.about["earlier_fits"] != self.earlier_fits
+        # Earlier fits have moved the weights that it started from.
+        if is_misplaced and all(difference.is_of_weights for difference in self._match(latest).differences):
+            raise OtherRunError(
+                f"The unfinished run in {latest.folder.parent} is like this one, but other fits came before it. "
+                f"Run those first, with resume=True. To go on from it anyway, pass resume={str(latest.folder)!r}. "
+                f"To start afresh and keep it, {self.advice.afresh}."
+            )
 
 
 def _first_whole(matches: Iterable[Match]) -> Match | None:

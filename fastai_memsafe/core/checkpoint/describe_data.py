@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['evenly_spaced', 'sample_digest', 'selection_digest', 'shows_rows', 'describe_dataset']
+__all__ = ['evenly_spaced', 'sample_digest', 'selection_digest', 'describe_dataset', 'data_settings']
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #86c285f5
 import os
@@ -17,17 +17,14 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from .code import attributes_of
-from .digests import Digest, digest, is_path, parts_in
+from .digests import Digest, digest, imported, is_path, parts_in
 from .identity import Identity
-from ..storage.digests import column_digests
+from ..state.kinds import arguments_of
 from ..storage.selection import BLOCK, Selection, Shuffled, Span, as_array
 from ..storage.store import StoreError
-from ..storage.view import View, parts_of
 from ..system.arguments import MB, is_missing
 from ..system.messages import warn
 
@@ -79,7 +76,14 @@ def _column_name(label: object, dtype: object) -> str:
     return f"column {label!r} as {dtype}" if is_time else f"column {label!r}"
 
 
-def _view_digests(view: View) -> dict[str, str]:
+def _views() -> tuple[Any, ...]:
+    return imported("fastai_memsafe.core.storage.view", "View")
+
+
+def _view_digests(view: Any) -> dict[str, str]:
+    from fastai_memsafe.core.storage.digests import column_digests  # Both import pandas.
+    from fastai_memsafe.core.storage.view import parts_of
+
     parts = parts_of(view)
     found = {"values": sample_digest(view, 256, 4 * MB), "choice of rows": selection_digest(parts.rows)}
     dtypes = getattr(view, "dtypes", {})
@@ -88,7 +92,7 @@ def _view_digests(view: View) -> dict[str, str]:
     }
     pickled = {name: one.values for name, one in columns.items() if one.is_pickled}
     found |= {name: one.below_root or one.values for name, one in columns.items() if not one.is_pickled}
-    if pickled and all(_pickles_alike(view.iloc[row]) for row in evenly_spaced(len(view), 8)):  # type: ignore[attr-defined]
+    if pickled and all(_pickles_alike(view.iloc[row]) for row in evenly_spaced(len(view), 8)):
         versions = f"Python {sys.version_info.major}.{sys.version_info.minor}, numpy {np.__version__.split('.')[0]}"
         found |= {f"{name} in {versions}": values for name, values in pickled.items()}
     elif pickled:
@@ -122,7 +126,8 @@ def _scalars_digest(values: Any, first: object) -> str:
 
 
 def _values_digest(values: Any) -> str:
-    if isinstance(values, pd.Series):
+    if isinstance(values, imported("pandas", "Series")):
+        pd = sys.modules["pandas"]
         if isinstance(values.dtype, pd.CategoricalDtype):
             return digest([values.array.codes, _values_digest(values.cat.categories.to_series())])
         if isinstance(values.dtype, pd.DatetimeTZDtype):
@@ -138,7 +143,7 @@ def _values_digest(values: Any) -> str:
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #abbc11f8
 def _has_rows(value: object) -> bool:
-    is_container = isinstance(value, (View, list, tuple, range, pd.DataFrame, pd.Series))
+    is_container = isinstance(value, (list, tuple, range, *_views(), *imported("pandas", "DataFrame", "Series")))
     return is_container or (isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0)
 
 
@@ -146,7 +151,7 @@ def _is_data(dataset: Sized, name: str, value: Any) -> bool:
     "Whether this attribute has an entry for each item. A list that did not come from outside may be a cache."
     if not _has_rows(value) or len(value) != len(dataset) or not len(value):
         return False
-    if isinstance(value, list) and name not in attributes_of(type(dataset)).parameters:
+    if isinstance(value, list) and name not in arguments_of(type(dataset)):
         return isinstance(value[0], (str, PurePath, Number, tuple, dict)) and name not in ("cache", "_cache")
     return True
 
@@ -173,27 +178,20 @@ def _holdings(dataset: Any, name: str = "") -> Iterator[tuple[str, Any]]:
                 yield from _holdings(value, f"{name} {key}")
 
 
-def shows_rows(dataset: Any) -> bool:
-    return next(_holdings(dataset), None) is not None
-
-
 def _digests_of(values: Any) -> dict[str, str]:
     'By what they cover. The one named "values" is there in every version of a store.'
-    if isinstance(values, View):
+    if isinstance(values, _views()):
         return _view_digests(values)
-    if isinstance(values, pd.DataFrame):
+    if isinstance(values, imported("pandas", "DataFrame")):
         columns = {f"column {label!r}": _values_digest(column) for label, column in values.items()}
         return {**columns, "values": digest(columns.values())}
     return {"values": _values_digest(values)}
 
 
-def describe_dataset(dataset: Any, name: str = "data") -> Identity:
-    "The length of a dataset and the contents of its raw items, as far as it shows them. No transform is run."
-    hard: dict[str, str] = {}
-    samples = []
+def _readable(dataset: Any, name: str) -> Iterator[tuple[str, Any, dict[str, str]]]:
     for holder, values in _holdings(dataset):
         try:
-            digests = _digests_of(values)
+            yield holder, values, _digests_of(values)
         except StoreError:
             raise
         except Exception as error:  # An odd value must not stop a fit that stock fastai runs.
@@ -201,10 +199,45 @@ def describe_dataset(dataset: Any, name: str = "data") -> Identity:
                 f"A checkpoint cannot tell whether the {name} changes, since it cannot be read: {error!r}. "
                 "If you change it, save under another name or pass resume=False."
             )
-            continue
+
+
+def describe_dataset(dataset: Any, name: str = "data") -> Identity:
+    "The length and the contents of a dataset, as texts. Stored files hold them, so they must not change."
+    hard: dict[str, str] = {}
+    samples = []
+    for holder, _, digests in _readable(dataset, name):
         samples.append(digests.pop("values"))
-        for key, text in digests.items():
-            detail = f"{holder} {key}".strip()
-            hard[f"{name}: {detail}"] = f"#{text}"
+        hard |= {f"{name}: {f'{holder} {key}'.strip()}": f"#{text}" for key, text in digests.items()}
     count = f"{len(dataset):,} rows" if isinstance(dataset, Sized) else "rows"
     return Identity({name: f"{count} #{digest(samples)}", **hard})
+
+
+def _column_settings(table: Any, digests: dict[str, str]) -> dict[str, str]:
+    "Each column by itself, so that one may be added. One that is stored in another way is compared by a sample."
+    rows, found = table.iloc[evenly_spaced(len(table), 64)], {}
+    for label, dtype in table.dtypes.items():
+        text = digests.pop(name := f"column {label!r}", None)
+        if text is not None:
+            found[f"{name} as a category" if str(dtype) == "category" else name] = text
+        is_text = (
+            str(dtype) in ("category", "str", "string") or (dtype.kind == "O" and isinstance(rows.iloc[0][label], str))
+            if len(rows)
+            else False
+        )
+        if text is None or is_text:
+            found[f"a sample of {name}"] = sample_digest(rows[label], 64, MB)
+    return found | {key: text for key, text in digests.items() if key != "values"}
+
+
+def data_settings(dataset: Any, name: str = "data") -> dict[str, Any]:
+    "The length of a dataset and the contents of its raw items, as far as it shows them. No transform is run."
+    settings: dict[str, Any] = {name: {"rows": len(dataset) if isinstance(dataset, Sized) else None}}
+    for holder, values, digests in _readable(dataset, name):
+        if hasattr(values, "columns"):
+            digests = _column_settings(values, digests)
+        elif isinstance(values, list) and values and isinstance(values[0], dict):  # A table, row by row
+            records = [values[row] for row in evenly_spaced(len(values), _MOST_OBJECTS)]
+            columns = {key: [one.get(key) if isinstance(one, dict) else one for one in records] for key in values[0]}
+            digests = {f"column {key!r}": _values_digest(column) for key, column in columns.items()}
+        settings |= {f"{name}: {f'{holder} {key}'.strip()}": {"digest": text} for key, text in digests.items()}
+    return settings

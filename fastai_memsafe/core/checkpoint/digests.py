@@ -6,29 +6,35 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_path', 'Digest', 'parts_in', 'digest']
+__all__ = ['ROUNDING', 'imported', 'is_path', 'Digest', 'parts_in', 'digest', 'sketch', 'distance']
 
 # %% ../../../nbs/core/checkpoint/digests.ipynb #dffcdd27
+import math
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from itertools import islice
 from numbers import Number
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import xxhash
 
-from ..storage.rows import Row
 from ..system.arguments import is_missing
 
 # %% ../../../nbs/core/checkpoint/digests.ipynb #6a6542f8
 _PATH = re.compile(r"(?:[/~]|[A-Za-z]:\\)\S[^\n]*|[^\n]*/[^/\n]*\.\w{1,5}")
 _BLOCK_BYTES = 2**22
 _DEEPEST = 6
+
+
+def imported(module: str, *names: str) -> tuple[Any, ...]:
+    "These classes, if the program has imported their module. Otherwise no value is one of them."
+    return tuple(getattr(sys.modules[module], name) for name in names) if module in sys.modules else ()
 
 
 def is_path(value: object) -> bool:
@@ -109,13 +115,15 @@ def parts_in(value: Any) -> Iterable[Any]:
         return (part for pair in value.items() for part in pair)
     if isinstance(value, np.ndarray):
         return value.flat
-    if isinstance(value, (Sequence, Row, pd.Series)):
-        return iter(value)
-    if isinstance(value, pd.DataFrame):
+    if isinstance(
+        value, (Sequence, *imported("fastai_memsafe.core.storage.rows", "Row"), *imported("pandas", "Series"))
+    ):
+        return iter(value)  # type: ignore[call-overload]
+    if isinstance(value, imported("pandas", "DataFrame")):
         return (column for _, column in value.items())
     if is_dataclass(value) and not isinstance(value, type):
         return (getattr(value, one.name, None) for one in fields(value))
-    if type(value).__module__ == "datetime" or isinstance(value, (pd.Timestamp, pd.Timedelta)):
+    if type(value).__module__ == "datetime" or isinstance(value, imported("pandas", "Timestamp", "Timedelta")):
         return [str(value)]
     if callable(value):
         return ()
@@ -129,3 +137,58 @@ def digest(values: Iterable[object]) -> str:
     for value in values:
         running.add(value)
     return str(running)
+
+# %% ../../../nbs/core/checkpoint/digests.ipynb #c17c658b
+_PERIOD, _PROJECTIONS, _MOST_PARTS = 1021, 6, 16
+_SIGNS = np.random.RandomState(0).standard_normal((_PERIOD, _PROJECTIONS))
+
+
+def _sketch_of_array(array: Any) -> dict[str, Any]:
+    if isinstance(array, torch.Tensor):
+        array = torch.Tensor.as_subclass(array.detach(), torch.Tensor)
+        is_plain = array.layout == torch.strided and not array.is_nested and not array.is_complex()
+        if not is_plain:
+            return {"is": "a tensor"}
+        is_measured = array.is_floating_point() or (array.dtype == torch.uint8 and array.numel() > _PERIOD)
+    else:
+        is_measured = array.dtype.kind == "f" or (array.dtype == np.uint8 and array.size > _PERIOD)
+    values = array.reshape(-1)
+    values = values[:: len(values) // 2**18 | 1]
+    if not is_measured:
+        return {"shape": list(array.shape), "digest": digest([values])}
+    values = np.nan_to_num(
+        values.float().cpu().numpy() if isinstance(values, torch.Tensor) else values, posinf=0, neginf=0
+    )
+    folded = np.pad(values.astype(float), (0, -len(values) % _PERIOD)).reshape(-1, _PERIOD)
+    signs = np.where(np.sin(np.arange(len(folded)) ** 2.0 + 1) < 0, -1, 1)[:, None]
+    projections = ((folded * signs).sum(0)[:, None] * _SIGNS).sum(0)
+    return {"shape": list(array.shape), "size": float(np.sqrt((folded**2).sum())), "projections": projections.tolist()}
+
+
+def sketch(value: Any, depth: int = 0) -> list[dict[str, Any]]:
+    "One entry for each array or other part of a batch or an item."
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        return [_sketch_of_array(value)]
+    if hasattr(type(value), "__array_interface__") and not isinstance(value, (np.ndarray, np.generic)):  # An image
+        return [_sketch_of_array(np.asarray(value))]
+    if isinstance(value, (float, np.floating)):
+        return [_sketch_of_array(np.array([value]))]
+    if isinstance(value, (Mapping, tuple, list)) and depth < 3:
+        parts = islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS)
+        return [entry for part in parts for entry in sketch(part, depth + 1)][:_MOST_PARTS]
+    return [
+        {"digest": digest([value])}
+        if isinstance(value, (str, bytes, Number, PurePath))
+        else {"is": type(value).__name__}
+    ]
+
+
+def distance(first: Mapping[str, Any], second: Mapping[str, Any]) -> float:
+    "Between two entries of sketches, relative to their size."
+    if "projections" not in first or "projections" not in second or first["shape"] != second["shape"]:
+        return 0.0 if first == second else math.inf
+    gap = math.dist(first["projections"], second["projections"]) / math.sqrt(_PROJECTIONS)
+    return gap / (max(first["size"], second["size"]) or 1)
+
+
+ROUNDING = 0.02  # A distance that other kernels or decoders may cause

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['CHECKPOINT_VERSION', 'WEIGHTS', 'STATE', 'ABOUT', 'file_checksum', 'Checkpoint', 'read_about', 'list_checkpoints',
-           'CheckpointFolder']
+__all__ = ['CHECKPOINT_VERSION', 'WEIGHTS', 'STATE', 'ABOUT', 'CLOSING', 'RECORD', 'file_checksum', 'Checkpoint', 'read_about',
+           'list_checkpoints', 'CheckpointFolder']
 
 # %% ../../../nbs/core/checkpoint/folder.ipynb #38bafce4
 import errno
@@ -15,22 +15,25 @@ import json
 import os
 import shutil
 import sys
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 import xxhash
 
+from ..migrations.checkpoint_files import check_unsummed_files, rows_in_store
 from ..system.files import sync_folder
 from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/folder.ipynb #28c666fe
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 WEIGHTS, STATE, ABOUT = "model.pth", "state.pt", "checkpoint.json"
+CLOSING = "closing.pt"  # Of a finished fit: the state from just before its last steps
+RECORD = "record.json"  # The steps that followed. It is written after the checkpoint, and has a checksum of its own.
 _ABOUT_KEYS = {"version", "fit", "earlier_fits", "identity", "position", "finished", "saved_at"}
 _MAPPED_FROM = 16 * 2**20
 _ELSEWHERE = "choose another `fname` (for a Checkpointer, another `folder`)"
@@ -88,13 +91,37 @@ class Checkpoint:
         _read_here.add(self.folder.resolve())
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
 
+    def rows(self, name: str) -> np.ndarray:
+        "The row numbers in one of its files."
+        path = self.folder / name
+        return np.load(path, mmap_mode="r") if path.suffix == ".npy" else rows_in_store(path)
+
+    def copy_out(self, name: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self.folder / name, target)
+
+    def record(self) -> dict[str, Any] | None:
+        "A record that is missing or damaged only proves nothing."
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads((self.folder / RECORD).read_text())
+            return record if record["checksum"] == _about_checksum(record) else None
+        return None
+
+    def keep_record(self, record: Mapping[str, Any]) -> None:
+        with suppress(OSError):
+            (partial := self.folder / ".record").write_text(json.dumps({**record, "checksum": _about_checksum(record)}))
+            partial.replace(self.folder / RECORD)
+
+    def is_visible(self) -> bool:
+        "Whether this machine has it."
+        try:
+            return read_about(self.folder) == self.about
+        except (OSError, ValueError):
+            return False
+
     def _check(self) -> None:
-        if self.version == 1:  # It has only the checksums that torch writes, and torch's loader skips.
-            for name in (WEIGHTS, STATE):
-                with zipfile.ZipFile(self.folder / name) as archive:
-                    if part := archive.testzip():
-                        raise ValueError(f"{part} in {name} fails its checksum")
-            return
+        if "files" not in self.about:
+            return check_unsummed_files(self.folder / WEIGHTS, self.folder / STATE)
         for name, checksum in self.about["files"].items():
             if file_checksum(self.folder / name) != checksum:
                 raise ValueError(f"{name} fails its checksum")
@@ -124,7 +151,7 @@ def read_about(folder: Path) -> dict[str, Any]:
     "The content of a checkpoint's `checkpoint.json`. Raises if it is damaged."
     about = json.loads((folder / ABOUT).read_text())
     # The checksum comes first, since a flipped bit may have hit the version.
-    is_checked = about["version"] == 2 or "checksum" in about or "files" in about
+    is_checked = 1 < about["version"] <= CHECKPOINT_VERSION or "checksum" in about or "files" in about
     if is_checked and about.get("checksum") != _about_checksum(about):
         raise ValueError(f"{ABOUT} fails its checksum")
     if about["version"] <= CHECKPOINT_VERSION and _ABOUT_KEYS - set(about):
@@ -219,10 +246,10 @@ class CheckpointFolder:
         with self._staging() as staging:
             staging.mkdir(parents=True)
             known = fill(staging) or {}
-            if about["version"] > 1:
-                about["files"] = {one.name: known.get(one.name) or file_checksum(one) for one in staging.iterdir()}
-                about["checksum"] = _about_checksum(about)
-            (staging / ABOUT).write_text(json.dumps(about, indent=1))
+            names = [path.name for path in staging.iterdir() if path.name != RECORD]
+            about["files"] = {name: known.get(name) or file_checksum(staging / name) for name in names}
+            about["checksum"] = _about_checksum(about)
+            (staging / ABOUT).write_text(json.dumps(about))
             for path in staging.iterdir():
                 with open(path, "rb+") as file:
                     os.fsync(file.fileno())
@@ -230,7 +257,7 @@ class CheckpointFolder:
             staging.rename(folder)
         sync_folder(self.home)
         self._last_number = number
-        return Checkpoint(folder, about)
+        return Checkpoint(folder, json.loads(json.dumps(about)))
 
     def remove(self, checkpoint: Checkpoint) -> None:
         may_be_mapped = checkpoint.folder.resolve() in _read_here

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Cell', 'current_cell', 'Fit', 'is_left_by_training', 'Lineage', 'lineage_of', 'Script', 'this_script']
+__all__ = ['Cell', 'current_cell', 'Fit', 'Lineage', 'lineage_of', 'Script', 'this_script']
 
 # %% ../../../nbs/core/checkpoint/lineage.ipynb #a6779dc4
 import os
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from .identity import Difference, Identity
+from .identity import Difference, Identity, Setting, agree
 
 # %% ../../../nbs/core/checkpoint/lineage.ipynb #ca3911df
 @dataclass(frozen=True)
@@ -45,17 +45,14 @@ class Fit:
     cell: Cell = Cell()
     earlier: list[str] = field(default_factory=list)  # The learner's fits before it
     has_diverged: bool = False  # It ran to its end with weights that were NaN
-    moved: dict[str, str] = field(default_factory=dict)  # What it had changed of its own description when it stopped
+    is_out_of_time: bool = False
+    moved: dict[str, Setting] = field(default_factory=dict)  # The settings that it had changed when it stopped
+    changed: set[str] = field(default_factory=set)  # The names of all that it had changed by its last save
 
     def did_move(self, difference: Difference) -> bool:
-        return self.moved.get(difference.name) == difference.now
+        return difference.name in self.moved and agree(self.moved[difference.name], difference.now)
 
 # %% ../../../nbs/core/checkpoint/lineage.ipynb #195fab6e
-def is_left_by_training(difference: Difference) -> bool:
-    "Whether this is bound to differ when the same learner tries an earlier fit again."
-    return difference.name.startswith("starting weights")
-
-
 @dataclass
 class Lineage:
     "The fits that one learner has been through."
@@ -63,6 +60,7 @@ class Lineage:
     finished: list[Fit] = field(default_factory=list)
     interrupted: Fit | None = None
     out_of_time: bool = False
+    rate_factor: tuple[float, float] | None = None  # A rate that `lr_find` gave here, and its factor to the first run's
     logs: dict[str, str] = field(default_factory=dict)  # As they were when time ran out
 
     def fits(self) -> list[Fit]:
@@ -81,7 +79,10 @@ class Lineage:
 
         def distance(number: int) -> tuple[int, int]:
             differences = identity.differences_from(fits[number].identity)
-            count = sum(not last.did_move(one) and not is_left_by_training(one) for one in differences)
+            count = sum(
+                not last.did_move(one) and one.name not in fits[number].changed and not one.is_of_weights
+                for one in differences
+            )
             # A loop or a cell starts again with its first fit. A changed call is meant for the last.
             return count, number if is_run_again or not count else -number
 
@@ -105,6 +106,8 @@ class Script:
 
     done: list[Fit] = field(default_factory=list)  # Trained to the end, or loaded
     stopped: dict[str, Fit] = field(default_factory=dict)  # Begun and not finished, by id
+    unasked: list[Fit] = field(default_factory=list)  # Finished ones with `resume=None`, of any cell
+    refuted: set[str] = field(default_factory=set)  # Interrupted here, and their recorded steps did not repeat
     _open_run: list[Fit] = field(default_factory=list)
 
     def used_in(self, cell: Cell) -> list[Fit]:
@@ -113,8 +116,8 @@ class Script:
             # After an interruption, either this round or the whole loop is tried again. Only rounds that look like the
             # interrupted one could be mistaken for it.
             run, self._open_run = self._open_run, []
-            ids, identities = [fit.id for fit in run], [fit.identity.texts() for fit in run]
-            self.done = [fit for fit in self.done if fit.id not in ids and fit.identity.texts() in identities]
+            ids, identities = [fit.id for fit in run], [fit.identity.values() for fit in run]
+            self.done = [fit for fit in self.done if fit.id not in ids and fit.identity.values() in identities]
         self.done = [fit for fit in self.done if fit.cell.run == cell.run]
         return self.done
 

@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['to_plain', 'from_plain', 'map_tensors', 'placed_like', 'PackedSeries']
+__all__ = ['to_plain', 'from_plain', 'map_tensors', 'like', 'PackedSeries']
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #ac2a73bf
 import copy
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 from pathlib import Path
@@ -101,17 +101,21 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
-def placed_like(value: Any, present: Any, device: torch.device) -> Any:
-    "`value` with each tensor where its counterpart in `present` is, or else on `device`."
+def like(value: Any, present: Any, moved_to: torch.device | None) -> Any:
+    """`value` as the part has its state now: a `Counter` is one again.
+
+    With `moved_to`, each tensor goes where its counterpart in `present` is, or else there.
+    """
     if isinstance(value, dict):
         others = present if isinstance(present, Mapping) else {}
-        return {key: placed_like(part, others.get(key), device) for key, part in value.items()}
+        entries = {key: like(part, others.get(key), moved_to) for key, part in value.items()}
+        return Counter(entries) if isinstance(present, Counter) else entries
     if type(value) in (list, tuple, deque):
         counterparts = chain(present if isinstance(present, Sequence) else (), repeat(None))
-        parts = [placed_like(part, other, device) for part, other in zip(value, counterparts, strict=False)]
+        parts = [like(part, other, moved_to) for part, other in zip(value, counterparts, strict=False)]
         return deque(parts, value.maxlen) if isinstance(value, deque) else type(value)(parts)
-    if isinstance(value, torch.Tensor):
-        return value.to(present.device if isinstance(present, torch.Tensor) else device)
+    if isinstance(value, torch.Tensor) and moved_to is not None:
+        return value.to(present.device if isinstance(present, torch.Tensor) else moved_to)
     return value
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #e325bbfb

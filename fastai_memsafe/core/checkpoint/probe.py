@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['describe_items', 'in_a_child']
+__all__ = ['UNREPEATABLE', 'describe_items', 'in_a_child']
 
 # %% ../../../nbs/core/checkpoint/probe.ipynb #059acff5
 import json
@@ -18,61 +18,52 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
+from typing import Any
 
-import numpy as np
 import torch
 
 from .describe_data import evenly_spaced
-from .digests import digest
+from .digests import sketch
 from ..order.owned import OwnedGenerators
 from ..order.randomness import own_randomness
 
 # %% ../../../nbs/core/checkpoint/probe.ipynb #92f3c06a
+UNREPEATABLE = "items that differ each time"
 _SLOW_SECONDS, _STUCK_SECONDS = 0.04, 10
 
 
-def _shapes(item: object) -> list[str]:
-    if isinstance(item, (tuple, list)):
-        return [shape for part in item[:8] for shape in _shapes(part)]
-    shape = getattr(item, "shape", ()) if isinstance(item, (torch.Tensor, np.ndarray)) else ()
-    return ["x".join(map(str, shape))] if shape else []
-
-
-def _made(make: Callable[[int], object], indices: list[int], owned: OwnedGenerators | None) -> str:
-    digests = []
-    shapes: list[str] = []
+def _made(make: Callable[[int], object], indices: list[int], owned: OwnedGenerators | None) -> list[list[Any]]:
     with own_randomness(0), owned.drawing_from(0) if owned is not None else nullcontext():
-        for index in indices:
-            item = make(index)
-            digests.append(digest([item]))
-            shapes = shapes or _shapes(item)
-    contents = f"#{digest(digests)}"
-    return f"of shape {', '.join(shapes)} {contents}" if shapes else contents
+        return [sketch(make(index)) for index in indices]
 
 
 def describe_items(
     make: Callable[[int], object], n: int, name: str, owned: OwnedGenerators | None = None
-) -> dict[str, str]:
-    "Two of the `n` items that `make` gives by index, and ten more unless they are slow."
-    found, indices = {}, evenly_spaced(n, 12)
+) -> dict[str, Any]:
+    "Each part of two of the `n` items that `make` gives by index, and of ten more unless they are slow."
+    found: dict[str, Any] = {}
+    indices = evenly_spaced(n, 12)
     with warnings.catch_warnings(), suppress(Exception):  # The loader reports a bad item when it meets it.
         warnings.simplefilter("ignore")
-        for label, group in (("the first and last", indices[:1] + indices[-1:]), ("others", indices[1:-1])):
-            text, started = _made(make, group, owned), time.perf_counter()
-            if text != _made(make, group, owned):
-                break
-            found[f"{name}: {label}"] = text
+        for label, group in (("the first and last", indices[:1] + indices[-1:]), ("ten", indices[1:-1])):
+            first, started = _made(make, group, owned), time.perf_counter()
+            again = _made(make, group, owned)
+            for part, (entries, others) in enumerate(zip(zip(*first), zip(*again))):  # noqa: B905
+                if entries == others:
+                    found[f"{name}: part {part + 1} of {label} items"] = {"sample": list(entries)}
+                else:
+                    found[UNREPEATABLE] = True
             if time.perf_counter() - started > _SLOW_SECONDS:
                 break
     return found
 
 # %% ../../../nbs/core/checkpoint/probe.ipynb #836c3742
-def in_a_child(describe: Callable[[], dict[str, str]]) -> dict[str, str]:
+def in_a_child(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     "What `describe` gives in a forked process, or nothing if that dies or hangs."
     if sys.platform != "linux":
         return describe()
     reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as answer, open(writer, "wb", buffering=0) as pipe:
+    with open(reader, "rb") as answer, open(writer, "wb", buffering=0) as pipe:
         try:
             child = os.fork()
         except OSError:
@@ -80,13 +71,13 @@ def in_a_child(describe: Callable[[], dict[str, str]]) -> dict[str, str]:
         if child == 0:
             try:
                 torch.set_num_threads(1)
-                pipe.write(json.dumps(describe()).encode())
+                pipe.write(json.dumps(describe()).encode() + b"\n")
             finally:
                 os._exit(0)
         pipe.close()
         try:
             has_answered = wait([answer.fileno()], _STUCK_SECONDS)  # `select` refuses descriptors from 1,024 up.
-            return json.loads(answer.read(2**16) or "{}") if has_answered else {}
+            return json.loads(answer.readline() or "{}") if has_answered else {}
         finally:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(child, signal.SIGKILL)

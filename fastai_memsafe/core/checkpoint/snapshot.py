@@ -9,13 +9,14 @@ from __future__ import annotations
 __all__ = ['Position', 'Snapshot', 'pooled', 'load_snapshot']
 
 # %% ../../../nbs/core/checkpoint/snapshot.ipynb #c9376d63
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .digests import digest
-from .folder import CHECKPOINT_VERSION, STATE, WEIGHTS, Checkpoint, read_about
+from .folder import CLOSING, STATE, WEIGHTS, Checkpoint
 from .plain import from_plain, map_tensors
 from ..system.ranks import Ranks
 
@@ -39,8 +40,11 @@ class Snapshot:
     weights: dict[str, Any]  # As `learn.save` writes them
     shared: dict[str, Any]  # The same on every rank
     own: dict[str, Any]  # This rank's
-    # These are known of one that was loaded:
-    version: int = CHECKPOINT_VERSION
+    # These are known of one that was captured:
+    changed: Sequence[str] = ()  # The names of the settings that the run has changed
+    left_out: Sequence[str] = ()  # And of the values that are too large to save
+    # And these of one that was loaded:
+    position: Position = field(default_factory=lambda: Position(0))
     ranks: int = 1  # How many processes saved it
     moved_to: torch.device | None = None  # The model's device, if nothing says which tensors belong there
 
@@ -88,22 +92,19 @@ def pooled(own: Any, ranks: Ranks) -> list[Any]:
     return every
 
 # %% ../../../nbs/core/checkpoint/snapshot.ipynb #cca02400
-def _is_visible(checkpoint: Checkpoint) -> bool:
-    try:
-        return read_about(checkpoint.folder) == checkpoint.about
-    except (OSError, ValueError):
-        return False
-
-
-def load_snapshot(checkpoint: Checkpoint, ranks: Ranks, device: torch.device | None) -> Snapshot:
+def load_snapshot(checkpoint: Checkpoint, ranks: Ranks, device: torch.device, is_closing: bool = False) -> Snapshot:
     "Each rank reads the files itself, unless some are on a machine that does not have them."
 
-    def read() -> tuple[Any, Any]:
-        return checkpoint.load(WEIGHTS), checkpoint.load(STATE)
+    def read() -> tuple[Any, Any, Any]:
+        if is_closing:
+            return tuple(checkpoint.load(CLOSING))
+        return checkpoint.load(WEIGHTS), checkpoint.load(STATE), checkpoint.about["position"]
 
-    is_hidden = ranks.size > 1 and ranks.highest(not _is_visible(checkpoint))[0]
-    weights, state = ranks.on_first(read) if is_hidden else read()
+    is_hidden = ranks.size > 1 and ranks.highest(not checkpoint.is_visible())[0]
+    weights, state, position = ranks.on_first(read) if is_hidden else read()
     count = len(state["ranks"])
     shared, own = from_plain([state["shared"], state["ranks"][ranks.rank % count]], device)
-    has_moved = device is not None and device.type != "cpu" and state.get("device", "cpu") == "cpu"
-    return Snapshot(weights, shared, own, checkpoint.version, count, device if has_moved else None)
+    has_moved = device.type != "cpu" and state.get("device", "cpu") == "cpu"
+    return Snapshot(
+        weights, shared, own, position=Position(**position), ranks=count, moved_to=device if has_moved else None
+    )

@@ -63,7 +63,7 @@ Numbered = Generator[tuple[int, Any], None, None]  # Batches, each with its numb
 
 _trimmer = HeapTrimmer()  # Flat data is not enough: a training process also grows through gaps in its heap.
 _PASSING = (
-    *("_unfinished", "watcher", "_running_count", "_listed_ahead", "served_indices"),
+    *("_unfinished", "is_followed", "_running_count", "_listed_ahead", "served_indices"),
     *("_idle_crew", "_failed_batch"),
 )
 
@@ -214,8 +214,6 @@ class Engine(Supply):
             batches = self._of_rows(context, start, seeds, n_workers, done)
         try:
             for number, batch in batches:
-                if self.watcher is not None:
-                    self.watcher.note_batch()
                 yield number, batch
                 _trimmer.between_batches()
         finally:
@@ -250,8 +248,7 @@ class Engine(Supply):
                 yield batch
 
     def __iter__(self) -> Iterator[Any]:
-        batches = Batches(self, self._iterate, self._skip_failed_batch)
-        return batches if self.watcher is None or self.watcher.begins_pass(batches) else iter(())
+        return Batches(self, self._iterate, self._skip_failed_batch)
 
     def __len__(self) -> int:
         return self._count(self._context())

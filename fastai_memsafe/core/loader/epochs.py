@@ -60,7 +60,7 @@ class Epochs(Placed):
         return Context()
 
     def _is_in_run(self) -> bool:
-        return self.watcher is not None
+        return self.is_followed
 
     def _lists_rows(self) -> bool:
         "Whether `_listed_rows` gives each epoch."

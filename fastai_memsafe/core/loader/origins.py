@@ -6,17 +6,15 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SplitRows', 'learns_from_rows', 'split_parts', 'Origin', 'origin_of']
+__all__ = ['SplitRows', 'split_parts', 'Origin', 'origin_of']
 
 # %% ../../../nbs/core/loader/origins.ipynb #78e8d2e8
 from collections.abc import Sequence
-from functools import singledispatch
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import Subset
 
 from ..storage.selection import Selection, Span, selection_of
-from ..system.authors import package_of
 
 if TYPE_CHECKING:  # It imports pandas.
     from fastai_memsafe.core.storage.view import View
@@ -30,7 +28,6 @@ class SplitRows:
     splits: Sequence[Selection]  # One object for all the splits of a source
     split_idx: int | None
     split_is_unseeded = False  # Then a resumed run, or another rank, takes over the first one's splits
-    fitted_on_draw: tuple[str, ...] = ()  # The transforms that have learnt from such a split what no resume takes over
 
     @property
     def is_one_split(self) -> bool:
@@ -42,12 +39,6 @@ class SplitRows:
         assert self.split_idx is not None
         self.splits = splits
         self.items = self.source.iloc[splits[self.split_idx]]  # type: ignore[attr-defined]
-
-
-@singledispatch
-def learns_from_rows(tfm: object, rows: object) -> bool:
-    "Whether the set-up of `tfm` may depend on which rows are trained on. Of fastai's own, few do."
-    return hasattr(tfm, "setups") and package_of(type(tfm)) != "fastai"
 
 
 def split_parts(dataset: object) -> list[SplitRows]:

@@ -27,7 +27,7 @@ MOVED = {
     "core.permutation": "core.storage.permutation",
     "core.report": "core.memory.report",
     "core.sampler": "core.order.sampler",
-    "core.saver": "core.checkpoint.saver",
+    "core.saver": "core.checkpoint.timing",
     "core.selection": "core.storage.selection",
     "core.shared_list": "core.storage.shared_list",
     "core.splitters": "core.order.splitters",

@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Place', 'place_after', 'Watcher', 'Placed', 'check_state']
+__all__ = ['Place', 'place_after', 'Placed', 'check_state']
 
 # %% ../../../nbs/core/order/place.ipynb #f27ef15c
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 # %% ../../../nbs/core/order/place.ipynb #a99e0bcf
 class Place(NamedTuple):
@@ -37,22 +37,10 @@ def place_after(rows_done: int, step: int, epoch_rows: int, world_size: int) -> 
     return batch, lead
 
 # %% ../../../nbs/core/order/place.ipynb #a7489bbb
-class Watcher(Protocol):
-    "Follows the passes of a plain loop over one loader or sampler."
-
-    def begins_pass(self, iterator: object) -> bool:
-        "Whether the pass has any rows to give. It lasts as long as `iterator` does."
-        raise NotImplementedError
-
-    def note_batch(self) -> None:
-        "A loader is about to serve a batch."
-        raise NotImplementedError
-
-
 class Placed:
     "The base of what walks through the rows. A subclass may add keys to `state_dict`, and they are kept."
 
-    watcher: Watcher | None = None
+    is_followed = False  # By a `Checkpointer`
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -79,6 +67,16 @@ class Placed:
     def adapted(self, state: Mapping[str, Any], ranks_then: int) -> dict[str, Any]:
         "`state` as it would be under today's settings."
         raise NotImplementedError
+
+    def state_after(self, opening: Mapping[str, Any], batches: int, batch_size: int) -> dict[str, Any]:
+        "The `state_dict` for when only `batches` have been used of the pass that began at the state `opening`."
+        place = {name: opening[name] for name in self.upcoming_place()}
+        moved = (
+            {"offset": place["offset"] + batches * batch_size}
+            if "offset" in place
+            else {"batch": place["batch"] + batches, "lead": 0}
+        )
+        return self.state_dict() | place | moved
 
     def has_rows_left(self) -> bool:
         "Whether the latest iteration has not served its last batch."

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['NUMPYS_OWN_SEED', 'seed_or_drawn', 'seed_generators', 'generator_states', 'restore_generators', 'set_aside',
-           'OwnDraws', 'own_randomness']
+__all__ = ['UNSEEDED_SPLIT', 'seed_or_drawn', 'chosen_seed', 'has_seed', 'split_seed', 'seed_generators', 'generator_states',
+           'restore_generators', 'set_aside', 'OwnDraws', 'own_randomness']
 
 # %% ../../../nbs/core/order/randomness.ipynb #4fb65f9a
 import ctypes
@@ -24,13 +24,26 @@ from ..storage.permutation import derive_seed
 from ..system.arguments import whole_number
 
 # %% ../../../nbs/core/order/randomness.ipynb #ec0f622c
-# What numpy seeded itself with, unless the user has seeded it already. Any later seeding makes it forget this.
-NUMPYS_OWN_SEED = getattr(np.random.get_bit_generator(), "seed_seq", None)  # type: ignore[attr-defined]
+UNSEEDED_SPLIT = 2**40  # No seed that anyone types
 
 
 def seed_or_drawn(seed: int | None) -> int:
     "`seed`, or one from torch's generator, which `set_seed` decides."
     return int(torch.randint(2**62, (), device="cpu")) if seed is None else whole_number(seed, "seed", least=0)
+
+
+def chosen_seed() -> int | None:
+    "The seed that the program gave torch, if any. One that torch drew for itself is far larger."
+    return torch.initial_seed() if torch.initial_seed() < 2**32 else None
+
+
+def has_seed() -> bool:
+    return chosen_seed() is not None
+
+
+def split_seed(seed: int | None) -> int:
+    "With no seed anywhere, a split is the same in every run, so that rows which were held out stay so."
+    return seed_or_drawn(seed) if seed is not None or has_seed() else UNSEEDED_SPLIT
 
 
 def seed_generators(seed: int) -> None:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Part', 'Search']
+__all__ = ['Part', 'attributes_of', 'globals_named', 'variables_of', 'Search']
 
 # %% ../../../nbs/core/order/reach.ipynb #e7e6cac7
 import sys
@@ -35,8 +35,8 @@ _KNOWN_CODE = {"fastai", "fastai_memsafe", "fastcore", "fasttransform", "torch",
 _KNOWN_CODE |= _DATA_PACKAGES | sys.stdlib_module_names
 
 
-def _attributes(thing: object) -> dict[str, object]:
-    # `vars` and `getattr` could run a `__getattr__`.
+def attributes_of(thing: object) -> dict[str, Any]:
+    "As they are stored. `vars` and `getattr` could run a `__getattr__`."
     try:
         attributes = dict(object.__getattribute__(thing, "__dict__"))
     except (AttributeError, TypeError):
@@ -54,18 +54,37 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
-def _named(namespace: dict[str, object], names: list[str], depth: int = 3) -> Iterator[Part]:
+def _named(namespace: dict[str, object], names: list[str], prefix: str = "") -> Iterator[Part]:
     "The entries of `namespace` among `names`, and those of the modules among them, as for `config.rng`."
     for name in names:
-        value = namespace.get(name)
-        if value is None:
+        if name not in namespace:
             continue
+        value = namespace[name]
         if not issubclass(type(value), ModuleType):
-            yield name, value
-        elif depth:
-            inner = object.__getattribute__(value, "__dict__")
-            if package_of(value) not in _KNOWN_CODE:
-                yield from _named(inner, names, depth - 1)
+            yield prefix + name, value
+        elif prefix.count(".") < 3 and package_of(value) not in _KNOWN_CODE:
+            yield from _named(object.__getattribute__(value, "__dict__"), names, f"{prefix}{name}.")
+
+
+def _enclosed(function: FunctionType) -> Iterator[Part]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not set yet
+            yield name, cell.cell_contents
+
+
+def globals_named(namespace: dict[str, object], names: Iterable[str]) -> Iterator[Part]:
+    "The globals with these names, and what the user's modules among them have under these names."
+    found = _named(namespace, list(dict.fromkeys(names)))
+    return (part for part in found if "." not in part[0] or is_users(namespace[part[0].partition(".")[0]]))
+
+
+def variables_of(function: FunctionType) -> Iterator[Part]:
+    "What a function can name: its closure, its default arguments and its globals."
+    code = function.__code__
+    yield from _enclosed(function)
+    yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+    yield from globals_named(function.__globals__, _names_in(code))
 
 
 def _entries(name: str, container: Any) -> Iterator[Part] | None:
@@ -120,7 +139,7 @@ class Search:
             if issubclass(kind, partial):
                 yield from ((name, getattr(thing, link)) for link in ("func", "args", "keywords"))
             yield from self._container_parts(name, thing)
-            yield from _attributes(thing).items()
+            yield from attributes_of(thing).items()
             yield from self._hidden_parts(thing)
             yield name, kind
 
@@ -135,12 +154,11 @@ class Search:
 
     def _function_parts(self, function: FunctionType) -> Iterator[Part]:
         code = function.__code__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # Not set yet
-                yield name, cell.cell_contents
+        yield from _enclosed(function)
         yield from ((function.__name__, default) for default in function.__defaults__ or ())
         yield from {**(function.__kwdefaults__ or {}), **vars(function)}.items()
         if package_of(function) not in _KNOWN_CODE:
             named = _named(function.__globals__, list(dict.fromkeys(_names_in(code))))
             # Following an installed library's names any further would lead through all of it.
-            yield from (part for part in named if is_users(function) or self._is_wanted(part[1]))
+            wanted = (part for part in named if is_users(function) or self._is_wanted(part[1]))
+            yield from ((name.rpartition(".")[2], value) for name, value in wanted)

@@ -89,9 +89,7 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
 
     def __iter__(self) -> Iterator[int]:
         # A generator's body starts at the first draw. torch may ask for an iterator that it never reads.
-        iterator, marker = drawing_iterator(), _Marker()
-        if self.watcher is not None and not self.watcher.begins_pass(marker if iterator is None else iterator):
-            return
+        iterator = drawing_iterator(self)
         epoch, offset, stride = self._epoch, self._offset, self._world_size
         self.set_epoch(epoch + 1)
         if self._served is not None:
@@ -125,7 +123,7 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
 
     def _rows_done(self, drawn: int) -> int:
         "How many of the `drawn` indices of this epoch the loop has seen."
-        if self._served is None or not self._served[1].draws_ahead:
+        if self._served is None:
             return drawn
         offset, served = self._served
         rows = served.rows(out_of=len(self) - offset)
@@ -161,13 +159,9 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         self._seed, self._offset = state["seed"], state["offset"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_served": None, "watcher": None}
+        return {**vars(self), "_served": None, "is_followed": False}
 
 
-class _Marker:
-    "Lives as long as the iteration that holds it."
-
-# %% ../../../nbs/core/order/sampler.ipynb #68bbe4aa
 def batch_size_of(dl: Any) -> int | None:
     "The batch size of a fastai or torch loader, if it tells."
     own = getattr(dl, "bs", None) or getattr(dl, "batch_size", None)
@@ -176,6 +170,6 @@ def batch_size_of(dl: Any) -> int | None:
 
 def sampler_of(dl: Any) -> RandomSamplerWithEpochSize | None:
     "The sampler of this kind that a torch loader draws from, if it has one."
-    batches = getattr(dl, "__dict__", {}).get("batch_sampler")
-    sampler = getattr(batches, "sampler", None)
+    held = getattr(dl, "__dict__", {})
+    sampler = getattr(held.get("batch_sampler"), "sampler", held.get("sampler"))
     return sampler if isinstance(sampler, RandomSamplerWithEpochSize) else None

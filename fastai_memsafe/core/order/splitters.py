@@ -17,7 +17,7 @@ import pandas as pd
 
 from ..frame import SharedFrame
 from .folds import ROWS_AT_ONCE, Keys, grouped_folds, random_folds, stratified_folds
-from .randomness import seed_or_drawn
+from .randomness import split_seed
 from ..storage.permutation import BLOCK, derive_seed
 from ..storage.selection import Listed, Selection, Shuffled, slices
 from ..system.arguments import whole_number
@@ -34,7 +34,7 @@ class SafeRandomSplitter:
     def __init__(
         self,
         valid_pct: float = 0.2,  # The share of rows for validation
-        seed: int | None = None,  # By default drawn from torch's generator, so `set_seed` decides
+        seed: int | None = None,  # By default `set_seed` decides, and without that the split is always the same
     ) -> None:
         if not isinstance(valid_pct, (int, float, np.number)) or not 0 <= valid_pct <= 1:
             raise ValueError(f"valid_pct is a share from 0 to 1, such as 0.2, not {valid_pct!r}.")
@@ -44,7 +44,7 @@ class SafeRandomSplitter:
     def __call__(self, items: Sized) -> tuple[Selection, Selection]:
         n, cut = len(items), int(self.valid_pct * len(items))
         # Users give the loader and `sample` the same seed, and the shuffles must still be unrelated.
-        seed = derive_seed(seed_or_drawn(self.seed), int.from_bytes(b"split", "big"))
+        seed = derive_seed(split_seed(self.seed), int.from_bytes(b"split", "big"))
         return Shuffled(n, seed, cut, n), Shuffled(n, seed, 0, cut)
 
 # %% ../../../nbs/core/order/splitters.ipynb #c5b7414e

@@ -9,31 +9,36 @@ from __future__ import annotations
 __all__ = ['drawing_iterator', 'Served']
 
 # %% ../../../nbs/core/order/torch_loaders.ipynb #4e0f157f
-import inspect
+import gc
+import multiprocessing
 import weakref
 from typing import Any
 
 from torch.utils.data import BatchSampler, dataloader
 
 # %% ../../../nbs/core/order/torch_loaders.ipynb #fcd401f8
-def drawing_iterator() -> Any:
-    "The iterator of torch's own loader that is asking for indices, or None. torchdata's keeps its own count."
-    draw = dataloader._BaseDataLoaderIter._next_index.__code__
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not draw:
-        frame = frame.f_back
-    iterator = None if frame is None else frame.f_locals["self"]
-    own_kinds = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
-    return iterator if type(iterator) in own_kinds else None
+def drawing_iterator(sampler: object) -> Any:
+    "The iterator of torch's own loader that has just started its workers over `sampler`, or None."
 
-# %% ../../../nbs/core/order/torch_loaders.ipynb #b8690e42
+    def is_starting(thing: Any) -> bool:
+        if type(thing) is not dataloader._MultiProcessingDataLoaderIter or vars(thing).get("_send_idx") != 0:
+            return False
+        batches = thing._index_sampler
+        return any(one is sampler for one in (batches, *getattr(batches, "__dict__", {}).values()))
+
+    for generation in range(3) if multiprocessing.active_children() else ():  # It is young, unless its workers persist.
+        for thing in gc.get_objects(generation):
+            if is_starting(thing):
+                return thing
+    return None
+
+
 class Served:
     "What `iterator` has handed to the loop, also after a `break` has ended it."
 
     def __init__(self, iterator: Any, sampler: object) -> None:
         batches = iterator._index_sampler
         is_plain = type(batches).__iter__ is BatchSampler.__iter__ and batches.sampler is sampler
-        self.draws_ahead = iterator._num_workers > 0
         self.batch_size: int | None = None
         if batches is sampler:
             self.batch_size = 1

@@ -6,329 +6,160 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Checkpointer']
+__all__ = ['T', 'Checkpointer']
 
 # %% ../../../nbs/core/plain_loop/checkpointer.ipynb #300b9979
+import builtins
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..checkpoint.choice import Advice
-from ..checkpoint.identity import Identity
-from ..checkpoint.lineage import Lineage
-from ..checkpoint.saver import SaveOptions, Saver, is_multiple
-from ..checkpoint.snapshot import Position, Snapshot
-from ..memory.monitor import RAMMonitor, guarded_by
-from ..memory.tracker import Tracker
-from ..order.sampler import RandomSamplerWithEpochSize
-from .block import Block
-from .parts import LoopParts
-from .passes import Passes
-from .restarts import ResumedBlock
+from ..checkpoint.timing import SaveOptions
+from .block import Block, Leave
+from .parts import check_parts
+from ..state.bookmark import length_of
 from ..system.arguments import whole_number
-from ..system.ranks import Ranks
-from ..workers.waiting import while_waiting
 
-# %% ../../../nbs/core/plain_loop/checkpointer.ipynb #dad21c66
-_STATE_VERSION = 1
-_ADVICE = Advice(
-    afresh="pass another folder or resume=False", further="If you ask for more epochs, they go on from there. "
-)
+if TYPE_CHECKING:  # Both import pandas.
+    from fastai_memsafe.core.memory.monitor import RAMMonitor
+    from fastai_memsafe.core.memory.tracker import Tracker
 
-
-class _Stop(BaseException):
-    "Ends the `with` block. It is no `Exception`, so that the loop's own handlers let it pass."
+# %% ../../../nbs/core/plain_loop/checkpointer.ipynb #da84e9fa
+T = TypeVar("T")
 
 
-@dataclass
-class _Epochs:
-    "One call of `epochs`."
-
-    planned: int
-    done: int = 0
-    was_left: bool = False  # By a `break`
-
-# %% ../../../nbs/core/plain_loop/checkpointer.ipynb #6ffd7a4f
 class Checkpointer:
     """Saves a plain PyTorch loop as it runs, and resumes it exactly when the same script runs again.
 
     Enter it with `with`, take the epochs from `epochs`, and call `step` as the last thing after each batch. A
-    checkpoint holds every part, the gradients that are being accumulated and the random generators. Ctrl-C, SIGTERM,
-    the time limit and a RAM limit save first. An unfinished run with another model, optimizer or data is refused.
-    Under `torchrun`, every rank enters it, and the first one writes.
+    checkpoint holds whatever the run has changed: in its parts, in its loaders and in the loop's variables. Ctrl-C,
+    SIGTERM, the time limit and a RAM limit save first. A resumed run must repeat the steps that were recorded, or it is
+    refused. Under `torchrun`, every rank enters it, and the first one writes.
     """
 
     def __init__(
         self,
         folder: str | Path,  # For the checkpoints
-        parts: Mapping[str, Any],  # By name: models, optimizers, loaders, generators, and anything with `state_dict`
+        parts: Mapping[str, Any],  # By name: the models, the optimizers, the loaders, and anything else that changes
         every_batches: int | None = None,  # Save after this many steps
         every_minutes: float | None = None,  # Save this often; 10 if no interval is given
         keep: int = 3,  # How many checkpoints of each run to keep
         resume: bool | str | Path = True,  # False starts afresh. A path is a further folder to look in
         stop_after_minutes: float | None = None,  # Save and leave the block this long after the process started
         ram: RAMMonitor | None = None,  # Runs during the block. Past its `stop_at`, `step` saves and then raises
+        allow_changes: bool = False,  # Go on from an unfinished run that differs, under the new settings
     ) -> None:
         if not isinstance(folder, (str, Path)) or folder == "":
             raise TypeError(f"folder must name a folder for the checkpoints, not {folder!r}.")
-        if ram is not None and not isinstance(ram, RAMMonitor):
-            raise TypeError(f'ram must be a monitor, such as RAMMonitor(limit="12GB", stop_at=0.95), not {ram!r}.')
-        self._home = Path(folder).expanduser().resolve()
-        self._options = SaveOptions(every_batches, every_minutes, None, self._home, keep, resume, stop_after_minutes)
-        self._parts, self._ram = LoopParts(parts, self._restore_for_pass), ram
-        self._saver: Saver | None = None
-        self._tracker: Tracker | None = None
-        self._exits: ExitStack | None = None  # While the block runs
-        self._reset()
+        if ram is not None:
+            from fastai_memsafe.core.memory.monitor import RAMMonitor
 
-    def _reset(self) -> None:
-        self._steps = self._steps_in_epoch = 0
-        self._loops: list[_Epochs] = []
-        self._calls = 0  # Of `epochs`, in this run of the block
-        self._is_as_resumed = False  # Nothing has been trained since the checkpoint was loaded.
-        self._is_finished = False
-        self._owes_save = False  # One was put off until the next boundary.
-        self._resumed_block: ResumedBlock | None = None  # Until its first step
+            if not isinstance(ram, RAMMonitor):
+                raise TypeError(f'ram must be a monitor, such as RAMMonitor(limit="12GB", stop_at=0.95), not {ram!r}.')
+        check_parts(parts)
+        home = Path(folder).expanduser().resolve()
+        self._options = SaveOptions(
+            every_batches, every_minutes, None, home, keep, resume, stop_after_minutes, allow_changes
+        )
+        self._parts, self._ram = dict(parts), ram
+        self._block: Block | None = None  # While it runs
+        self._exits = ExitStack()
+        self._tracker: Tracker | None = None
+        self._outcome: tuple[int, str | None, Path | None] = 0, None, None
+
+    def _report(self) -> tuple[int, str | None, Path | None]:
+        block = self._block
+        return self._outcome if block is None else (block.steps, block.saver.stopped, block.saver.last_saved_path)
 
     @property
     def steps(self) -> int:
-        "The calls of `step` in the whole run. Count by this, since `enumerate` starts again at 0 after a resume."
-        return self._steps
+        "The calls of `step` in the whole run."
+        return self._outcome[0] if self._block is None else self._block.read_steps()
 
     @property
     def stopped(self) -> str | None:
         """Why the block ended early: `"stop_after_minutes"`, `"RAM limit"` or a signal's name. Otherwise None."""
-        return self._saver.stopped if self._saver else None
+        return self._report()[1]
 
     @property
     def last_saved_path(self) -> Path | None:
         "The newest `.pth`. `torch.load` gives the state of each model and optimizer, under its name."
-        return self._saver.last_saved_path if self._saver else None
+        return self._report()[2]
 
     def __enter__(self) -> Checkpointer:
-        if self._exits is not None:
+        if self._block is not None:
             raise RuntimeError("This Checkpointer is already running. Use one for the whole loop.")
         frame = inspect.currentframe()
-        assert frame is not None and frame.f_back is not None
-        caller = frame.f_back
-        del frame
-        block = Block(caller)
-        self._parts.check_states()
-        self._reset()
-        self._saver = saver = Saver(self._options, self._home.parent, Lineage(), Ranks(together=True), _ADVICE)
+        while frame is not None and (
+            frame.f_code is Checkpointer.__enter__.__code__ or frame.f_globals["__name__"] == "contextlib"
+        ):
+            frame = frame.f_back
+        assert frame is not None
         with ExitStack() as exits:
-            exits.callback(saver.close)
-            saver.begin(self._parts.describe() | block.describe() | Identity({"processes": str(saver.ranks.size)}))
-            exits.callback(saver.note_stop, self._parts.describe_settings)
-            for passes in self._parts.loaders.values():
-                passes.end_epoch()
-                passes.placed.watcher = passes
-                exits.callback(setattr, passes.placed, "watcher", None)
-            parts = list(self._parts.given.values())
-            if saver.resumed is not None:
-                self._take_over(saver.resumed.is_finished)
-                self._resumed_block = ResumedBlock(caller, self._steps_in_epoch > 0, parts)
-            missing = ", ".join(block.left_out(parts))
-            if missing:
-                saver.warn(f"The loop uses {missing}, which parts lacks, so a resume would not be exact. Add it.")
-            self._tracker = None if self._ram is None else exits.enter_context(guarded_by(self._ram, saver.ranks))
-            exits.enter_context(saver.signals.holding())
-            exits.enter_context(while_waiting(self._stop_if_told))
+            block = Block(frame, self._parts, self._options)
+            block.enter(exits)
+            if self._ram is not None:
+                from fastai_memsafe.core.memory.monitor import guarded_by
+
+                self._tracker = exits.enter_context(guarded_by(self._ram, block.state.ranks))
+                block.on_epoch = self._tracker.begin_epoch
+            exits.enter_context(block.saver.timer.signals.holding())
             exits.push(self._end)
-            self._exits = exits.pop_all()
+            self._block, self._exits = block, exits.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        exits, self._exits = self._exits, None
-        return exits is not None and bool(exits.__exit__(kind, error, trace))
+        return bool(self._exits.__exit__(kind, error, trace))
 
     def _end(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> bool:
-        saver = self._saver
-        assert saver is not None
-        self._resumed_block = None
-        if error is None and saver.stopped is None:
-            if self._is_finished:  # The code after the loop has run a second time.
-                self._parts.restore(self._loaded())
-            else:
-                self._leave_last_loop()
-                saver.finish(partial(self._save, finished=True))
-        elif isinstance(error, (ZeroDivisionError, NameError)) and self._is_as_resumed and self._steps_in_epoch:
-            saver.warn(
-                "The run may have stopped at an epoch's last batch, so that the resumed `for` had no batch left. Let "
-                "the code after it do without one, as in `total / max(n, 1)`, and run again: nothing is lost."
-            )
-        return isinstance(error, _Stop)
+        block = self._running()
+        try:
+            block.end(error)
+        finally:
+            self._outcome, self._block = self._report(), None
+        if self._tracker is not None and block.saver.stopped == "stop_after_minutes":
+            self._tracker.note_stop(block.saver.stopped)
+        return isinstance(error, Leave)
 
-    def _running(self) -> Saver:
-        if self._saver is None or self._exits is None:
+    def _running(self) -> Block:
+        if self._block is None:
             raise RuntimeError("A Checkpointer works inside its block: `with Checkpointer(...) as checkpointer:`.")
-        return self._saver
-
-    def _loaded(self) -> Snapshot:
-        "Read anew each time that the user's code has run again. Keeping it would hold a second copy of the weights."
-        assert self._saver is not None
-        return self._saver.load(self._parts.device)
-
-    def _restore_all(self, snapshot: Snapshot) -> None:
-        self._parts.restore_loaders(snapshot)
-        self._parts.restore(snapshot)
-
-    def _take_over(self, is_finished: bool) -> None:
-        snapshot = self._loaded()
-        if snapshot.shared["loop version"] > _STATE_VERSION:
-            raise ValueError(f"The checkpoint in {self._home} is from a newer fastai_memsafe. Upgrade to open it.")
-        self._restore_all(snapshot)
-        self._steps, self._steps_in_epoch = snapshot.shared["steps"], snapshot.shared["steps in epoch"]
-        self._loops = [_Epochs(**loop) for loop in snapshot.shared["loops"]]
-        self._is_as_resumed, self._is_finished = True, is_finished
-        if self._loops:  # A look at a batch before `epochs` is not the pass that was cut short.
-            self._end_passes()
-
-    def _end_passes(self) -> None:
-        for passes in self._parts.loaders.values():
-            passes.end_epoch()
-
-    def _restore_for_pass(self, passes: Passes) -> None:
-        "The top of the resumed epoch has run a second time. Undo what it did, such as clearing gradients."
-        if not self._is_as_resumed or any(other.is_under_way for other in self._parts.loaders.values()):
-            return
-        if passes.is_epochs_loop and self._calls:
-            self._parts.restore(self._loaded())
-        elif isinstance(passes.placed, RandomSamplerWithEpochSize):  # torch's loader has drawn a seed for its workers.
-            self._parts.restore_generators(self._loaded())
-
-    def _position(self) -> Position:
-        return Position(self._loops[-1].done if self._loops else 0, self._steps_in_epoch)
-
-    def _capture(self) -> Snapshot:
-        assert self._saver is not None
-        snapshot = self._parts.capture(has_ranks=self._saver.ranks.size > 1)
-        snapshot.shared |= {"loop version": _STATE_VERSION, "loops": [asdict(loop) for loop in self._loops]}
-        snapshot.shared |= {"steps": self._steps, "steps in epoch": self._steps_in_epoch}
-        return snapshot
-
-    def _save(self, finished: bool = False) -> bool:
-        assert self._saver is not None
-        return self._saver.save(self._position(), self._capture, finished, list(self._parts.models.values()))
-
-    def _save_or_put_off(self) -> bool:
-        "A save after an epoch's last batch is put off once: few loops expect a resumed `for` without any batch."
-        saver = self._running()
-        is_at_end = bool(self._calls) and any(passes.is_at_last_batch for passes in self._parts.loaders.values())
-        is_at_end, must_stop = map(bool, saver.ranks.highest(is_at_end, saver.must_stop))
-        if is_at_end and not must_stop and not self._owes_save:
-            self._owes_save = True
-            return False
-        self._owes_save = False
-        return self._save()
-
-    def _boundary(self, saver: Saver, steps: int = 0) -> None:
-        "Between two steps: make a save that is due or was put off, and leave the block if the run must stop."
-        owed_save = self._owes_save
-        must_leave = saver.stopped is not None or saver.at_boundary(self._position(), self._save_or_put_off, steps)
-        if not must_leave:
-            if owed_save and self._owes_save:
-                self._save_or_put_off()
-            return
-        if self._tracker is not None and saver.stopped == "stop_after_minutes":
-            self._tracker.note_stop(saver.stopped)
-        raise saver.error or _Stop
-
-    def _stop_if_told(self) -> None:
-        "While an epoch's only `for` waits for a batch, no step is half done."
-        saver = self._running()
-        passes = [one for one in self._parts.loaders.values() if one.is_under_way]
-        is_between_steps = len(passes) == 1 and passes[0].is_epochs_loop and passes[0].is_waited_for and self._calls
-        if saver.must_stop and is_between_steps and saver.ranks.size == 1:
-            passes[0].note_step()
-            self._boundary(saver)
-
-    def _leave_last_loop(self) -> None:
-        if self._loops and self._loops[-1].done < self._loops[-1].planned and self._calls >= len(self._loops):
-            self._loops[-1].was_left = True
-            self._end_epoch()
-
-    def _end_epoch(self) -> None:
-        self._steps_in_epoch = 0
-        self._is_as_resumed = self._is_finished = False
-        self._end_passes()
-
-    def _loop_for(self, n_epochs: int) -> _Epochs:
-        "The record of this call of `epochs`: the checkpoint's, if the run had got this far."
-        if self._calls == len(self._loops):
-            self._leave_last_loop()
-            self._loops.append(_Epochs(n_epochs))
-        loop = self._loops[self._calls]
-        self._calls += 1
-        is_last = self._calls == len(self._loops)
-        if loop.planned != n_epochs:
-            may_go_on = is_last and not loop.was_left and n_epochs >= loop.done
-            outcome = f"goes on to {n_epochs}" if may_go_on else f"keeps the weights of the {loop.done} that it trained"
-            self._running().warn(f"This run had {loop.planned} epochs, and {outcome}. To train anew, {_ADVICE.afresh}.")
-            loop.planned = n_epochs if may_go_on else loop.planned
-        return loop
+        return self._block
 
     def epochs(
         self,
         n_epochs: int,  # How many the whole run has
     ) -> Iterator[int]:
         "The numbers of the epochs that are left, from the one in which the run stopped."
-        saver = self._running()
-        loop = self._loop_for(whole_number(n_epochs, "n_epochs", least=0))
-        if saver.stopped is not None:
-            raise _Stop
-        return self._epochs(saver, loop, 0 if loop.was_left else min(n_epochs, loop.planned))
+        block = self._running()
+        loop = block.loop(whole_number(n_epochs, "n_epochs", least=0), is_epochs=True)
+        return (epoch for _, epoch in block.rounds(loop, builtins.range(n_epochs)))
 
-    def _epochs(self, saver: Saver, loop: _Epochs, n_epochs: int) -> Iterator[int]:
-        if self._is_as_resumed and loop is self._loops[-1]:  # The code before the loop has run a second time.
-            self._restore_all(self._loaded())
-        if self._owes_save:  # The loop before this one was left by a `break`.
-            self._boundary(saver)
-        while loop.done < n_epochs:
-            if self._tracker is not None:
-                self._tracker.begin_epoch(loop.done)
-            yield loop.done
-            loop.done += 1
-            self._end_epoch()
-            self._boundary(saver)
+    def range(
+        self,
+        *arguments: int,  # As for Python's `range`
+    ) -> Iterator[int]:
+        "Python's `range`, going on from where the run stopped."
+        block, numbers = self._running(), builtins.range(*arguments)
+        return (number for _, number in block.rounds(block.loop(len(numbers)), numbers))
 
-    def _warn_of_restarts(self, saver: Saver, block: ResumedBlock) -> None:
-        found = dict.fromkeys(block.not_brought_back())
-        if found:
-            saver.warn(
-                f"This run may differ from an unbroken one: {'; '.join(found)}. Take the epochs from `epochs`, count "
-                "with `steps`, call `step` last, and keep other values in a part with state_dict and load_state_dict."
-            )
-
-    def _may_be_whole_epoch(self) -> bool:
-        "With no `for` over a loader, a resumed epoch would take its only step again. The next boundary will tell."
-        if not self._calls or self._steps_in_epoch > 1:
-            return False
-        return not any(passes.is_epochs_loop and passes.is_under_way for passes in self._parts.loaders.values())
+    def enumerate(
+        self,
+        batches: Iterable[T],  # A loader, a wrapper around one, or anything else that gives the same items each time
+        start: int = 0,  # The number of the first
+    ) -> Iterator[tuple[int, T]]:
+        "Python's `enumerate`, going on from where the run stopped."
+        block = self._running()
+        return ((start + number, batch) for number, batch in block.rounds(block.loop(length_of(batches)), batches))
 
     def step(self) -> None:
         "Count a batch, and save if that is due. Call it as the last thing that the loop does with the batch."
-        saver = self._running()
-        if self._is_finished and not self._calls:
-            saver.warn(f"The loop trains on from the weights of a finished run. To train anew, {_ADVICE.afresh}.")
-        if self._resumed_block is not None:
-            self._warn_of_restarts(saver, self._resumed_block)
-            self._resumed_block = None
-        self._steps += 1
-        self._steps_in_epoch += 1
-        self._is_as_resumed = self._is_finished = False
-        for passes in self._parts.loaders.values():
-            passes.note_step()
-        if self._tracker is not None:
-            saver.error = self._tracker.step() or saver.error  # It is given once, and the stop may be put off.
-        if self._may_be_whole_epoch():
-            self._owes_save = self._owes_save or is_multiple(self._steps, self._options.every_batches)
-        else:
-            self._boundary(saver, self._steps)
+        block = self._running()
+        if self._tracker is not None:  # An error is given once, and the stop may be put off.
+            block.saver.timer.error = self._tracker.step() or block.saver.timer.error
+        block.step()

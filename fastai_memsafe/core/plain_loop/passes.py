@@ -6,109 +6,247 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Passes']
+__all__ = ['Owner', 'Pass', 'Passes', 'following']
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #56d96fef
-import dis
-import inspect
+import os
+import threading
 import weakref
-from collections.abc import Callable, Mapping
-from types import GeneratorType
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, Protocol
 
-from ..order.place import Placed, Watcher
-from ..system.messages import warn
+from ..state.bookmark import Bookmark, Opening, length_of
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #9d2b17f0
-_WRAPPERS = ("fastai_memsafe", "tqdm", "fastprogress", "rich", "torch")
+_MOST_AHEAD = 8
 
 
-def _is_asked_by_the_loop() -> bool:
-    "Whether the loop itself asks for an iterator. A generator or an iterator of the user's asks late, in mid-step."
-    frame, is_for_a_batch = inspect.currentframe(), False
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _WRAPPERS:
-        is_for_a_batch |= frame.f_code.co_name == "__next__"  # Without workers, torch's loader asks at its first batch.
-        frame = frame.f_back
-    if frame is None or frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__":
-        return False
-    return not is_for_a_batch or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+class Owner(Protocol):
+    "What a pass tells the `Checkpointer`."
+
+    is_unwinding: bool
+
+    def opens_pass(self, passes: Passes) -> object:
+        "Gives the round of a loop whose own `for` this is, or None if the pass feeds a stream of batches."
+
+    def skips_batches(self) -> Any:
+        "A context in which batches are loaded and thrown away."
+
+    def asks_for_batch(self, one: Pass) -> None: ...
+
+    def sees_batch(self, batch: object) -> None: ...
+
+    def fails_to_load(self, one: Pass) -> None: ...
+
+
+class Pass:
+    "One iteration over a loader."
+
+    def __init__(self, passes: Passes, opening: Opening, batches: Iterator[Any], home: object) -> None:
+        self.passes, self.opening, self.batches, self.home = passes, opening, batches, home
+        self.served = self.used = self.served_at_step = opening.first
+        self.is_over = self.is_fetching = self.is_in_thread = self.has_trained = False
+        self.first_take = 0  # The batches of its first step, until a later one shows how many a step uses
+        self.unseen = 0  # Batches that the first run had read before its record began
+
+    def __iter__(self) -> Pass:
+        return self
+
+    def __len__(self) -> int:
+        return len(self.passes.bookmark.loader)
+
+    def __next__(self) -> Any:
+        passes, owner = self.passes, self.passes.owner
+        if owner.is_unwinding and self.home is not None:
+            raise StopIteration
+        self.is_in_thread = threading.get_ident() != passes.thread
+        if self.served == self.opening.first:
+            self.opening.note_first_batch()
+        if not self.is_in_thread:
+            owner.asks_for_batch(self)
+        self.is_fetching = passes.is_busy = True
+        try:
+            batch = next(self.batches)
+        except StopIteration:
+            self.is_over = True
+            raise
+        except Exception:
+            owner.fails_to_load(self)
+            raise
+        finally:
+            self.is_fetching = passes.is_busy = False
+        self.served, self.unseen, passes.last_batch = self.served + 1, self.unseen - 1, batch
+        if self.unseen < 0 and not self.is_in_thread:
+            owner.sees_batch(batch)
+        return batch
+
+    @property
+    def has_rows_left(self) -> bool:
+        return self.used != length_of(self.passes.bookmark.loader) and not (self.is_over and self.used == self.served)
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #96c5567f
-class Passes(Watcher):
-    "Follows the iterations of one loader or sampler. `on_resumed` is called as the one that was cut short goes on."
+class Passes:
+    "Follows the iterations of one loader."
 
-    def __init__(self, placed: Placed, on_resumed: Callable[[Passes], None]) -> None:
-        self.placed, self.on_resumed = placed, on_resumed
-        self.is_epochs_loop = False  # The latest pass began in this epoch, in the loop's own `for`
-        self._iterator: Callable[[], object] = lambda: None
-        self._has_trained = False  # In this epoch
-        self._is_spent = False  # The next pass is one that had served its last batch.
-        self._is_resumed = False  # The next pass is the one that was cut short.
-        self._ends_with_epoch = False
-        self._has_warned = False
+    def __init__(self, bookmark: Bookmark, owner: Owner, is_lasting: bool = True) -> None:
+        self.bookmark, self.owner, self.thread = bookmark, owner, threading.get_ident()
+        self.is_lasting = is_lasting  # False for a loader that the loop makes as it goes
+        self.is_busy = False  # Its own `__iter__` is running, and may call that of a base class.
+        self.last_batch: object = None  # Until the next step
+        self.usual: int | None = None  # The batches of a step, once that is known
+        self.was_opened = False
+        self.feeds_stream = False  # Its passes follow each other, whatever the loop's rounds
+        self.is_spent = False  # Its pass of this epoch was over at the checkpoint.
+        self.has_trained = False  # In this epoch
+        self._ahead = 0  # At the checkpoint
+        self._is_undecided = self._was_resumed = False
+        self._passes: list[weakref.ref[Pass]] = []
+        self._current: Callable[[], Pass | None] = lambda: None
 
-    def _generator_is(self, *states: str) -> bool:
-        iterator = self._iterator()
-        return isinstance(iterator, GeneratorType) and inspect.getgeneratorstate(iterator) in states
+    def live(self) -> list[Pass]:
+        self._passes = [
+            ref for ref in self._passes if (one := ref()) is not None and (not one.is_over or one.used < one.served)
+        ]
+        return [one for ref in self._passes if (one := ref()) is not None]
 
     @property
-    def is_under_way(self) -> bool:
-        return self._iterator() is not None and not self._generator_is(inspect.GEN_CREATED, inspect.GEN_CLOSED)
+    def current(self) -> Pass | None:
+        "The pass that the last step was taken in, while its iterator lives."
+        return self._current()
 
     @property
-    def is_waited_for(self) -> bool:
-        return self._generator_is(inspect.GEN_RUNNING)
+    def is_resumed(self) -> bool:
+        return self.is_spent or self.bookmark.owed is not None
 
-    @property
-    def is_at_last_batch(self) -> bool:
-        "Whether the epoch's `for` has nothing more to get."
-        return self.is_epochs_loop and self.is_under_way and not self.placed.has_rows_left()
+    def open(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        home, self.was_opened = self.owner.opens_pass(self), True
+        is_spent, self.is_spent = self.is_spent and home is not None, False
+        if is_spent:
+            return iter(())
+        self.is_busy, is_owed = True, self.bookmark.owed is not None
+        try:
+            if is_owed and home is None and not self.feeds_stream:  # A look at a batch, above the loop
+                return start()
+            if is_owed:
+                with self.owner.skips_batches():
+                    one = Pass(self, *self.bookmark.rest(start, self._ahead), home)
+                one.unseen, self._current, self._was_resumed = self._ahead, weakref.ref(one), True
+            else:
+                self._end_resumed_pass()
+                one = Pass(self, self.bookmark.open(), start(), home)
+        finally:
+            self.is_busy = False
+        self._passes.append(weakref.ref(one))
+        return one
 
-    def begins_pass(self, iterator: object) -> bool:
-        is_direct = _is_asked_by_the_loop()
-        if self._is_resumed:
-            self.is_epochs_loop &= is_direct
-            self._is_resumed, self._ends_with_epoch = False, self.is_epochs_loop
-            self.on_resumed(self)
+    def _end_resumed_pass(self) -> None:
+        "`zip` leaves a resumed pass unread if the loader before it has run out."
+        if self._was_resumed and not self.live():
+            self._was_resumed = False
+            for placed in self.bookmark.placed:
+                placed.end_pass()
+
+    def note_step(self, holds: Callable[[object], bool]) -> None:
+        "`holds` says whether the loop's variables have a batch."
+        live, last_batch, self.last_batch = self.live(), self.last_batch, None
+        one = next((one for one in live if one.served > one.served_at_step), None) or self._current()
+        self._is_undecided = False
+        if one is None or one not in live:
+            self._current = lambda: None
+            return
+        taken, is_first = one.served - one.served_at_step, not one.has_trained
+        self.feeds_stream = one.home is None
+        one.served_at_step, one.has_trained, self._current = one.served, True, weakref.ref(one)
+        self.has_trained = self.has_trained or getattr(one.home, "planned", None) is not None
+        if one.is_in_thread:  # How far a thread reads ahead is a matter of timing.
+            one.used += 1
+        elif is_first:
+            may_be_ahead = 1 < taken <= _MOST_AHEAD + (self.usual or 1) and not holds(last_batch)
+            self._is_undecided = may_be_ahead and self.usual is None
+            one.used = min(one.served, one.used + (self.usual or taken)) if may_be_ahead else one.served
+            one.first_take = taken if self._is_undecided else 0
+            self.usual = self.usual or (1 if taken == 1 else None)
         else:
-            self.is_epochs_loop = is_direct
-        if self._is_spent:
-            self._is_spent = False
-            return False
-        self._iterator = weakref.ref(iterator)
-        return True
+            self.usual = min(taken, self.usual or taken) if taken else self.usual
+            usual = self.usual or 1
+            one.used -= max(0, one.first_take - usual) if taken or one.is_over else 0
+            one.used, one.first_take = min(one.served, one.used + max(taken, usual if one.is_over else 0)), 0
 
-    def note_batch(self) -> None:
-        if not self.is_waited_for and not self._has_warned:
-            self._has_warned = True
-            warn(
-                "A resume would lose the rest of this pass, since the Checkpointer follows only a loader's latest "
-                "iterator, and only one that was made inside its block. Call `iter` inside the block, and give a "
-                "second pass at the same time, such as an evaluation, a loader of its own."
-            )
-
-    def note_step(self) -> None:
-        self._has_trained = self._has_trained or self.is_under_way
+    @property
+    def is_settled(self) -> bool:
+        "Whether it is known which batches have been used."
+        return not self._is_undecided
 
     def end_epoch(self) -> None:
-        if self._ends_with_epoch and not self.is_under_way:
-            self.placed.end_pass()  # `zip` leaves a pass unread if the loader before it has run out.
-        self.is_epochs_loop = self._has_trained = self._is_spent = self._is_resumed = self._ends_with_epoch = False
+        self._end_resumed_pass()
+        self.has_trained = self.is_spent = False
 
     def state_dict(self) -> dict[str, Any]:
-        is_open = self.is_under_way and self.placed.has_rows_left()
-        place = self.placed.state_dict() if is_open else self.placed.upcoming_state()
-        is_awaited = self._is_resumed and not self._is_spent
+        live = self.live()
+        one = self.current or next((one for one in live if one.is_fetching), None)
+        if one is not None and not one.has_rows_left and (one.home is None or live[-1:] not in ([], [one])):
+            one = next(
+                (later for later in live if later is not one), None if one.is_over else one
+            )  # It has begun anew.
+        if one is None:
+            place = self.bookmark.state()
+        else:
+            place = self.bookmark.state(
+                one.opening, one.used, is_ahead=one.used < one.served or live[-1:] not in ([], [one])
+            )
+        is_spent = self.is_spent or (self.has_trained and "used" not in place)
+        ahead = self._ahead if one is None else one.served - one.used
         return {
             "place": place,
-            "trained": self._has_trained,
-            "spent": self._has_trained and not is_open and not is_awaited,
-            "epoch's loop": self.is_epochs_loop,
+            "is spent": is_spent,
+            "has trained": self.has_trained,
+            "feeds stream": self.feeds_stream,
+            "usual": self.usual,
+            "ahead": ahead,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.placed.load_state_dict(state["place"])
-        self._has_trained = self._is_resumed = state["trained"]
-        self._is_spent, self.is_epochs_loop = state["spent"], state["epoch's loop"]
-        if self._generator_is(inspect.GEN_CREATED):  # An iterator from before the loop takes up the pass.
-            self._is_resumed = self._is_spent = self.is_epochs_loop = False
+    def load_state_dict(self, state: dict[str, Any], ranks_then: int) -> None:
+        if self.is_lasting or "used" in state["place"]:
+            # Each rank has a loader of its own, over its share of the rows.
+            share = ranks_then / self.bookmark.ranks
+            places = [
+                one | {"batch": int(one["batch"] * share)} if "batch" in one else one
+                for one in state["place"]["places"]
+            ]
+            self.bookmark.load(state["place"] | {"places": places})
+        self.is_spent, self.has_trained, self._was_resumed = state["is spent"], state["has trained"], False
+        self.usual, self._ahead, self.feeds_stream = state["usual"], state["ahead"], state["feeds stream"]
+
+    def start_again(self) -> None:
+        "The run trains afresh, so the passes that feed its streams begin anew."
+        self.is_spent = self.has_trained = self._was_resumed = False
+        for one in self.live():
+            one.batches = iter(())
+
+# %% ../../../nbs/core/plain_loop/passes.ipynb #b1035d53
+@contextmanager
+def following(kinds: Iterable[type], passes_of: Callable[[Any], Passes | None]) -> Iterator[None]:
+    "In the block, `iter` on a loader of these `kinds` goes through its `Passes`."
+    process = os.getpid()
+
+    def followed(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+        @wraps(original)
+        def begin(loader: Any) -> Iterator[Any]:
+            passes = passes_of(loader) if os.getpid() == process else None
+            return original(loader) if passes is None or passes.is_busy else passes.open(lambda: original(loader))
+
+        return begin
+
+    bases = {
+        next(base for base in kind.__mro__ if "__iter__" in vars(base)) for kind in kinds if hasattr(kind, "__iter__")
+    }
+    originals = {base: vars(base)["__iter__"] for base in bases}
+    try:
+        for base, original in originals.items():
+            base.__iter__ = followed(original)  # type: ignore[attr-defined]
+        yield
+    finally:
+        for base, original in originals.items():
+            base.__iter__ = original  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ def _hidden_parts(thing: object) -> list[Part]:
 
 
 # The first two serve fastai's own shuffling and workers.
-_NOT_FOR_ITEMS = ("rng", "fake_l", "after_batch", "get_idxs", "_choice", "_idle_crew", "_stream", "watcher")
+_NOT_FOR_ITEMS = ("rng", "fake_l", "after_batch", "get_idxs", "_choice", "_idle_crew", "_stream")
 
 
 def item_holdings(dl: TfmdDL) -> Holdings:

@@ -415,7 +415,7 @@ def test_fast_images_resume_exactly():
     Path("stop").touch()
     with pytest.raises(RuntimeError, match="stopped"):
         fit("broken")
-    assert fit("broken", workers=2) == (weights, 5) and steps == 8
+    assert fit("broken", workers=2) == (weights, 8) and steps == 8  # The count has come back too.
 
 
 def test_a_transforms_own_generator_is_reseeded_on_the_route():

@@ -11,7 +11,7 @@ import torch
 from fastai import collab
 from fastai.tabular import all as fa
 from places import FORMATS
-from resuming import Strike, finish, outcome, run, saver
+from resuming import Strike, crash_elsewhere, finish, outcome, run, saver
 from tabular_data import adult_loaders, adults, quietly, ratings, whole
 
 from fastai_memsafe import SafeCollabDataLoaders, SafeInterpretation, SharedFrame, write_preds
@@ -72,12 +72,7 @@ def test_a_killed_run_without_a_seed_resumes_exactly(make_learner, changes):
     ],
 )
 def test_other_columns_or_procs_are_another_experiment(changes):
-    def interrupt(callback):
-        if callback.iter == 4:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        tabular_learner().fit(1, cbs=[saver(), fa.Callback(after_batch=interrupt)])
+    crash_elsewhere(lambda watch: tabular_learner().fit(1, cbs=[saver(), watch]), 5)
     with pytest.raises(Exception, match=r"(?s)fnlwgt.*'id'|'id'.*fnlwgt|FillMissing\(mode\)"):
         tabular_learner(**changes).fit(1, cbs=saver())
 

@@ -45,10 +45,13 @@ class At(Crash):
 def test_no_flipped_bit_in_any_file_goes_unnoticed():
     crash(fit, 3, block={"splitter": fa.RandomSplitter()})
     (checkpoint,) = list_checkpoints(HOME)
-    assert {path.name for path in checkpoint.folder.iterdir()} > {"split-0.store", "checkpoint.json", "state.pt"}
-    for path in checkpoint.folder.iterdir():
+    record = checkpoint.folder / "record.json"
+    assert checkpoint.record()["steps"] and len(list(checkpoint.folder.glob("rows-*.npy"))) == 2
+    record.write_text(record.read_text().replace('"first": 2', '"first": 3'))
+    assert checkpoint.record() is None  # It then proves nothing, and refuses nothing.
+    for path in set(checkpoint.folder.iterdir()) - {record}:
         content = path.read_bytes()
-        places = [*range(1, len(content), len(content) // 40), content.find(b'"version": 2') + 11]
+        places = [*range(1, len(content), len(content) // 40), content.find(b'"version": 3') + 11]
         for place in (place for place in places if content[place : place + 1].strip()):
             path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
             with pytest.warns(UserWarning, match="is corrupt"):

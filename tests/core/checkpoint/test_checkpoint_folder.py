@@ -12,7 +12,7 @@ import torch
 from doodles import describe, small_cnn, table
 from fastai.vision import all as fa
 from processes import Child, in_child, wait_until
-from resuming import Crash, Strike, learner, run, saver
+from resuming import Crash, Strike, crash_elsewhere, learner, run, saver
 
 from fastai_memsafe import PeriodicSaveCallback, RAMTrackerCallback, SafeDL, SafeRandomSplitter, postmortem
 
@@ -142,10 +142,10 @@ def other_model():
 @pytest.mark.parametrize(
     ("build", "epochs", "lr", "message"),
     [
-        (other_model, 2, 0.01, "model size: was 628 parameters, is now 773"),
-        (lambda: learner(rows=table(125)), 2, 0.01, "data: was 120 rows, is now 125 rows"),
+        (other_model, 2, 0.01, "model: size: was parameters 628, is now parameters 773"),
+        (lambda: learner(rows=table(125)), 2, 0.01, "data: was rows 120, is now rows 125"),
         (lambda: learner(rows=table().assign(score=1)), 2, 0.01, "data: column 'score': changed"),
-        (lambda: learner(block={"splitter": SafeRandomSplitter(seed=5)}), 2, 0.01, "validation rows: was"),
+        (lambda: learner(block={"splitter": SafeRandomSplitter(seed=5)}), 2, 0.01, "validation rows: changed"),
         (
             lambda: learner(loss_func=fa.FocalLossFlat()),
             2,
@@ -155,7 +155,7 @@ def other_model():
         (lambda: learner(block={"get_y": fa.ColReader("is_valid")}), 2, 0.01, "columns read: was"),
         (lambda: learner(bs=4), 2, 0.01, "batch size: was 8, is now 4"),
         (learner, 3, 0.01, "epochs: was 2, is now 3"),
-        (learner, 2, 0.02, "peaking at 0.01.*peaking at 0.02"),
+        (learner, 2, 0.02, r"peaking at \[0.01.*peaking at \[0.02"),
     ],
 )
 def test_another_unfinished_run_is_refused(build, epochs, lr, message):
@@ -168,8 +168,8 @@ def test_another_unfinished_run_is_refused(build, epochs, lr, message):
 def test_a_newer_format_is_refused():
     learner().fit(1, cbs=saver(keep=1))
     (about,) = Path("models").rglob("checkpoint.json")
-    about.write_text('{"version": 3}')
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    about.write_text('{"version": 4}')
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
         learner().fit(1, cbs=saver())
 
 
@@ -243,9 +243,8 @@ def fold(train, valid):
 
 @pytest.mark.parametrize(("rows", "name"), [((1, 8), "data"), ((0, 9), "validation rows")])
 def test_another_fold_of_your_own_dataset_is_told_apart(rows, name):
-    with pytest.raises(InterruptedError):
-        fold(0, 8).fit(2, cbs=[saver(), Crash(5)])
-    with pytest.raises(ValueError, match=f"{name}: was"):
+    crash_elsewhere(lambda watch: fold(0, 8).fit(2, cbs=[saver(), watch]), 5)
+    with pytest.raises(ValueError, match=f"{name}: .*changed"):
         fold(*rows).fit(2, cbs=saver())
     fold(*rows).fit(2, cbs=(late := saver(stop_after_minutes=1e-9)))
     assert late.stopped == "stop_after_minutes"
@@ -255,16 +254,17 @@ def test_another_fold_of_your_own_dataset_is_told_apart(rows, name):
 
 @pytest.mark.slow
 def test_a_run_with_other_fits_before_it_is_refused_until_it_is_named():
-    learn = learner()
-    learn.fit(1, cbs=saver(fname="warm", resume=False))
-    with pytest.raises(InterruptedError):
-        learn.fit(2, cbs=[saver(), Crash(9)])
+    def two_fits(watch):
+        learn = learner()
+        learn.fit(1, cbs=saver(fname="warm", resume=False))
+        learn.fit(2, cbs=[saver(), watch])
+
+    crash_elsewhere(two_fits, 9)
     with pytest.raises(ValueError, match=r"other fits came before.*resume='models/checkpoint/000004'"):
         learner().fit(2, cbs=saver())
     with pytest.raises(InterruptedError):
         learner().fit(2, cbs=[saver(resume=False), Crash(3)])
-    with pytest.warns(UserWarning, match="starting weights"):
-        learner().fit(2, cbs=[saver(resume="models/checkpoint/000004"), watch := Crash()])
+    learner().fit(2, cbs=[saver(resume="models/checkpoint/000004"), watch := Crash()])
     assert watch.trained == ((1, 2), 4)
 
 
@@ -279,7 +279,7 @@ def test_a_new_fit_after_an_interruption_is_not_taken_for_an_old_one():
 
 def test_after_a_timed_stop_later_fits_do_nothing_and_the_logs_say_so():
     learn = learner(cbs=[fa.CSVLogger(), RAMTrackerCallback()])
-    late = fa.Callback(after_epoch=lambda callback: setattr(callback.periodic_save._saver, "_deadline", 0))
+    late = fa.Callback(after_epoch=lambda callback: setattr(callback.periodic_save._saver.timer, "deadline", 0))
     learn.fit(3, cbs=[saver(stop_after_minutes=600), late])
     assert "stopped early by stop_after_minutes" in str(postmortem("ram.csv"))
     stopped = weights(learn)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import warnings
-from itertools import islice
+from itertools import count, cycle
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +58,9 @@ class Run:
         self.model = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Dropout(dropout), nn.Linear(8, 1))
         self.opt = torch.optim.Adam(self.model.parameters(), lr)
         self.at, self.number, self.workers, self.trained = at, number, workers, 0
+
+    def identity(self):
+        return {}  # Or its count of this process's batches would come back too.
 
     def loader(self, rows=None, **kwargs):
         return SafeDL(rows or Rows(), **{"batch_size": 4, "shuffle": True, "num_workers": self.workers, **kwargs})
@@ -213,7 +216,60 @@ def assert_goes_on(loop, after, folder="run", **kwargs):
     assert [*resumed, trained + after] == list(in_child(finished, loop, f"{folder} unbroken")) and trained == 18 - after
 
 
-LOOPS = [simple, accumulating, one_after_another, zipped, two_phases, by_steps, torchs_loader, own_sampler]
+def one_ahead(batches):
+    waiting = []
+    for batch in batches:
+        waiting.append([part.clone() for part in batch])
+        if len(waiting) > 1:
+            yield waiting.pop(0)
+    yield from waiting
+
+
+def stock_and_wrapped(run, folder):
+    """torch's shuffled loaders, of which `parts` has none."""
+    first, second = (DataLoader(Rows(noise=0), 4, shuffle=True, num_workers=run.workers) for _ in range(2))
+    with run.checkpointer(folder, parts={}) as saver:
+        for _ in saver.epochs(3):
+            for (x, y), (other, _) in zip(one_ahead(first), second, strict=False):
+                run.train(x + other, y)
+                saver.step()
+
+
+def made_in_the_loop(run, folder):
+    """A new loader and a new meter for each epoch, and a layer that is unfrozen into a new group."""
+    run.opt = torch.optim.Adam(run.model[3].parameters())
+    with run.checkpointer(folder, parts={}) as saver:
+        schedule = lr_scheduler.LambdaLR(run.opt, lambda step: 1 / (1 + step))
+        for epoch in saver.epochs(3):
+            meter = Meter()
+            if epoch == 1:
+                run.opt.add_param_group({"params": run.model[0].parameters(), "initial_lr": 0.1})
+                schedule.base_lrs.append(0.1), schedule.lr_lambdas.append(schedule.lr_lambdas[0])
+            for x, y in DataLoader(Rows(noise=0.1 * epoch), 4, shuffle=True):
+                meter.total += y.mean().item()
+                run.train(x + meter.total, y)
+                schedule.step()
+                saver.step()
+
+
+def counted(run, folder):
+    """Over tensors in the first epochs, and then by steps over the line that is advised for `itertools.cycle`."""
+    x, dl = Rows().x, run.loader()
+    batches = (batch for _ in count() for batch in dl)
+    with run.checkpointer(folder, parts={"train": dl}) as saver:
+        for _ in saver.epochs(2):
+            order = torch.randperm(24)
+            for start in saver.range(0, 24, 4):
+                run.train(x[order[start : start + 4]], x[start : start + 4, :1])
+                saver.step()
+        for step in saver.range(6):
+            run.opt.param_groups[0]["lr"] = 0.1 / (1 + step)
+            run.train(*next(batches))
+            saver.step()
+
+
+LOOPS = [stock_and_wrapped, made_in_the_loop, counted]
+LOOPS += [simple, accumulating, one_after_another, zipped, two_phases, by_steps, torchs_loader, own_sampler]
 
 
 @pytest.mark.parametrize("loop", LOOPS)
@@ -252,8 +308,7 @@ def crash_then_resume(loop, crash_at):
 
 def train_one_epoch(run, dl, saver):
     total, n = 0.0, 0
-    batches = enumerate(islice(dl, 6))
-    for number, (x, y) in batches:
+    for number, (x, y) in saver.enumerate(dl):
         run.train(x * (number % 2), y)
         total += y.sum().item()
         n += 1
@@ -262,26 +317,58 @@ def train_one_epoch(run, dl, saver):
     return total / n
 
 
-def test_a_resume_names_what_starts_again():
-    def careless(run, dl, saver):
+def test_the_variables_of_the_block_and_of_the_functions_that_it_calls_come_back():
+    def unlisted(run, dl, saver):
         best = 0
-        for _ in saver.epochs(2):
+        for _ in saver.epochs(3):
             best = max(best, train_one_epoch(run, dl, saver))
+            run.opt.param_groups[0]["lr"] = best / 1000
 
-    said, _ = crash_then_resume(careless, crash_at=8)
-    assert all(name in said for name in ("`best`", "`total`", "`n`", "`number`", "`islice(dl, 6)`", "after `step`"))
+    assert crash_then_resume(unlisted, crash_at=8) == ("", True)
 
 
-def test_a_resume_names_a_range_of_epochs_and_a_loader_that_is_no_part():
-    def careless(run, dl, saver):
-        in_order = run.loader(shuffle=False)
-        for _ in range(2):
-            for x, y in in_order:
-                run.train(x, y)
-                saver.step()
+def own_range(run, dl, saver):
+    for _ in range(2):
+        for x, y in dl:
+            run.train(x, y)
+            saver.step()
 
-    said, is_exact = crash_then_resume(careless, crash_at=8)
-    assert "`range(2)` starts again" in said and "`in_order` is no part" in said and not is_exact
+
+def own_range_of_epochs(run, dl, saver):
+    for epoch in range(2):
+        for x, y in dl:
+            run.train(x + epoch, y)
+            saver.step()
+
+
+def own_range_of_steps(run, dl, saver):
+    batches = for_ever(dl)
+    for _ in range(12):
+        run.train(*next(batches))
+        saver.step()
+
+
+def cycling(run, dl, saver):
+    for _, (x, y) in zip(saver.range(12), cycle(dl), strict=False):
+        run.train(x, y)
+        saver.step()
+
+
+@pytest.mark.parametrize(
+    ("loop", "fix", "steps"),
+    [
+        (own_range_of_epochs, "for epoch in checkpointer.epochs", 1),
+        (own_range, "for _ in checkpointer.epochs", 7),
+        (own_range_of_steps, "for _ in checkpointer.range", 2),
+        (cycling, "itertools.cycle", 1),
+    ],
+)
+def test_a_loop_that_could_not_go_on_is_stopped_with_its_fix(loop, fix, steps):
+    run = Run()
+    dl = run.loader()
+    with pytest.raises(RuntimeError, match=fix), run.checkpointer("run", parts={"train": dl}) as saver:
+        loop(run, dl, saver)
+    assert run.trained == steps
 
 
 def test_printouts_and_a_look_at_a_batch_leave_a_resume_exact_and_quiet():
@@ -314,23 +401,26 @@ def test_an_iterator_from_before_the_epochs_goes_on_from_a_last_batch():
     assert crash_then_resume(restarting, crash_at=5) == ("", True)
 
 
-def test_a_kill_during_validation_leaves_the_resumed_epoch_a_batch():
-    def loop(dies):
-        run = Run()
-        dl, sizes = run.loader(), []
-        with run.checkpointer("run", 3, {"train": dl}) as saver:
-            for _ in saver.epochs(2):
-                sizes.append(0)
+def test_an_exception_after_an_epochs_last_step_saves_that_step():
+    def loop(run, folder):
+        dl, schedule = run.loader(), lr_scheduler.ExponentialLR(run.opt, 0.5)
+        with run.checkpointer(folder, 1000, {"train": dl}) as saver:
+            for epoch in saver.epochs(3):
                 for x, y in dl:
                     run.train(x, y)
-                    sizes[-1] += 1
                     saver.step()
-                if len(sizes) == dies:
-                    os.kill(os.getpid(), signal.SIGKILL)
-        return sizes
+                schedule.step()
+                if os.getenv("LOGGER") and epoch == 1:
+                    raise ConnectionError
 
-    assert Child(loop, dies=1).wait() == -signal.SIGKILL
-    assert in_child(loop, dies=None) == [3, 6]
+    def failing():
+        run = Run()
+        os.environ["LOGGER"] = "away"
+        with pytest.raises(ConnectionError):
+            loop(run, "run")
+
+    in_child(failing)
+    assert_goes_on(loop, after=12)
 
 
 def test_the_code_after_the_loop_of_a_finished_run_has_no_second_effect():
@@ -347,8 +437,9 @@ def test_an_iterator_that_it_cannot_follow_is_named():
     run = Run()
     dl = run.loader()
     batches = iter(dl)
-    with run.checkpointer("run", parts={"train": dl}), pytest.warns(UserWarning, match="Call `iter` inside the block"):
+    with pytest.raises(RuntimeError, match="inside the block"), run.checkpointer("run", parts={"train": dl}) as saver:
         next(batches)
+        saver.step()
 
 
 @pytest.mark.slow
@@ -454,7 +545,7 @@ def test_after_ctrl_c_the_same_objects_go_on():
         else:
             run.at = None
             cell("unbroken")
-        return run.outcome()
+        return run.outcome()[:2], run.trained - 2 * (run.at is not None)  # A stop takes two more steps, for the record.
 
     assert in_child(twice) == in_child(twice)
 
@@ -466,7 +557,7 @@ def test_the_time_limit_leaves_the_block_and_the_next_run_goes_on(monkeypatch):
         simple(run, every_batches=1000, stop_after_minutes=10**5)
         return run.saver.stopped, run.trained
 
-    assert in_child(limited) == ("stop_after_minutes", 5)
+    assert in_child(limited) == ("stop_after_minutes", 6)  # It saves, and takes the epoch's last step for the record.
     assert_goes_on(simple, after=5)
 
 
@@ -510,34 +601,33 @@ def test_it_starts_with_more_files_open_than_select_can_watch():
 
 def test_a_folder_that_is_refused_is_not_left_locked():
     Path("run/000001").mkdir(parents=True)
-    Path("run/000001/checkpoint.json").write_text('{"version": 3}')
-    with pytest.raises(ValueError, match="version 3"):
+    Path("run/000001/checkpoint.json").write_text('{"version": 4}')
+    with pytest.raises(ValueError, match="version 4"):
         simple(Run())
     shutil.rmtree("run/000001")
     assert in_child(finished, simple)[-1] == 18
 
 
-def test_a_finished_run_is_loaded_and_can_be_given_more_epochs():
+def test_a_finished_run_is_loaded_and_can_be_given_more_epochs(capfd):
     weights, _, trained = in_child(finished, simple)
     assert trained == 18 and in_child(finished, simple)[::2] == (weights, 0)
     saved = torch.load(sorted(Path("run").glob("*/model.pth"))[-1], weights_only=True)
     assert describe(dict(saved["model"])) == weights
 
     def longer(folder):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            simple(run := Run(), folder, n_epochs=4)
-        return run.outcome(), [str(warning.message) for warning in caught if warning.category is UserWarning]
+        simple(run := Run(), folder, n_epochs=4)
+        return run.outcome()
 
-    (more, _, trained), (said,) = in_child(longer, "run")
-    assert trained == 6 and more == in_child(longer, "unbroken")[0][0] and "had 3 epochs, and goes on to 4" in said
+    more, _, trained = in_child(longer, "run")
+    assert trained == 6 and more == in_child(longer, "unbroken")[0]
+    assert "had 3 epochs, and goes on to 4" in capfd.readouterr().out
 
 
 CHANGES = {
-    "Dropout.p: was 0.2, is now 0.5": lambda: simple(Run(dropout=0.5)),
-    "opt: lr: was 0.05, is now 0.01": lambda: simple(Run(lr=0.01)),
+    "model.2.p: was 0.2, is now 0.5": lambda: simple(Run(dropout=0.5)),
+    "opt: lr: was [0.05], is now [0.01]": lambda: simple(Run(lr=0.01)),
     "train's data": lambda: simple(Run(), rows=Rows(label=1)),
-    "parts: was model, opt, train, is now long, model, opt, short": lambda: zipped(Run(), "run"),
+    "parts: was [model, opt, train], is now [long, model, opt, short]": lambda: zipped(Run(), "run"),
 }
 
 
@@ -589,13 +679,40 @@ def test_nan_weights_are_not_saved_and_a_second_run_is_locked_out():
     assert not torch.load(saver.last_saved_path)["model"]["0.bias"].isnan().any()
 
 
-def test_a_scheduler_that_parts_lacks_is_named():
-    run = Run()
-    schedule, dl = lr_scheduler.ExponentialLR(run.opt, 0.9), run.loader()
-    with pytest.warns(UserWarning, match="uses dl, schedule, which parts lacks"), run.checkpointer("run", parts={}):
-        for x, y in dl:
-            run.train(x, y)
-            schedule.step()
+def hidden(run, folder="run", scale="1", **options):
+    """Its setting is in the environment, where only the repeated steps can see it."""
+    os.environ["SCALE"], dl = scale, run.loader()
+    with run.checkpointer(folder, 4, {"train": dl}, **options) as saver:
+        schedule = lr_scheduler.ExponentialLR(run.opt, 0.9)
+        for _ in saver.epochs(3):
+            for x, y in dl:
+                run.train(x * float(os.getenv("SCALE")), y)
+                schedule.step()
+                saver.step()
+    return run.outcome()
+
+
+def test_a_run_that_does_not_repeat_its_steps_is_refused_until_changes_are_allowed():
+    def refused():
+        run = Run()
+        before = run.outcome()[0]
+        with pytest.raises(
+            ValueError, match=r"(?s)the (gradient|update) at step 9 was.*allow_changes=True.*another folder"
+        ):
+            hidden(run, scale="1.1")
+        return run.outcome()[0] == before
+
+    killed(hidden, at=10)
+    assert in_child(refused) and in_child(hidden, Run(), scale="1.1", allow_changes=True)[-1] == 10
+
+
+def test_a_run_that_this_process_interrupted_trains_afresh_after_a_change():
+    def cell_run_twice():
+        with pytest.raises(KeyboardInterrupt):
+            hidden(Run(at=8, number=signal.SIGINT))
+        return hidden(Run(), scale="1.1")[:2]
+
+    assert in_child(cell_run_twice) == in_child(lambda: hidden(Run(), "unbroken", "1.1")[:2])
 
 
 class Unsavable(Meter):
@@ -605,7 +722,6 @@ class Unsavable(Meter):
 @pytest.mark.parametrize(
     "parts, message",
     [
-        ({"train": DataLoader(range(3))}, "SafeDL"),
         ({"best": 0.5}, "no state_dict"),
         ({"meter": Unsavable()}, "'meter'.* cannot be saved"),
         ([nn.Linear(1, 1)], "maps names"),
@@ -643,15 +759,22 @@ def test_ranks_stop_and_resume_together():
 
     assert [code for code, _ in launch("first", "run", at=7)] == [-signal.SIGTERM] * 2
     assert len(list(Path("run").glob("*/model.pth"))) == 1
-    for (_, resumed), (_, unbroken) in zip(launch("second", "run"), launch("third", "unbroken"), strict=True):
+    for (code, resumed), (_, unbroken) in zip(launch("second", "run"), launch("third", "unbroken"), strict=True):
+        assert code == 0, resumed
         assert resumed[:2] == unbroken[:2] and (resumed[2], unbroken[2]) == (10, 18)
 
 
 @pytest.mark.slow
-def test_it_does_not_import_fastai():
+def test_it_imports_neither_fastai_nor_pandas():
     code = """
 import sys, torch
-from fastai_memsafe import Checkpointer, RAMMonitor
+from fastai_memsafe import Checkpointer
+dl = torch.utils.data.DataLoader(range(4))
+with Checkpointer("plain", {"model": torch.nn.Linear(1, 1), "train": dl}) as checkpointer:
+    for _ in checkpointer.enumerate(dl):
+        checkpointer.step()
+assert "pandas" not in sys.modules
+from fastai_memsafe import RAMMonitor
 with Checkpointer("run", {"model": torch.nn.Linear(1, 1)}, ram=RAMMonitor()) as checkpointer:
     checkpointer.step()
 assert checkpointer.last_saved_path.exists() and "fastai" not in sys.modules
