@@ -28,8 +28,8 @@ from .parts import LoopParts, loader_kinds
 from .passes import Pass, Passes, following
 from .rounds import Loop, LoopError, OwnCounts, check_no_cycle, restart_error, restarted
 from .variables import Variables, take_as_settings
-from ..state.bookmark import Bookmark, length_of
-from ..state.kinds import is_loader, name_of
+from ..state.bookmark import Bookmark, length_of, loaders_in
+from ..state.kinds import name_of
 from ..state.loaders import dataset_of
 from ..state.run import SetAside
 from ..system.ranks import Ranks
@@ -145,7 +145,7 @@ class Block:
 
     def _passes_of(self, loader: Any) -> Passes | None:
         known = next((passes for passes in self.passes.values() if passes.bookmark.loader is loader), None)
-        if known is not None or not is_loader(loader):
+        if known is not None or len(loaders_in(loader)) != 1:
             return known
         name = f"a {name_of(loader)} over {length_of(dataset_of(loader))} rows"
         while name in self.passes and self.passes[name].live():

@@ -33,7 +33,7 @@ from fastai_memsafe.core.state.loaders import (
 )
 from ..state.run import RunState
 from ..state.split import split_of
-from ..state.walk import Node, Role
+from ..state.walk import STATE_ONLY, Node, Role
 from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/plain_loop/parts.ipynb #6e65dd1b
@@ -69,6 +69,12 @@ class LoopParts:
         }
         roots = [Node(name, part, Role(is_firm=True)) for name, part in others.items()]
         roots += [loader_root(loader, name) for name, loader in self.loaders.items()]
+        wrappers = {
+            name: one
+            for name, one in {**variables.named_values(), **parts}.items()
+            if is_loader(one) and len(loaders_in(one)) > 1
+        }
+        roots += [Node(f"{name}'s wrapper", one, STATE_ONLY, only=("iteration",)) for name, one in wrappers.items()]
         held = {**variables.frame.f_globals, **variables.frame.f_locals}
         datasets = [dataset_of(held[name]) if is_loader(held[name]) else held[name] for name in sorted(held)]
         self._described = list(self.listed.values() or self.loaders.values())
@@ -127,10 +133,10 @@ class LoopParts:
 
 
 def _by_name(things: Mapping[str, Any], first: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    "The loaders among `things` or inside them, each one once."
+    "The innermost loaders among `things` or inside them, each one once."
     found = dict(first or {})
     for name, thing in things.items():
-        for number, loader in enumerate(loaders_in(thing)):
+        for number, loader in enumerate(one for one in loaders_in(thing) if len(loaders_in(one)) == 1):
             if not any(loader is known for known in found.values()):
                 found[f"{name} {number + 1}" if number or name in found else name] = loader
     return found

@@ -30,14 +30,15 @@ from .walk import STATE_ONLY, Node, Walk
 
 # %% ../../../nbs/core/state/bookmark.ipynb #eac55ffb
 LOADED_AGAIN_SECONDS = 20.0
-_ORDER = ("rng", "generator", "sampler", "batch_sampler", "epoch")
+_ORDER = ("rng", "generator", "sampler", "batch_sampler", "epoch", "iteration")
+_WRAPPED = ("dl", "base_dataloader")  # By fastai's loader for several processes, and by accelerate's
 
 
 def loaders_in(thing: object, depth: int = 3) -> list[Any]:
     "`thing` if it is a loader, and those that it wraps. The innermost comes last."
     held = attributes_of(thing)
     if is_loader(thing):
-        return [thing, *(loaders_in(held["dl"]) if "dl" in held else ())]
+        return [thing, *(one for name in _WRAPPED if name in held for one in loaders_in(held[name]))]
     if not depth or not hasattr(type(thing), "__iter__") or kind_of(thing) in (Kind.ATOM, Kind.ARRAY):
         return []
     inner = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, (list, tuple)) else held.values()
@@ -66,7 +67,8 @@ def _skipping_indices(loader: Any, batches: int) -> Iterator[int]:
     swapped: dict[str, Any] = {}
     if batches and isinstance(loader, DataLoader):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        is_indexed = not isinstance(loader.dataset, torch.utils.data.IterableDataset) and not loader.persistent_workers
+        is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        is_indexed = name in held and not is_stream and not loader.persistent_workers
         swapped = {name: _From(held[name], batches)} if is_indexed else {}
     elif batches:
         listed = loader.get_idxs if is_loader(loader) and held.get("indexed") and "dl" not in held else None
