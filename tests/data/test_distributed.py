@@ -3,12 +3,11 @@
 import copy
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 
@@ -18,47 +17,12 @@ import pytest
 import torch
 from doodles import draw, table
 from fastai.vision import all as fa
-from processes import Child
+from ranks import free_port, on_two_ranks, results, together
 from resuming import Strike, learner, outcome, run, saver, working_in
 
 from fastai_memsafe import HardMiningCallback, RAMTrackerCallback, RandomSamplerWithEpochSize, SafeDL, write_preds
 
 pytest.importorskip("accelerate")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def on_two_ranks(script, *strikes, folder="run", **kwargs):
-    port = free_port()
-
-    def rank_main(rank, strike):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-        return script(rank, strike, **kwargs)
-
-    with working_in(folder):
-        children = [Child(rank_main, rank, strike) for rank, strike in enumerate(strikes or (Strike(), Strike()))]
-    try:
-        for child in children:
-            child.wait(timeout=120)
-    finally:
-        for child in children:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-    return children
-
-
-def results(children):
-    assert [child.code for child in children] == [0, 0], [child.value for child in children]
-    return [child.value for child in children]
-
-
-def together(learn):
-    return learn.distrib_ctx(cpu=True, sync_bn=False)
 
 
 def test_ranks_share_each_epoch_of_an_unseeded_script():

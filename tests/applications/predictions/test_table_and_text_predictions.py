@@ -12,6 +12,7 @@ from fastai.collab import collab_learner
 from fastai.tabular import all as tab
 from fastai.text import all as text
 from fastai.vision import all as fa
+from ranks import on_two_ranks, results, together
 from tabular_data import adult_loaders, adults, quietly, ratings, settings
 from texts import language_learner
 
@@ -114,8 +115,6 @@ def test_a_language_model_is_refused():
 
 @pytest.mark.slow
 def test_two_ranks_resume_an_augmented_submission_and_interpret():
-    from test_distributed import on_two_ranks, results, together
-
     def script(rank, _):
         def stop_once(callback):
             batches.append(callback.iter)

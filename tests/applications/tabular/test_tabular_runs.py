@@ -11,6 +11,7 @@ import torch
 from fastai import collab
 from fastai.tabular import all as fa
 from places import FORMATS
+from ranks import on_two_ranks, results, together
 from resuming import Strike, crash_elsewhere, finish, outcome, run, saver
 from tabular_data import adult_loaders, adults, quietly, ratings, whole
 
@@ -80,8 +81,6 @@ def test_other_columns_or_procs_are_another_experiment(changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("make_learner", [tabular_learner, collab_learner])
 def test_ranks_without_a_seed_share_one_split_and_resume(make_learner):
-    from test_distributed import on_two_ranks, results, together  # It skips the test without Accelerate.
-
     def training(rank, strike, chance):
         start_by_chance(chance + rank)
         learn = make_learner()

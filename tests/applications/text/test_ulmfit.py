@@ -9,6 +9,7 @@ import torch
 from doodles import describe
 from fastai.text import all as text
 from places import FORMATS
+from ranks import on_two_ranks, results, together
 from resuming import Strike, finish, outcome, run, saver, unseed
 from texts import SPACES, classifier, language_learner, queries
 
@@ -62,43 +63,39 @@ def test_each_stage_resumes_exactly_on_banking77(real_data):
 
 
 def test_two_ranks_continue_their_own_strips_and_validate_as_one_process():
-    ranks = pytest.importorskip("test_distributed")
-
     def script(rank, strike):
         text.set_seed(rank)  # The ranks draw different splits, and take over the first one's.
         options = {"is_lm": True, "tok_tfm": SPACES, "bs": 2, "seq_len": 20, "num_workers": 0}
         learn = language_learner(SafeTextDataLoaders.from_df(queries(30), **options), metrics=text.accuracy)
         seen = []
         record = text.Callback(after_step=lambda cb: seen.append((cb.x.tolist(), cb.y.tolist())))
-        with ranks.together(learn):
+        with together(learn):
             learn.fit(1, cbs=record)
-            together = learn.validate()
+            of_both = learn.validate()
         whole_steps = learn.dls.train.new(bs=4)
         whole_steps.load_state_dict({**whole_steps.state_dict(), "epoch": 0, "row": 0})
         own = slice(2 * rank, 2 * rank + 2)
         assert seen == [(x[own].tolist(), y[own].tolist()) for x, y in whole_steps] and len(seen) > 3
-        assert list(together) == pytest.approx(list(learn.validate(dl=learn.dls.valid.new(bs=4))), abs=1e-5)
+        assert list(of_both) == pytest.approx(list(learn.validate(dl=learn.dls.valid.new(bs=4))), abs=1e-5)
         return describe(dict(learn.model.named_parameters()))
 
-    first, second = ranks.results(ranks.on_two_ranks(script))
+    first, second = results(on_two_ranks(script))
     assert first == second
 
 
 @pytest.mark.slow
 def test_two_ranks_resume_with_their_own_hidden_states():
-    ranks = pytest.importorskip("test_distributed")
-
     def script(rank, strike):
         text.set_seed(0)
         options = {"is_lm": True, "tok_tfm": SPACES, "seed": 0, "bs": 2, "seq_len": 20, "num_workers": 0}
         learn = language_learner(SafeTextDataLoaders.from_df(queries(30), epoch_size=16, **options))
-        with ranks.together(learn):
+        with together(learn):
             learn.fit(2, cbs=[saver(), strike])
         return outcome(learn), strike.batches
 
-    killed = ranks.on_two_ranks(script, Strike("after_step", 7), Strike("after_step", 7))
+    killed = on_two_ranks(script, Strike("after_step", 7), Strike("after_step", 7))
     assert all(child.code for child in killed)
-    resumed, unbroken = (ranks.results(ranks.on_two_ranks(script, folder=folder)) for folder in ("run", "unbroken"))
+    resumed, unbroken = (results(on_two_ranks(script, folder=folder)) for folder in ("run", "unbroken"))
     for (result, batches), (expected, _) in zip(resumed, unbroken, strict=True):
         assert result == expected and batches == [(1, 2), (1, 3)]
 
