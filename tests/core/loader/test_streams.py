@@ -27,6 +27,7 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+@pytest.mark.slow
 @given(drawn=st.data())
 def test_faults_and_resumes_change_no_batch(drawn):
     def draw(*choices):

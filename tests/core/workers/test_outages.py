@@ -139,6 +139,7 @@ def clock(monkeypatch):
     return clock
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_dead_url_is_named_after_the_wait_for_an_outage(workers, clock):
