@@ -98,6 +98,7 @@ website:
           - {section: core.order, contents: core/order/*.ipynb}
           - {section: core.loader, contents: core/loader/*.ipynb}
           - {section: core.workers, contents: core/workers/*.ipynb}
+          - {section: core.state, contents: core/state/*.ipynb}
           - {section: core.checkpoint, contents: core/checkpoint/*.ipynb}
           - {section: core.plain_loop, contents: core/plain_loop/*.ipynb}
           - {section: core.memory, contents: core/memory/*.ipynb}

@@ -24,14 +24,13 @@ def accuracy() -> float:
         return sum((model(x).argmax(1) == y).sum().item() for x, y in valid) / len(valid.dataset)
 
 
-parts = {"model": model, "opt": opt, "schedule": schedule, "train": train}
+parts = {"model": model, "opt": opt, "train": train}
 with Checkpointer("run", parts, every_batches=75, ram=RAMMonitor(stop_at=0.95)) as checkpointer:
     for epoch in checkpointer.epochs(n_epochs):
         model.train()
-        for x, y in train:
+        for number, (x, y) in checkpointer.enumerate(train, start=1):
             nn.functional.cross_entropy(model(x), y).backward()
-            # `enumerate` would start again at 0 in a resumed epoch.
-            if (checkpointer.steps + 1) % batches_in_a_step == 0:
+            if number % batches_in_a_step == 0:
                 opt.step()
                 opt.zero_grad()
                 schedule.step()

@@ -31,9 +31,10 @@ class PeriodicSaveCallback(LoopCallback):
     """
 
     order = 1000  # Last, so that a checkpoint holds what every other callback did
-    _stateattrs = ("_fit", "_saver")
+    _stateattrs = ("_fit", "_saver", "_outcome")
     _fit: SavedFit | None = None
-    _saver: Saver | None = None
+    _saver: Saver | None = None  # While a fit runs. It holds the learner, and all that the walker has met.
+    _outcome: tuple[str | None, Path | None] = None, None
 
     def __init__(
         self,
@@ -56,12 +57,12 @@ class PeriodicSaveCallback(LoopCallback):
     @property
     def last_saved_path(self) -> Path | None:
         "The newest `.pth`, which fastai's own `load_model` opens."
-        return self._saver.last_saved_path if self._saver else None
+        return self._saver.last_saved_path if self._saver else self._outcome[1]
 
     @property
     def stopped(self) -> str | None:
         """Why the last fit stopped early: `"stop_after_minutes"`, `"RAM limit"` or a signal's name. Otherwise None."""
-        return self._saver.stopped if self._saver else None
+        return self._saver.stopped if self._saver else self._outcome[0]
 
     def identity(self) -> dict[str, str]:
         "Nothing: when and where a fit is saved makes no difference to it."
@@ -101,6 +102,7 @@ class PeriodicSaveCallback(LoopCallback):
             fit, self._fit = self._fit, None
             if fit is not None:
                 fit.saver.close()
+                self._outcome, self._saver = (self.stopped, self.last_saved_path), None
         # Raised here, since fastai would present one from `after_fit` as a fault in this callback.
         if fit is not None and fit.saver.timer.error is not None:
             error, fit.saver.timer.error = fit.saver.timer.error, None

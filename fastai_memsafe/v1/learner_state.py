@@ -98,7 +98,8 @@ class FitState:
         held_out: Any = [] if data.empty_val else data.valid_dl.dataset
         for name, rows in {**self.training_rows(), "validation rows": held_out}.items():
             hard |= data_settings(rows, name)
-        hard |= in_a_child(partial(describe_items, partial(_item, train), len(train), "training"))
+        items = partial(describe_items, partial(_item, train), len(train), "training")
+        hard |= in_a_child(items) if data.train_dl.dl.num_workers else items()
         steps = [tfm for tfm in vars(train).get("tfms") or () if hasattr(tfm, "tfm")]
         transforms = [[tfm.tfm.func.__name__, tfm.p, *map(value_setting, tfm.kwargs.values())] for tfm in steps]
         return Identity(hard, {"transforms": transforms})

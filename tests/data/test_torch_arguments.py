@@ -176,6 +176,28 @@ def test_a_sampler_resumes_exactly(order, served):
     assert [batches for _, batches in epochs_of(restored, [1, 2, 3])] == expected
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("epochs", [0, 2])
+def test_a_sampler_that_shuffles_its_own_list_resumes(epochs):
+    class Reshuffle:
+        def __init__(self):
+            self.order, self.chance = list(range(20)), random.Random(3)
+
+        def __iter__(self):
+            self.chance.shuffle(self.order)
+            return iter(self.order)
+
+    def rows(batches):
+        return [batch.tolist() for batch in batches]
+
+    dl, restored = (SafeDL(range(20), 2, num_workers=0, sampler=Reshuffle()) for _ in range(2))
+    for _ in range(epochs):
+        rows(dl)
+    next(batches := iter(dl))
+    restored.one_batch(), restored.load_state_dict(dl.state_dict())
+    assert [rows(restored), rows(restored)] == [rows(batches), rows(dl)]
+
+
 def test_a_sampler_that_cannot_resume_says_so():
     class InPlace(data.Sampler):
         def __init__(self):
@@ -190,8 +212,7 @@ def test_a_sampler_that_cannot_resume_says_so():
 
     dl, restored = (SafeDL(range(20), 2, num_workers=0, sampler=InPlace()) for _ in range(2))
     next(iter(dl))
-    with pytest.warns(UserWarning, match=r"changes sampler\.order"):
-        restored.load_state_dict(dl.state_dict())
+    restored.load_state_dict(dl.state_dict())
     with pytest.warns(UserWarning, match="another order"):
         list(restored)
 

@@ -12,7 +12,8 @@ import sample_runs
 import torch
 from fastai.vision import all as fa
 from places import FORMATS
-from released_runs import fine_tune, table_learner
+from processes import Child
+from released_runs import fine_tune, fit_with_callbacks, table_learner
 
 import fastai_memsafe
 from fastai_memsafe import (
@@ -96,6 +97,21 @@ def test_an_unfinished_fine_tune(version, capsys):
     steps = Steps()
     assert fine_tune(steps) == pytest.approx([0.354784, 0.233491, -0.431175, 0.510658], abs=1e-5)
     assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 6
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_unfinished_fit_with_callbacks_of_version_2():
+    shutil.copytree(FORMATS / "callbacks-v2", "models/checkpoint")
+    assert (
+        fit_with_callbacks(steps := Steps()) == pytest.approx([0.369834, 0.188647, -0.446289, 0.556133], abs=1e-5)
+        and steps.count == 3
+    )
+
+
+def test_another_run_than_one_of_version_2_is_refused():
+    shutil.copytree(FORMATS / "callbacks-v2", "models/checkpoint")
+    child = Child(lambda: table_learner().fit(2, cbs=PeriodicSaveCallback(resume=True)))
+    assert child.wait() == 1 and "epochs: was 3, is now 2" in child.value
 
 
 @pytest.mark.filterwarnings("ignore:.*pickle")

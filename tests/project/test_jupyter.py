@@ -70,6 +70,9 @@ from fastai_memsafe import RAMTrackerCallback
 class WaitForTheButton(Callback):
     steps = 0
 
+    def identity(self):
+        return {}
+
     def after_step(self):
         self.steps += 1
 

@@ -1,5 +1,7 @@
 """The scripts that wrote the checkpoints and exports in `formats/`. A change makes a sample another experiment."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import torch
@@ -25,3 +27,19 @@ def fine_tune(callback):
     learn = table_learner(model, splitter=lambda model: [fa.params(model[0]), fa.params(model[2])])
     learn.fine_tune(3, 0.1, cbs=[PeriodicSaveCallback(every_batches=2, keep=1, resume=True), callback])
     return model[2].weight.flatten().tolist()
+
+
+class LessDropout(fa.Callback):
+    def before_epoch(self):
+        if self.epoch == 0:
+            self.learn.model[2].p = 0.1
+
+
+def fit_with_callbacks(callback):
+    """Three epochs of four steps, with every kind of state that version 2 listed. Gives the last layer's weights."""
+    fa.set_seed(0)
+    layers = torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.5), torch.nn.Linear(2, 2)
+    learn = table_learner(torch.nn.Sequential(*layers), opt_func=partial(fa.OptimWrapper, opt=torch.optim.AdamW))
+    cbs = [fa.MixUp(), fa.GradientAccumulation(24), fa.ReduceLROnPlateau(min_delta=9), LessDropout(), callback]
+    learn.fit(3, 0.1, cbs=[*cbs, PeriodicSaveCallback(every_batches=5, keep=1, resume=True)])
+    return layers[3].weight.flatten().tolist()

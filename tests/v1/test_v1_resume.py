@@ -173,9 +173,12 @@ def test_saving_changes_nothing_and_a_finished_fit_is_not_repeated():
     assert len(list(Path("models/checkpoint").glob("0*"))) == 3
 
 
-def test_a_checkpoint_of_format_1_still_resumes():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_an_older_format_still_resumes(version):
     learn, steps = learner(), Steps()
-    one_cycle(learn, [PeriodicSaveCallback(learn, resume=Path(__file__).parent / "formats" / "checkpoint-v1"), steps])
+    one_cycle(
+        learn, [PeriodicSaveCallback(learn, resume=Path(__file__).parent / "formats" / f"checkpoint-v{version}"), steps]
+    )
     assert steps.trained == last(8) and learn.recorder.lrs == pytest.approx(train("unbroken")[0]["series"][0])
 
 

@@ -116,8 +116,8 @@ class Script:
             # After an interruption, either this round or the whole loop is tried again. Only rounds that look like the
             # interrupted one could be mistaken for it.
             run, self._open_run = self._open_run, []
-            ids, identities = [fit.id for fit in run], [fit.identity.values() for fit in run]
-            self.done = [fit for fit in self.done if fit.id not in ids and fit.identity.values() in identities]
+            alike = [fit for fit in self.done if any(not fit.identity.differences_from(one.identity) for one in run)]
+            self.done = [fit for fit in alike if fit.id not in {one.id for one in run}]
         self.done = [fit for fit in self.done if fit.cell.run == cell.run]
         return self.done
 

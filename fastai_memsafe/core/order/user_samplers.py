@@ -11,7 +11,7 @@ __all__ = ['Batching', 'UserSampler']
 # %% ../../../nbs/core/order/user_samplers.ipynb #98919eda
 import copy
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -31,6 +31,8 @@ from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/order/user_samplers.ipynb #0e851281
 _PLAIN = (bool, int, float, str, type(None))
+_LISTS = (list, np.ndarray, torch.Tensor)
+_MOST_COPIED = 2**21  # Entries of a list that the sampler may shuffle in place
 
 
 def _has_state_dict(value: object) -> bool:
@@ -113,6 +115,7 @@ class UserSampler:
 
     latest: Any = None  # The keys that the running pass drew last, if one is running
     _served: Any = None  # The keys of the batch that was served last
+    _shuffled: frozenset[str] = frozenset()  # The lists that a draw has changed
 
     def _values(self) -> dict[str, Any]:
         return {path: getattr(owner, name) for path, owner, name in _attributes(self)}
@@ -120,15 +123,29 @@ class UserSampler:
     def _plain_values(self) -> dict[str, Any]:
         return {path: value for path, value in self._values().items() if isinstance(value, _PLAIN)}
 
+    def _lists(self) -> dict[str, Any]:
+        lists = {path: value for path, value in self._values().items() if isinstance(value, _LISTS)}
+        return {path: value for path, value in lists.items() if getattr(value, "ndim", 1)}
+
     def _glimpses(self) -> dict[str, str]:
         "The start of each list or array, which shows whether it was shuffled in place."
-        kinds = (list, np.ndarray, torch.Tensor)
-        lists = {path: value for path, value in self._values().items() if isinstance(value, kinds)}
-        return {path: repr(value[:16])[:2000] for path, value in lists.items() if getattr(value, "ndim", 1)}
+        return {path: repr(value[:16])[:2000] for path, value in self._lists().items()}
+
+    def _changed(self, glimpses: Mapping[str, str]) -> list[str]:
+        return [path for path, seen in self._glimpses().items() if seen != glimpses.get(path, seen)]
+
+    def _copies(self, paths: Collection[str] | None = None) -> dict[str, Any]:
+        lists = {path: value for path, value in self._lists().items() if paths is None or path in paths}
+        return {
+            path: one.clone() if torch.is_tensor(one) else one.copy()
+            for path, one in lists.items()
+            if len(one) <= _MOST_COPIED and (isinstance(one, list) or one.nbytes <= 8 * _MOST_COPIED)
+        }
 
     def _snapshot(self) -> dict[str, Any]:
         changed = {path: value for path, value in self._plain_values().items() if value != self._first.get(path)}
-        return changed | {path: _state_of(value) for path, value in self._values().items() if _keeps_own_state(value)}
+        own = {path: _state_of(value) for path, value in self._values().items() if _keeps_own_state(value)}
+        return changed | own | self._copies(self._shuffled)
 
     def _restore(self, snapshot: Mapping[str, Any]) -> None:
         wanted = {**self._first, **snapshot}
@@ -136,6 +153,8 @@ class UserSampler:
             value = getattr(owner, name)
             if path in snapshot and _keeps_own_state(value):
                 _give_state(value, copy.deepcopy(snapshot[path]))
+            elif isinstance(snapshot.get(path), _LISTS):
+                vars(owner)[name], self._shuffled = copy.deepcopy(snapshot[path]), self._shuffled | {path}
             elif path in wanted and isinstance(value, _PLAIN) and isinstance(wanted[path], _PLAIN):
                 vars(owner)[name] = wanted[path]
 
@@ -143,11 +162,11 @@ class UserSampler:
     def left_as_it_is(self) -> Iterator[None]:
         "For a look at a batch, which must use up no epoch."
         snapshot, last_draw, served = self._snapshot(), self._last_draw, self._served
-        self._last_draw = {}
+        self._last_draw, glimpses, copies = {}, self._glimpses(), self._copies()
         try:
             yield
         finally:
-            self._restore(snapshot)
+            self._restore({path: copies[path] for path in self._changed(glimpses) if path in copies} | snapshot)
             self._last_draw, self._served = last_draw, served
 
     def count(self, batching: Batching) -> int:
@@ -178,9 +197,12 @@ class UserSampler:
         if earlier:
             self._restore(earlier["before"])
         self._last_draw, self._served = earlier or {"epoch": start.epoch, "before": self._snapshot()}, None
-        glimpses, entries = self._glimpses(), self._entries(batching.size)
+        glimpses, copies, entries = self._glimpses(), self._copies(), self._entries(batching.size)
         first, draws = self._opening(entries, seed, is_in_the_open)
-        self._unsaved = [path for path, seen in self._glimpses().items() if seen != glimpses.get(path, seen)]
+        changed = self._changed(glimpses)
+        self._last_draw["before"] |= {path: copies[path] for path in changed if path in copies}
+        self._shuffled, self._unsaved = self._shuffled.union(changed), [path for path in changed if path not in copies]
+        del copies
         with draws:
             batches = self._from(start, chain(first, _under(draws, entries)), batching.size)
         try:
@@ -214,8 +236,8 @@ class UserSampler:
     def state_dict(self) -> dict[str, Any]:
         if self._unsaved:
             warn(
-                f"{type(self.sampler).__name__} changes {', '.join(self._unsaved)} as it draws, so a resume would get "
-                "another order. Give it state_dict and load_state_dict, or let it shuffle a copy."
+                f"{type(self.sampler).__name__} changes {', '.join(self._unsaved)} as it draws, and that is too long "
+                "to save, so a resume would get another order. Let it shuffle a copy."
             )
             self._unsaved = []
         if self._served is not None:

@@ -26,7 +26,15 @@ from ..checkpoint.snapshot import Position, Snapshot
 from ..checkpoint.timing import SaveOptions
 from .parts import LoopParts, loader_kinds
 from .passes import Pass, Passes, following
-from .rounds import Loop, LoopError, OwnCounts, check_no_cycle, restart_error, restarted
+from fastai_memsafe.core.plain_loop.rounds import (
+    Loop,
+    LoopError,
+    OwnCounts,
+    check_no_cycle,
+    restart_error,
+    restarted,
+    whole_numbers,
+)
 from .variables import Variables, take_as_settings
 from ..state.bookmark import Bookmark, length_of, loaders_in
 from ..state.kinds import name_of
@@ -66,7 +74,7 @@ class Block:
         self._stack = [self.root]
         self._groups: dict[str, int] = {}  # How many each optimizer had as this epoch began
         self._saved: Snapshot | None = None  # Without its weights, until the first step of a resumed run
-        self._restored: dict[str, Any] | None = None  # The variables, as the last restore left them
+        self._restored: dict[str, Any] | None = None  # The counts among the variables, as the last restore left them
         self._set_aside: tuple[SetAside, Position] | None = None  # The state at an epoch's last step
         self._waits_since: float | None = None
         self.is_unwinding = self._is_at_fetch = self._saved_at_fetch = False
@@ -119,7 +127,7 @@ class Block:
         for name, count in (groups or {}).items():
             del self.parts.optimizers[name].param_groups[count:]
         self._restore_passes(snapshot)
-        self._restored, self._has_served = self.variables.values(), False
+        self._restored, self._has_served = whole_numbers(self.variables.values()), False
         self.saver.note_restored()
 
     def _begin(self) -> None:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Loop', 'LoopError', 'check_no_cycle', 'restart_error', 'OwnCounts', 'restarted']
+__all__ = ['Loop', 'LoopError', 'check_no_cycle', 'restart_error', 'OwnCounts', 'whole_numbers', 'restarted']
 
 # %% ../../../nbs/core/plain_loop/rounds.ipynb #5c86be7c
 import gc
@@ -79,16 +79,16 @@ class OwnCounts:
     "Watches the whole numbers among the variables, which were `at_entry` before the block."
 
     def __init__(self, at_entry: dict[str, Any]) -> None:
-        self._at_entry = _numbers(at_entry)
+        self._at_entry = whole_numbers(at_entry)
         self._at_first_batch: dict[str, int] | None = None
         self._at_first_step: dict[str, int] = {}
 
     def before_first_batch(self, variables: dict[str, Any]) -> None:
-        self._at_first_batch = _numbers(variables)
+        self._at_first_batch = whole_numbers(variables)
 
     def check(self, variables: dict[str, Any], steps: int, is_new_pass: bool) -> None:
         "Call after each of the first steps, and after the first step of a new pass."
-        now, first = _numbers(variables), self._at_first_batch
+        now, first = whole_numbers(variables), self._at_first_batch
         if first is None:  # No loader feeds this loop.
             first = self._at_first_batch = now
         new = [name for name, value in first.items() if self._at_entry.get(name) != value]
@@ -102,7 +102,7 @@ class OwnCounts:
             self._at_first_step = now
 
 
-def _numbers(variables: dict[str, Any]) -> dict[str, int]:
+def whole_numbers(variables: dict[str, Any]) -> dict[str, int]:
     return {name: value for name, value in variables.items() if type(value) is int}
 
 
@@ -110,6 +110,6 @@ def restarted(restored: dict[str, Any], now: dict[str, Any], count: int) -> list
     "The variables that had counted to `count` at the checkpoint, from 0 or from 1, and are back at their first value."
     return [
         name
-        for name, was in _numbers(restored).items()
-        if count > 1 and was - count in (-1, 0) and _numbers(now).get(name) == was - count + 1
+        for name, was in whole_numbers(restored).items()
+        if count > 1 and was - count in (-1, 0) and whole_numbers(now).get(name) == was - count + 1
     ]

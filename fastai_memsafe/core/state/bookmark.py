@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['LOADED_AGAIN_SECONDS', 'loaders_in', 'length_of', 'Opening', 'Bookmark']
+__all__ = ['LOADED_AGAIN_SECONDS', 'loaders_in', 'workers_of', 'length_of', 'Opening', 'Bookmark']
 
 # %% ../../../nbs/core/state/bookmark.ipynb #641b4291
 import math
@@ -44,6 +44,11 @@ def loaders_in(thing: object, depth: int = 3) -> list[Any]:
     inner = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, (list, tuple)) else held.values()
     found = [one for part in islice(inner, 64) for one in loaders_in(part, depth - 1)]
     return list({id(one): one for one in found}.values())
+
+
+def workers_of(loader: object) -> int:
+    "On a fastai loader itself, `num_workers` means something else."
+    return int(getattr(attributes_of(loader).get("fake_l", loader), "num_workers", 0) or 0)
 
 
 def length_of(thing: Any) -> int | None:
@@ -125,11 +130,16 @@ class Bookmark:
         self.owed: dict[str, Any] | None = None  # The state of a pass that `rest` is to go on with
         self.is_exact = True  # Whether random transforms draw in `rest` as they did in the first run
 
+    def _workers(self) -> list[int]:
+        "A stock loader's random transforms depend on them."
+        return [workers_of(one) for one in self._inside if not isinstance(one, Placed)]
+
     def _closed(self) -> dict[str, Any]:
         return {
             "places": [one.upcoming_state() for one in self.placed],
             "order": vars(self._ledger.changes(keep=torch.clone)),
-            "has workers": [vars(one).get("_iterator") is not None for one in self._inside],
+            "workers": self._workers(),
+            "has lasting workers": [vars(one).get("_iterator") is not None for one in self._inside],
         }
 
     def open(self) -> Opening:
@@ -154,13 +164,14 @@ class Bookmark:
         return state
 
     def load(self, state: dict[str, Any], ranks_then: int = 1) -> None:
-        for loader, had_workers in zip(self._inside, state.get("has workers", ()), strict=False):
+        self.is_exact = self.is_exact and state.get("workers", []) == self._workers()
+        for loader, had_workers in zip(self._inside, state.get("has lasting workers", ()), strict=False):
             if had_workers and vars(loader).get("_iterator") is None:
                 with own_randomness(0):  # Only the pass that starts persistent workers draws a seed for them.
                     loader._iterator = loader._get_iterator()
             self.is_exact = self.is_exact and not had_workers
         for placed, place in zip(self.placed, state["places"], strict=False):
-            if ("offset" in placed.upcoming_place()) == ("offset" in place):  # A sampler's state is not a loader's.
+            if ("offset" in placed.upcoming_place()) == ("batch" not in place):  # A sampler's state is not a loader's.
                 placed.go_on_from(place, ranks_then)
         self.owed, self._ranks_then = state if "used" in state else None, ranks_then
         if self.owed is None:

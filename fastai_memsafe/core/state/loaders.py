@@ -24,6 +24,7 @@ from ..order.owned import OwnedGenerators, is_generator
 from ..order.place import Placed
 from ..order.reach import Search, attributes_of
 from ..order.sampler import batch_size_of, sampler_of
+from .bookmark import workers_of
 from .kinds import Kind, arguments_of, kind_of, name_of
 from .settings import value_setting
 from .split import OwnSplit, Split
@@ -114,7 +115,8 @@ def _items_of(loaders: Sequence[Any], names: Sequence[str], split: Split | None)
 
 
 def describe_some_items(loaders: Sequence[Any], names: Sequence[str], split: Split | None) -> Identity:
-    "A child process makes them, so that they leave no trace in a dataset, and a crash ends no run."
+    "Where workers make the items, a child process makes these too, so that a crash ends no run."
     if not loaders or (isinstance(split, OwnSplit) and split.is_drawn and split.is_fitted):
         return Identity()
-    return Identity(in_a_child(partial(_items_of, loaders, names, split)))
+    describe = partial(_items_of, loaders, names, split)
+    return Identity(in_a_child(describe) if workers_of(loaders[0]) else describe())

@@ -109,7 +109,7 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     assert trained_by(fit, resume="~/saves") == ((0, 4), 8) and not list(Path().rglob("~"))
 
 
-def test_large_state_stays_in_its_file_while_its_checkpoint_is_rotated_away():
+def test_large_state_outlasts_its_checkpoint_and_keeps_no_file_mapped():
     class PerRow(Crash):
         def state_dict(self):
             return {"losses": vars(self).get("losses", torch.ones(5 * 2**20))}
@@ -122,7 +122,7 @@ def test_large_state_stays_in_its_file_while_its_checkpoint_is_rotated_away():
         return "state.pt (deleted)" in Path("/proc/self/maps").read_text(), int(rows.losses.sum())
 
     run(script, Strike("after_step", 7))
-    assert resume(script, at=(0, 5), steps=7) == (True, 5 * 2**20)
+    assert resume(script, at=(0, 5), steps=7) == (False, 5 * 2**20)
 
 
 def failing_while(flag, fail):
