@@ -98,3 +98,39 @@ class Resumable(IterableDataset):
 
     def load_state_dict(self, state):
         self.start = state["read"]
+
+
+class Lagging(IterableDataset):
+    """Counts a sample only once the next is asked for, in a dict that it hands out."""
+
+    def __init__(self, n=20, faults=()):
+        self.n, self.faults, self.place = n, faults, {"next": 0}
+
+    def __iter__(self):
+        while self.place["next"] < self.n:
+            strike(self.faults, self.place["next"])
+            yield self.place["next"]
+            self.place["next"] += 1
+        self.place["next"] = 0
+
+    def state_dict(self):
+        return self.place
+
+    def load_state_dict(self, state):
+        self.place = state
+
+
+class Counted(IterableDataset):
+    """Goes on from a count that its class starts."""
+
+    done = 0
+
+    def __init__(self, n=20, faults=()):
+        self.n, self.faults = n, faults
+
+    def __iter__(self):
+        while self.done < self.n:
+            strike(self.faults, self.done)
+            self.done += 1
+            yield self.done
+        self.done = 0

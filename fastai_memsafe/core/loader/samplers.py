@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
 from ..order.orders import Order
+from ..order.randomness import seed_or_drawn
 from ..order.reach import Search
 from ..storage.selection import as_array
 
@@ -40,6 +41,8 @@ def _be_found_by_accelerate() -> None:
 
 
 class EpochSampler(Sampler[int]):
+    goes_by_epoch = False
+
     def __init__(self, data_source: Sized, order: Callable[[], Order], seed: int, epoch_size: int | None) -> None:
         self.data_source, self._order, self._epoch_size = data_source, order, epoch_size
         self.generator, self.epoch = torch.Generator().manual_seed(seed), 0
@@ -50,18 +53,20 @@ class EpochSampler(Sampler[int]):
         self._listener = weakref.WeakMethod(set_epoch)  # A circle would keep the loader's workers alive.
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.epoch, self.goes_by_epoch = epoch, True
         if self._listener is not None and (set_epoch := self._listener()) is not None:
             set_epoch(epoch)
 
     def __len__(self) -> int:
         return self._epoch_size or len(self.data_source)
 
-    def __iter__(self) -> Iterator[int]:
-        rows = self._order().rows(self.epoch * len(self), len(self), self.generator.initial_seed())
-        self.epoch += 1
-        for block in rows.blocks():
+    def _indices(self, epoch: int, seed: int) -> Iterator[int]:
+        for block in self._order().rows(epoch * len(self), len(self), seed).blocks():
             yield from as_array(block).tolist()
+
+    def __iter__(self) -> Iterator[int]:
+        self.epoch += 1
+        yield from self._indices(self.epoch - 1, self.generator.initial_seed())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_listener": None}
@@ -72,7 +77,14 @@ class InOrder(EpochSampler, SequentialSampler):
 
 
 class InShuffle(EpochSampler, RandomSampler):
+    "Until it is told an epoch, it draws each shuffle from torch's generator, as torch's own does."
+
     replacement, _num_samples = False, None
+
+    def __iter__(self) -> Iterator[int]:
+        if not self.goes_by_epoch:
+            return self._indices(0, seed_or_drawn(None))
+        return super().__iter__()
 
 
 def epoch_sampler_in(sampler: object) -> EpochSampler | None:

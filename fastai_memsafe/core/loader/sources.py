@@ -100,6 +100,8 @@ class Sampled(RowSource):
         self._keys: dict[int, Any] = {}  # Of the batches that were drawn and not served
         self._peeked: list[tuple[int, Any]] = []
         self._stop, self._has_ended = first, False
+        self._peek()
+        self._draw = sampler.last_draw
 
     def _peek(self) -> None:
         if not self._peeked and not self._has_ended:
@@ -137,7 +139,7 @@ class Sampled(RowSource):
         return number, self._rows(number, keys)
 
     def note_served(self, number: int) -> None:
-        self.sampler.note_served(number, self._keys.pop(number))
+        self.sampler.note_served(number, self._keys.pop(number), self._draw)
 
     def ends_at(self, number: int) -> bool:
         if self.count is not None and number >= max(self.count, self._stop):  # A length may be an estimate.

@@ -11,7 +11,7 @@ __all__ = ['Mark', 'Reading', 'Read', 'StreamJob']
 # %% ../../../nbs/core/loader/stream_job.ipynb #cfb97db5
 import pickle
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Mark(NamedTuple):
 
     steps: int = 0
     glimpse: int | None = None  # Of the last batch
-    origin: bytes = b""  # The generators and the dataset's whole numbers at the start, pickled
+    origin: bytes = b""  # The generators, and the dataset's whole numbers and state, at the start, pickled
     anchor: bytes = b""  # A later step, with the generators and the dataset's state before it
 
 
@@ -56,6 +56,18 @@ class Read(NamedTuple):
 _ANCHOR_SHARE = 0.01  # Of the time
 
 
+def _samples_of(dataset: Iterable[Any]) -> Iterator[Any]:
+    "A dataset may be its own iterator, and start again at each `iter`, or after its end."
+    for sample in dataset:  # noqa: UP028  `yield from` would close the dataset too.
+        yield sample
+
+
+def _pickled(value: object) -> bytes:
+    with suppress(Exception):
+        return pickle.dumps(value)
+    return b""
+
+
 class StreamJob:
     def __init__(self, workshop: Workshop) -> None:
         maker = workshop.maker()
@@ -68,7 +80,7 @@ class StreamJob:
         self._visit: int | None = None
         self._step: int | None = None  # The one that the iterator stands before
         self._samples: Iterator[Any] = iter(())
-        self._loaded: dict[str, object] = {}  # The attributes that `load_state_dict` has set
+        self._loaded: dict[str, bytes] = {}  # The attributes that `load_state_dict` has set, pickled
         self._origin, self._anchor_due = b"", 0.0
         self._untouched: dict[str, object] = {}  # The dataset's attributes as the lap began
 
@@ -98,7 +110,7 @@ class StreamJob:
         "Undo a `load_state_dict` that the dataset would apply to its next pass too."
         attributes, self._samples = self._attributes(), iter(())
         for name, value in self._loaded.items():
-            if attributes.get(name) is value and name in self._untouched:
+            if _pickled(attributes.get(name)) == value and name in self._untouched:
                 attributes[name] = self._untouched[name]
         self._loaded = {}
 
@@ -108,29 +120,44 @@ class StreamJob:
             self._restore(self._after_hooks)
             for source in self._sources():
                 source.reseed(derive_seed(fingerprint(source), reading.lap))
-        numbers = {name: value for name, value in self._attributes().items() if type(value) is int}
-        self._origin = reading.mark.origin or pickle.dumps((self._states(), numbers))
-        self._untouched = {**self._attributes(), **pickle.loads(self._origin)[1]}
+        attributes = self._attributes()
+        numbers = {name: value for name, value in attributes.items() if type(value) is int}
+        self._origin = reading.mark.origin or pickle.dumps((self._states(), numbers, self._dataset_state()))
+        # A count that the class starts may have been set since the origin.
+        later = {name for name in numbers if hasattr(type(self.dataset), name)}
+        self._untouched = {name: attributes[name] for name in attributes if name not in later} | pickle.loads(
+            self._origin
+        )[1]
         self._visit = reading.visit
 
-    def _rewind(self) -> None:
-        self._samples, self._loaded = iter(()), {}
-        self._attributes().update(self._untouched)
-        self._restore(pickle.loads(self._origin)[0])
+    def _dataset_state(self) -> Any:
+        if not hasattr(self.dataset, "load_state_dict"):
+            return None
+        with suppress(Exception):  # Reading forward needs none.
+            return pickle.loads(pickle.dumps(self.dataset.state_dict()))
+
+    def _rewind(self, states: list[Any], of_dataset: Any) -> None:
+        "Put the dataset's attributes back as the lap began, and then give it this state, if any."
+        self._samples, self._loaded, attributes = iter(()), {}, self._attributes()
+        attributes.clear()
+        attributes.update(self._untouched)
+        if of_dataset is not None and _pickled(of_dataset) != _pickled(self._dataset_state()):
+            self.dataset.load_state_dict(of_dataset)
+            changed = [name for name, value in attributes.items() if value is not self._untouched.get(name)]
+            self._loaded = {name: _pickled(attributes[name]) for name in changed}
+        self._restore(states)
 
     def _batch(self, reading: Reading, step: int, current: Current) -> tuple[Any, bool]:
         "The next batch, and whether the stream has ended instead."
         self._generators.reseed_pipelines(derive_seed(reading.seed, step))
         samples = self.maker.take(self._samples, reading.size, current)
-        if len(samples) < reading.size:
-            self._samples = iter(())  # Some iterators start again.
         if len(samples) < (reading.size if reading.drop_last else 1):
             return None, True
         return self.maker.collate(samples), False
 
     def _read_up_to(self, reading: Reading, first: int, current: Current) -> bool:
         "Go on from step `first`, and say whether the last batch that was served came again."
-        self._samples, is_same = iter(self.dataset), True
+        self._samples, is_same = _samples_of(self.dataset), True
         for step in range(first, reading.step):
             batch, has_ended = self._batch(reading, step, current)
             current[0] = step  # A sign of life, since the places in a batch repeat
@@ -138,32 +165,30 @@ class StreamJob:
                 is_same = not has_ended and glimpse(batch) == reading.mark.glimpse
         return is_same
 
-    def _reach_from_anchor(self, reading: Reading, current: Current) -> bool:
-        step, states, of_dataset = pickle.loads(reading.mark.anchor)
-        self._rewind()
-        self.dataset.load_state_dict(of_dataset)
-        self._loaded = {
-            name: value for name, value in self._attributes().items() if value is not self._untouched.get(name)
-        }
-        self._restore(states)
-        return self._read_up_to(reading, step, current)
-
     def _reach(self, reading: Reading, current: Current) -> bool:
-        if reading.visit != self._visit:
+        "Get to the step that is asked for by the shortest way that gives the same batch, and say whether one does."
+        is_new = reading.visit != self._visit
+        if is_new:
             self._open_lap(reading)
-        if reading.mark.anchor:
+        states, _, at_origin = pickle.loads(self._origin)
+        ways = [pickle.loads(reading.mark.anchor)] if reading.mark.anchor else []
+        # The state from before a pass may be that of the last one's end, so it is a way only where it can be checked.
+        if at_origin is not None and (reading.mark.steps or not is_new):
+            ways.append((0, states, at_origin))
+        for step, generators, of_dataset in ways:
             with suppress(Exception):  # If the fault is not the state's, it comes again below.
-                if self._reach_from_anchor(reading, current):
+                self._rewind(generators, of_dataset)
+                if self._read_up_to(reading, step, current):
                     return True
-        self._rewind()
+        self._rewind(states, None)
         return self._read_up_to(reading, 0, current)
 
     def _anchor(self, step: int) -> bytes:
-        started, anchor = time.monotonic(), b""
-        if step and started >= self._anchor_due and hasattr(self.dataset, "load_state_dict"):
-            with suppress(Exception):  # Reading forward needs no state.
-                anchor = pickle.dumps((step, self._states(), self.dataset.state_dict()))
-            self._anchor_due = started + (time.monotonic() - started) / _ANCHOR_SHARE
+        started = time.monotonic()
+        if not step or started < self._anchor_due or (of_dataset := self._dataset_state()) is None:
+            return b""
+        anchor = pickle.dumps((step, self._states(), of_dataset))
+        self._anchor_due = started + (time.monotonic() - started) / _ANCHOR_SHARE
         return anchor
 
     def make(self, reading: Reading, left_out: Sequence[int], current: Current) -> Read:

@@ -43,8 +43,8 @@ class Stream:
 
     reader: LapReader | None = None  # It waits between epochs that are shorter than a lap.
 
-    def __init__(self) -> None:
-        self.lap, self.seed, self.n_workers, self.size = 0, 0, 0, 1
+    def __init__(self, lap: int = 0) -> None:
+        self.lap, self.seed, self.n_workers, self.size = lap, 0, 0, 1
         self.marks: list[Mark] = []  # One for each share, while a lap is under way
         self.epoch, self.batches = 0, 0  # The latest epoch, and how many of its batches were served
         self.to_skip = 0  # Batches to read and throw away
@@ -52,6 +52,10 @@ class Stream:
     def begin_lap(self, seed: int, n_workers: int, size: int) -> None:
         self.seed, self.n_workers, self.size = seed, n_workers, size
         self.marks = [Mark()] * max(1, n_workers)
+
+    def is_in(self, place: Place) -> bool:
+        "Whether `place` is in the middle of this lap, where a lap is an epoch."
+        return place.is_in_epoch and self.lap == self.epoch == place.epoch
 
     def stop_reading(self) -> None:
         if self.reader is not None:

@@ -159,10 +159,10 @@ class Supply(Epochs):
     def _read(self, stream: Stream, context: Context, seed: int, n_workers: int, is_cut: bool) -> Read | None:
         "The next batch of the lap, which is begun if need be."
         if not stream.marks:
-            if is_cut and hasattr(self.dataset, "set_epoch"):  # Nobody else knows when a lap begins.
-                self.dataset.set_epoch(stream.lap)
             stream.begin_lap(derive_seed(seed, stream.lap) >> 2 if is_cut else seed, n_workers, self.bs or 1)
         if stream.reader is None:
+            if is_cut and hasattr(self.dataset, "set_epoch"):  # Nobody else knows when a lap begins.
+                self.dataset.set_epoch(stream.lap)
             job, lasts = StreamJob(self._workshop(context)), self.persistent_workers and stream.n_workers > 0
             feed = StreamFeed(stream, self.drop_last, is_reseeded=lasts and stream.lap > 0)
             first_seed = derive_seed(self.seed, -1, 0) >> 2 if lasts else stream.seed
@@ -196,9 +196,6 @@ class Supply(Epochs):
         "The number and content of each batch of `stream`, from `start` to the end of its epoch."
         is_cut = bool(self._epoch_size(context))
         seed = seeds.order if is_cut else seeds.workers
-        if not is_cut and not (start.is_in_epoch and (stream.lap, stream.epoch) == (start.epoch, start.epoch)):
-            stream.end_lap(start.epoch)
-            stream.batches = stream.to_skip = 0
         stream.go_to(start, self.bs or 1)
         if stream.reader is not None:
             stream.reader.pool.wake()

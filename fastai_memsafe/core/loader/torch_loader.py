@@ -28,6 +28,7 @@ from .streams import Stream
 from .supply import Seeds
 from .torch_workshop import TorchWorkshop
 from ..order.orders import InSequence, InShuffles, Order
+from ..order.user_samplers import UserSampler
 from ..order.weights import PerRow
 from ..storage.permutation import derive_seed
 from ..system.arguments import optional_whole_number, whole_number
@@ -123,17 +124,20 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
         else:
             check_row_choices(choices, self.shuffle, drop_last)
             self._choose_rows(dataset, length_of(dataset) or 0, choices)
+        self._own_sampler: EpochSampler | None = None
         if self._stream is None and sampler is None and batch_sampler is None:
             kind = EpochSampler if is_chosen else InShuffle if shuffle else InOrder
             sampler = kind(dataset, partial(_order_of, dataset, self.shuffle, self._choice), self.seed, self.epoch_size)
             sampler.report_to(self.set_epoch)
-            shuffle = None
+            sampler.goes_by_epoch = seed is not None or generator is not None
+            self._own_sampler, shuffle = sampler, None
         DataLoader.__init__(
             self, dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
             timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers, pin_memory_device=pin_memory_device,
         )  # fmt: skip
-        self.in_order = in_order
+        self.in_order, self.prefetch_factor = in_order, optional_whole_number(self.prefetch_factor, "prefetch_factor")
+        self._own_batches: Any = self.batch_sampler if batch_sampler is None else None
         check_epoch_size(self.epoch_size, length_of(dataset), self.bs or 1, drop_last)
 
     @property
@@ -158,14 +162,24 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
     def _workshop(self, context: Context) -> Workshop:
         return TorchWorkshop(self.dataset, self.collate_fn, self.batch_sampler is not None, self.worker_init_fn)
 
+    def _user_sampler(self) -> UserSampler | None:
+        "As in torch, what counts is what stands in `batch_sampler` now. Subclasses put their own there."
+        given = super()._user_sampler()
+        batches: Any = self.batch_sampler
+        if self._stream is not None:
+            return None
+        gives_batches = batches is not None and (
+            batches is not self._own_batches or batches.drop_last != self.drop_last
+        )
+        in_use = batches if gives_batches else getattr(batches, "sampler", self.sampler)
+        if in_use is self._own_sampler:
+            return None
+        if given is None or given.sampler is not in_use:
+            self._choose_rows(self.dataset, self.n, {"batch_sampler" if gives_batches else "sampler": in_use})
+        return super()._user_sampler()
+
     def _before_pass(self) -> None:
-        given = self._user_sampler()
-        if self._stream is not None or (given is not None and given.gives_batches):
-            return
-        in_use = getattr(self.batch_sampler, "sampler", self.sampler)  # A program may have put another one there.
-        if in_use is not (self.sampler if given is None else given.sampler):
-            self._choose_rows(self.dataset, self.n, {"sampler": in_use})
-        elif given is None:
+        if self._stream is None and self._user_sampler() is None:
             len(self.dataset)  # Without a sampler it needs a length.
 
     def _seeds(self, context: Context, seed: int, epoch: int, is_resumed: bool) -> Seeds:
@@ -183,6 +197,9 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
         drawn = self._drawn[1]
         of_batches = derive_seed(drawn, rank, 1) if has_workers or self._is_in_run() else None
         return Seeds(seed if self._is_chosen() else drawn, drawn, of_batches, drawn, True, follows_hooks)
+
+    def _note_serving(self, epoch: int, seeds: Seeds) -> None:
+        self._drawn = (epoch, seeds.sampler) if seeds.is_drawn else None
 
     def set_epoch(
         self,
@@ -208,5 +225,5 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(self.sampler, EpochSampler) and self._user_sampler() is None:
-            self.sampler.report_to(self.set_epoch)
+        if self._own_sampler is not None:
+            self._own_sampler.report_to(self.set_epoch)

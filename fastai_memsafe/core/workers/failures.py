@@ -64,7 +64,7 @@ class Failure:
     what: str  # Such as "it raised KeyError: 'x'"
     stack: str = ""
     kind: Kind = Kind.LOST
-    cause: BaseException | None = None  # Only in the process that raised it
+    cause: BaseException | None = None  # From a worker, only if it can be pickled
     error_type: type[Exception] | None = None  # Of what was raised
     when: float = field(default_factory=time.monotonic)  # All processes of a machine share this clock.
 

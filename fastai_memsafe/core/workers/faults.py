@@ -59,6 +59,8 @@ def error_for(failure: Failure, message: str, index: int | None = None) -> Worke
             error = _also_of(error_type)(message, index)
     for name, value in getattr(failure.cause, "__dict__", {}).items():
         vars(error).setdefault(name, value)
+    if isinstance(error, OSError) and isinstance(cause := failure.cause, OSError):
+        error.errno, error.strerror, error.filename = cause.errno, cause.strerror, cause.filename
     error.__cause__ = failure.cause
     return error
 

@@ -92,7 +92,11 @@ def _write(slot: Slot, outcome: object) -> int:
             return slot.write(outcome)
         except Exception as error:
             outcome = failure_from(error, None)
-    return slot.write(replace(outcome, cause=None))  # Not every exception can be pickled.
+    try:
+        cause = pickle.loads(pickle.dumps(outcome.cause))
+    except Exception:  # Not every exception can be pickled.
+        cause = None
+    return slot.write(replace(outcome, cause=cause))
 
 
 def serve(kit: Kit) -> None:

@@ -142,7 +142,9 @@ def test_it_has_torchs_signature_and_attributes():
     assert isinstance(dl.sampler, data.RandomSampler) and sorted(dl.sampler) == list(range(9))
     assert list(map(len, dl.batch_sampler)) == [2, 2, 2, 2, 1] and len(iter(dl)) == 5
     dl.batch_sampler.batch_size, dl.batch_sampler.sampler = 3, [8, 7, 6, 5]
-    assert [batch.tolist() for batch in dl] == [[8, 7, 6], [5]]
+    assert len(dl) == 2 and [batch.tolist() for batch in dl] == [[8, 7, 6], [5]]
+    dl.batch_sampler.drop_last = True
+    assert len(dl) == 1 and [batch.tolist() for batch in dl] == [[8, 7, 6]]
 
 
 @pytest.mark.slow
@@ -163,6 +165,12 @@ def test_seeding_before_a_pass_repeats_it(workers):
         dl.dataset.rng = np.random.default_rng(seed)
         passes.append(batches(dl))
     assert passes[0] == passes[1] != passes[2] != batches(dl)
+
+
+def test_seeding_repeats_the_shuffle_of_a_loader_that_is_built_round_our_sampler():
+    dl = DataLoader(range(24), 4, sampler=SafeDataLoader(range(24), shuffle=True).sampler)
+    first, second, third = (seed_all(seed) or batches(dl) for seed in (0, 0, 1))
+    assert first == second != third
 
 
 def test_seeding_in_worker_init_fn_repeats_those_draws_alone():
@@ -239,6 +247,35 @@ def test_out_of_order_batches_pass_a_slow_one_and_resume():
     assert 0 not in seen and sorted([*seen, *restored]) == list(range(12)) == sorted(restored)
 
 
+@pytest.mark.parametrize("order", ["shuffled", "sampler", "stream"])
+def test_a_look_inside_the_loop_disturbs_neither_the_pass_nor_its_state(order):
+    def loader():
+        return SafeDataLoader(Shares(), 4) if order == "stream" else SafeDataLoader(range(24), 4, **ORDERS[order]())
+
+    dl, restored, seen = loader(), loader(), []
+    for number, batch in enumerate(islice(dl, 3)):
+        seen += batch.tolist()
+        if number == 1:
+            next(iter(dl))
+    restored.load_state_dict(dl.state_dict())
+    assert sorted(seen + torch.cat(list(restored)).tolist()) == list(range(24))
+
+
+def test_a_subclass_may_put_an_endless_batch_sampler_in_place():
+    class Repeating:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    dl = SafeDataLoader(range(6), 4, True, num_workers=1)
+    object.__setattr__(dl, "batch_sampler", Repeating(dl.batch_sampler))
+    rows = torch.cat(list(islice(dl, 4))).tolist()
+    assert sorted(rows[:6]) == sorted(rows[6:]) == list(range(6)) and rows[:6] != rows[6:]
+
+
 def test_a_sampler_can_react_to_each_batch():
     class Following:
         def __iter__(self):
@@ -276,6 +313,9 @@ def test_an_items_error_has_its_own_type_and_the_pass_goes_on(workers):
     with pytest.raises(Rare, match="Item 'b' could not be loaded") as caught:
         next(rest)
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), WorkerError) and list(rest) == ["c", "d"]
+    with pytest.raises(FileNotFoundError) as missing:
+        list(SafeDataLoader(["gone"], None, num_workers=workers, collate_fn=open))
+    assert missing.value.filename == "gone"
     with pytest.raises(TypeError, match="NoneType"):
         list(SafeDataLoader([torch.ones(1), None], 2, num_workers=workers))
 

@@ -5,7 +5,7 @@ import io
 import os
 import random
 import tarfile
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from fastai.basics import Callback, DataLoaders, Learner
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset
-from torch_items import Resumable, Shares, batches, first_time, strike
+from torch_items import Counted, Lagging, Resumable, Shares, batches, first_time, strike
 
 from fastai_memsafe import SafeDataLoader, SafeDL, WorkerError, write_preds
 
@@ -33,7 +33,14 @@ def test_faults_and_resumes_change_no_batch(drawn):
     def draw(*choices):
         return drawn.draw(st.sampled_from(choices))
 
-    build = draw(Shares, lambda *args: Shares(*args, sizes=(3, 9)), Resumable, lambda *args: Resumable(*args, buffer=5))
+    build = draw(
+        Lagging,
+        Counted,
+        Shares,
+        lambda *args: Shares(*args, sizes=(3, 9)),
+        Resumable,
+        lambda *args: Resumable(*args, buffer=5),
+    )
     kind, workers = draw(SafeDataLoader, SafeDL), draw(0, 1, 2, 3)
     options = {"batch_size": draw(1, 3), "epoch_size": draw(None, 9), "drop_last": draw(False, True)}
     options |= {"persistent_workers": workers > 0 and draw(False, True), "num_workers": workers}
@@ -90,6 +97,20 @@ def test_an_outage_is_waited_out_and_a_bug_is_raised_at_once(workers):
         list(SafeDataLoader(Stream(lambda index: index == 7 and os._exit(1)), num_workers=1))
 
 
+@pytest.mark.parametrize("build", [Lagging, Counted, Resumable])
+def test_an_outage_leaves_no_trace_in_the_dataset(build):
+    def flaky(samples):
+        if len(seen) in (3, 6) and first_time(f"away-{len(seen)}"):
+            raise OSError(errno.EIO, "Input/output error")
+        return len(samples)
+
+    dl, seen = SafeDataLoader(build(20), 3, collate_fn=flaky), []
+    with pytest.warns(UserWarning, match="Reading the stream failed"):
+        for size in chain(dl, dl):
+            seen.append(size)
+    assert sum(seen) == 40 and Path("away-6").exists()
+
+
 @pytest.mark.slow
 def test_a_hung_or_bloated_worker_is_replaced():
     def leak(index):
@@ -111,6 +132,29 @@ def test_a_stream_that_cannot_be_repeated_says_so():
     restored.load_state_dict(dl.state_dict())
     with pytest.warns(UserWarning, match="other samples"):
         assert len(list(restored)) == 5
+
+
+def test_a_dataset_may_be_its_own_iterator():
+    class Restarting(IterableDataset):
+        def __iter__(self):
+            self.rest = iter(range(5))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    assert [batch.tolist() for batch in islice(SafeDataLoader(Restarting(), 2), 9)] == [[0, 1], [2, 3], [4]]
+
+
+def test_a_resumed_stream_is_told_its_lap():
+    class Lapped(Shares):
+        def set_epoch(self, epoch):
+            self.rng = random.Random(epoch)
+
+    dl, restored = (SafeDataLoader(Lapped(12), 2, num_workers=2, epoch_size=14) for _ in range(2))
+    list(dl)
+    restored.load_state_dict(dl.state_dict())
+    assert batches(restored) == batches(dl)
 
 
 def test_set_epoch_finds_its_place_in_a_stream_that_is_cut():
