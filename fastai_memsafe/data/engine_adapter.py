@@ -30,6 +30,7 @@ from ..core.loader.job import LoaderJob, Workshop
 from ..core.loader.makers import BatchMaker
 from ..core.loader.sources import Planned
 from ..core.loader.supply import Seeds
+from ..core.loader.tickets import Result
 from ..core.order.plan import BatchPlan, ServedOrder
 from ..core.order.randomness import own_randomness
 from ..core.storage.selection import Positions, Selection, Span, selection_of
@@ -192,7 +193,7 @@ class EngineDL(Engine, Followed, TypedLoader):
         job, n_items = LoaderJob(self._workshop(self._context())), len(self.dataset)
         source = Planned(BatchPlan(Span(range(n_items)), 1, False), n_items, job.maker.views)
         for _, result in self._results(job, source, Seeds(0, 0, self.seed, 0), n_workers=0):
-            if result.batch is not None:
+            if isinstance(result, Result) and result.batch is not None:
                 return self._delivery()(result.batch, self.seed)
         raise ValueError("The dataset has no item that can be loaded. Check the filter or the split.")
 

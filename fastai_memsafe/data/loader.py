@@ -256,9 +256,11 @@ class SafeDL(EngineDL):
 
     def _copy_of_stream(self, cls: type | None, kwargs: dict[str, Any]) -> Any:
         listed = kwargs.pop("get_idxs", None)
-        sizes = {"epoch_size": self.epoch_size, "val_epoch_size": self.val_epoch_size or self.epoch_size}
+        is_whole = listed is not None or kwargs.get("shuffle") is False  # Predictions cover every sample.
+        sizes = {} if is_whole else {name: getattr(self, name) for name in _OF_EPOCHS}
         copy = self._copy(None, cls, {**sizes, "seed": self.seed, **kwargs})
-        copy._in_turn, copy._keeps_workers = listed and listed(), False
+        copy._in_turn, copy._keeps_workers = listed and listed(), not is_whole
+        copy._about_rows = (self.val_epoch_size or self.epoch_size or self._about_rows) if is_whole else None
         return copy
 
     def _hand_on_choice(self, copy: SafeDL, kwargs: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 __all__ = ['Numbered', 'Batches', 'Engine']
 
 # %% ../../../nbs/core/loader/engine.ipynb #5f6c7438
-from collections.abc import Callable, Generator, Iterator, Sized
+from collections.abc import Generator, Iterator, Sized
 from contextlib import closing, nullcontext
 from typing import Any
 
@@ -21,7 +21,7 @@ from .delivery import Delivery
 from .job import LoaderJob
 from .sources import Planned, RowSource, Sampled
 from .streams import Stream
-from .supply import Seeds, Supply
+from .supply import Raised, Seeds, Supply
 from .tickets import Result, batch_seed
 from ..order.place import Place
 from ..order.plan import BatchPlan, ServedOrder
@@ -36,21 +36,14 @@ from ..workers.faults import WorkerError
 class Batches(Iterator[Any]):
     "One pass over a loader. It begins at its first batch."
 
-    def __init__(
-        self, loader: Sized, begin: Callable[[], Generator[Any, None, None]], skip: Callable[[], bool]
-    ) -> None:
-        self._loader, self._begin, self._skip = loader, begin, skip
-        self._batches, self._has_failed = begin(), False
+    def __init__(self, loader: Sized, batches: Generator[Any, None, None]) -> None:
+        self._loader, self._batches = loader, batches
 
     def __next__(self) -> Any:
-        if self._has_failed and self._skip():
-            self._batches = self._begin()
-        self._has_failed = False
-        try:
-            return next(self._batches)
-        except WorkerError:
-            self._has_failed = True
-            raise
+        batch = next(self._batches)
+        if type(batch) is Raised:
+            raise batch.error
+        return batch
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -62,10 +55,7 @@ class Batches(Iterator[Any]):
 Numbered = Generator[tuple[int, Any], None, None]  # Batches, each with its number in the epoch
 
 _trimmer = HeapTrimmer()  # Flat data is not enough: a training process also grows through gaps in its heap.
-_PASSING = (
-    *("_unfinished", "is_followed", "_running_count", "_listed_ahead", "served_indices"),
-    *("_idle_crew", "_failed_batch"),
-)
+_PASSING = ("_unfinished", "is_followed", "_running_count", "_listed_ahead", "served_indices", "_idle_crew")
 
 
 class Engine(Supply):
@@ -73,7 +63,6 @@ class Engine(Supply):
 
     served_indices = np.zeros(0, np.int64)  # The dataset's indices of the rows in the batch that was served last
     _own_rows = 0  # How many of those are this rank's, when ranks score together
-    _is_as_torch = False  # Whether a sampler's keys reach the dataset as they are, and None may be a batch
 
     # What an adapter provides, besides `_workshop`
 
@@ -88,6 +77,9 @@ class Engine(Supply):
 
     def _after_pass(self) -> None:
         "Called if a pass reaches its end."
+
+    def _note_serving(self, epoch: int, seeds: Seeds) -> None:
+        "Called for each batch of an epoch. Of several passes under way, the state is that of the one that served last."
 
     def _seeds(self, context: Context, seed: int, epoch: int, is_resumed: bool) -> Seeds:
         of_batches = derive_seed(seed, epoch, 1)
@@ -122,13 +114,14 @@ class Engine(Supply):
             self._running_count, self._listed_ahead = source.count, None
         with closing(self._results(job, source, seeds, n_workers, rank, done or frozenset())) as results:
             for number, result in results:
-                self._note_served(context, source, number, result)
-                is_kept = not result.is_void if self._is_as_torch else result.batch is not None
-                batch = (
-                    deliver(result.batch, derive_seed(batch_seed(seeds.batches or 0, number, rank), 1))
-                    if is_kept
-                    else None
-                )
+                if isinstance(result, Raised):
+                    yield number, result  # Its batch counts as served only if the loop goes on.
+                    batch, is_kept = None, False
+                else:
+                    self._note_served(context, source, number, result)
+                    is_kept = not result.is_void if self._is_as_torch else result.batch is not None
+                    seed = derive_seed(batch_seed(seeds.batches or 0, number, rank), 1)
+                    batch = deliver(result.batch, seed) if is_kept else None
                 source.note_served(number)
                 if done is not None:
                     ahead.add(number)
@@ -142,11 +135,13 @@ class Engine(Supply):
                 "The rows of a stream cannot be shared out among the ranks. Use SafeDataLoader in a plain loop, with a "
                 "dataset that keeps each rank's own samples."
             )
+        is_real = stream is self._stream
         deliver, count = self._delivery(), self._count(context) if self._epoch_size(context) else None
         with closing(self._reads(stream, context, start, seeds, n_workers)) as reads:
             for number, made in reads:
                 batch = deliver(made, derive_seed(seeds.workers, number))
-                if stream is self._stream:
+                if is_real:
+                    self._stream = stream
                     self._move_past(start, {number}, number, lambda following: following == count)
                 yield number, batch
 
@@ -197,7 +192,7 @@ class Engine(Supply):
     def _pass(self, context: Context) -> Numbered:
         "The batches of the next epoch, or of a spare pass."
         check_epoch_size(self._epoch_size(context), length_of(self.dataset), self._step_rows(context), self.drop_last)
-        n_workers, self._failed_batch = possible_workers(self._worker_count()), None
+        n_workers = possible_workers(self._worker_count())
         if self.timeout and not self._worker_count():
             raise ValueError("timeout is for the wait for a worker, and num_workers is 0. Remove one of them.")
         if context.role is Role.SPARE or self._surveys(context):
@@ -209,11 +204,14 @@ class Engine(Supply):
         self._before_pass()
         seeds = self._seeds(context, self.seed, start.epoch, is_resumed=start.is_in_epoch or bool(done))
         if self._stream is not None:
+            if not self._epoch_size(context) and not self._stream.is_in(start):
+                self._stream = Stream(lap=start.epoch)  # An earlier pass that is still under way keeps its own.
             batches = self._of_stream(self._stream, context, start, seeds, n_workers)
         else:
             batches = self._of_rows(context, start, seeds, n_workers, done)
         try:
             for number, batch in batches:
+                self._note_serving(start.epoch, seeds)
                 yield number, batch
                 _trimmer.between_batches()
         finally:
@@ -230,25 +228,13 @@ class Engine(Supply):
                 "it without them. To validate on fewer rows, pass val_epoch_size."
             )
 
-    def _skip_failed_batch(self) -> bool:
-        "Have the next pass go on with the one that has just raised, and say whether it can."
-        if self._unfinished is None or self._failed_batch is None:
-            return False
-        epoch, ahead = self._served_ahead
-        self.next_place = self._unfinished
-        self._served_ahead = (
-            self.next_place.epoch,
-            (ahead if epoch == self.next_place.epoch else frozenset()) | {self._failed_batch},
-        )
-        return True
-
     def _iterate(self) -> Generator[Any, None, None]:
         with closing(self._pass(self._context())) as batches:
             for _, batch in batches:
                 yield batch
 
     def __iter__(self) -> Iterator[Any]:
-        return Batches(self, self._iterate, self._skip_failed_batch)
+        return Batches(self, self._iterate())
 
     def __len__(self) -> int:
         return self._count(self._context())

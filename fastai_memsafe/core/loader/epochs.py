@@ -52,6 +52,7 @@ class Epochs(Placed):
     _served_ahead: tuple[int, frozenset[int]] = (0, frozenset())  # An epoch, and its batches that came out of order
     _last_length: int | None = None  # Of the dataset, in the last pass
     _stream: Stream | None = None  # For an `IterableDataset`
+    _about_rows: int | None = None  # What a progress bar is told of a stream that is read to its end
 
     # What an adapter may override
 
@@ -167,7 +168,7 @@ class Epochs(Placed):
         return count_batches(n_rows, self._step_rows(context), self.drop_last)
 
     def _stream_rows(self, context: Context) -> int:
-        n_rows = self._epoch_size(context) or length_of(self.dataset)
+        n_rows = self._epoch_size(context) or length_of(self.dataset) or self._about_rows
         if n_rows is None:
             name = "val_epoch_size" if context.role is Role.VALIDATION else "epoch_size"
             raise TypeError(f"This stream has no length. Pass {name}, the number of samples in an epoch.")

@@ -75,13 +75,17 @@ class DatasetMaker(BatchMaker):
         current[0] = NO_ITEM
         return samples, dropped
 
+    def _alone(self, key: Any) -> Any:
+        fetched = self.dataset.__getitems__([key])
+        return fetched[0] if isinstance(fetched, (list, tuple)) else fetched  # Or else it is a finished batch.
+
     def _together(self, indices: list[int], keys: Any, current: Current) -> Made:
         current[0] = NO_ITEM
         try:
             fetched = self.dataset.__getitems__(keys)
         except Exception:
             # If no item is bad alone, the error is the batch's.
-            samples, dropped = self._one_by_one(indices, keys, current, lambda key: self.dataset.__getitems__([key])[0])
+            samples, dropped = self._one_by_one(indices, keys, current, self._alone)
             if not dropped:
                 raise
             return samples, dropped

@@ -49,6 +49,10 @@ class EpochSampler(Sampler[int]):
         self._listener: Callable[[], Any] | None = None
         _be_found_by_accelerate()
 
+    @property
+    def reports(self) -> bool:
+        return self._listener is not None
+
     def report_to(self, set_epoch: Callable[[int], None]) -> None:
         self._listener = weakref.WeakMethod(set_epoch)  # A circle would keep the loader's workers alive.
 

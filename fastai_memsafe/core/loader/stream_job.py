@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Mark', 'Reading', 'Read', 'StreamJob']
+__all__ = ['Mark', 'Manner', 'Reading', 'Read', 'StreamJob']
 
 # %% ../../../nbs/core/loader/stream_job.ipynb #cfb97db5
 import pickle
@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from .job import Workshop
 from .makers import DatasetMaker
-from ..order.owned import Source, fingerprint, global_sources
-from ..order.randomness import OwnDraws
+from ..order.owned import Source, fingerprint, global_sources, in_the_open
+from ..order.randomness import OwnDraws, seed_generators
 from ..storage.permutation import derive_seed
 from ..system.glimpses import glimpse
 from ..workers.failures import Current
@@ -33,6 +33,15 @@ class Mark(NamedTuple):
     anchor: bytes = b""  # A later step, with the generators and the dataset's state before it
 
 
+class Manner(NamedTuple):
+    "How a lap is read."
+
+    drop_last: bool = False
+    is_cut: bool = False  # Into epochs, so that only the loader knows when a lap begins
+    is_reseeded: bool = False  # The worker has lasted from earlier laps, or stands in for one that has.
+    is_in_the_open: bool = False  # The first batch draws from the program's generators, as a sampler's does.
+
+
 class Reading(NamedTuple):
     "Asks for one batch of a share."
 
@@ -40,9 +49,8 @@ class Reading(NamedTuple):
     lap: int
     step: int
     size: int
-    drop_last: bool
     seed: int
-    is_reseeded: bool  # Whether the worker has lasted from earlier laps, or stands in for one that has
+    manner: Manner
     mark: Mark
 
 
@@ -81,6 +89,7 @@ class StreamJob:
         self._step: int | None = None  # The one that the iterator stands before
         self._samples: Iterator[Any] = iter(())
         self._loaded: dict[str, bytes] = {}  # The attributes that `load_state_dict` has set, pickled
+        self._is_just_loaded = False
         self._origin, self._anchor_due = b"", 0.0
         self._untouched: dict[str, object] = {}  # The dataset's attributes as the lap began
 
@@ -116,7 +125,9 @@ class StreamJob:
 
     def _open_lap(self, reading: Reading) -> None:
         self.close()
-        if reading.is_reseeded:  # Generators that agree between workers, as for dealing out files, still do.
+        if reading.manner.is_cut and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(reading.lap)
+        if reading.manner.is_reseeded:  # Generators that agree between workers, as for dealing out files, still do.
             self._restore(self._after_hooks)
             for source in self._sources():
                 source.reseed(derive_seed(fingerprint(source), reading.lap))
@@ -145,24 +156,39 @@ class StreamJob:
             self.dataset.load_state_dict(of_dataset)
             changed = [name for name, value in attributes.items() if value is not self._untouched.get(name)]
             self._loaded = {name: _pickled(attributes[name]) for name in changed}
+            self._is_just_loaded = True
         self._restore(states)
 
-    def _batch(self, reading: Reading, step: int, current: Current) -> tuple[Any, bool]:
-        "The next batch, and whether the stream has ended instead."
+    def _batch(self, reading: Reading, step: int, current: Current) -> tuple[Any, int | None]:
+        "The next batch and a glimpse of its samples, or None for both at the end of the stream."
         self._generators.reseed_pipelines(derive_seed(reading.seed, step))
-        samples = self.maker.take(self._samples, reading.size, current)
-        if len(samples) < (reading.size if reading.drop_last else 1):
-            return None, True
-        return self.maker.collate(samples), False
+        if step == 0 and reading.manner.is_in_the_open:
+            samples, seed = in_the_open(lambda: self.maker.take(self._samples, reading.size, current), reading.seed)
+            if self._draws is None:
+                self._draws = OwnDraws(seed)
+            else:
+                seed_generators(seed)
+            with self._draws:
+                return self._collated(samples, reading)
+        return self._collated(self.maker.take(self._samples, reading.size, current), reading)
+
+    def _collated(self, samples: list[Any], reading: Reading) -> tuple[Any, int | None]:
+        if self._is_just_loaded:  # What reading moves on is the dataset's own to reset.
+            now, self._is_just_loaded = self._attributes(), False
+            self._loaded = {name: value for name, value in self._loaded.items() if _pickled(now.get(name)) == value}
+        if len(samples) < (reading.size if reading.manner.drop_last else 1):
+            return None, None
+        seen = glimpse((samples[0], samples[-1]))
+        return self.maker.collate(samples), seen
 
     def _read_up_to(self, reading: Reading, first: int, current: Current) -> bool:
         "Go on from step `first`, and say whether the last batch that was served came again."
         self._samples, is_same = _samples_of(self.dataset), True
         for step in range(first, reading.step):
-            batch, has_ended = self._batch(reading, step, current)
+            _, seen = self._batch(reading, step, current)
             current[0] = step  # A sign of life, since the places in a batch repeat
             if step == reading.mark.steps - 1 and reading.mark.glimpse is not None:
-                is_same = not has_ended and glimpse(batch) == reading.mark.glimpse
+                is_same = seen == reading.mark.glimpse
         return is_same
 
     def _reach(self, reading: Reading, current: Current) -> bool:
@@ -192,17 +218,18 @@ class StreamJob:
         return anchor
 
     def make(self, reading: Reading, left_out: Sequence[int], current: Current) -> Read:
-        if not self._is_in_worker and self._draws is None:
+        opens_the_lap = reading.manner.is_in_the_open and reading.step == 0 and not reading.mark.origin
+        if not self._is_in_worker and self._draws is None and not opens_the_lap:
             self._draws = OwnDraws(reading.seed)
         with self._draws or nullcontext():
             is_exact = (self._visit, self._step) == (reading.visit, reading.step)
             try:
                 is_exact = is_exact or self._reach(reading, current)
                 anchor = self._anchor(reading.step)
-                batch, has_ended = self._batch(reading, reading.step, current)
+                batch, seen = self._batch(reading, reading.step, current)
             except BaseException:
                 self._step = None  # A generator is spent once it has raised.
                 raise
         self._step = reading.step + 1
-        mark = Mark(reading.step + 1, glimpse(batch), b"" if reading.mark.origin else self._origin, anchor)
-        return Read(batch, has_ended, mark, is_exact)
+        mark = Mark(reading.step + 1, seen, b"" if reading.mark.origin else self._origin, anchor)
+        return Read(batch, seen is None, mark, is_exact)

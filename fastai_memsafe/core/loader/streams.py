@@ -17,7 +17,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from ..checkpoint.plain import from_plain, to_plain
-from .stream_job import Mark, Read, Reading, StreamJob
+from .stream_job import Manner, Mark, Read, Reading, StreamJob
 from ..order.place import Place
 from ..storage.permutation import derive_seed
 from ..system.messages import warn
@@ -47,6 +47,7 @@ class Stream:
         self.lap, self.seed, self.n_workers, self.size = lap, 0, 0, 1
         self.marks: list[Mark] = []  # One for each share, while a lap is under way
         self.epoch, self.batches = 0, 0  # The latest epoch, and how many of its batches were served
+        self.is_in_the_open = False
         self.to_skip = 0  # Batches to read and throw away
 
     def begin_lap(self, seed: int, n_workers: int, size: int) -> None:
@@ -102,10 +103,14 @@ _visits = count()
 class StreamFeed(Feed):
     "Asks for the rest of the lap that is under way."
 
-    def __init__(self, stream: Stream, drop_last: bool, is_reseeded: bool) -> None:
-        self.stream, self._drop_last, self._is_reseeded = stream, drop_last, is_reseeded
+    def __init__(self, stream: Stream, manner: Manner) -> None:
+        self.stream, self._manner = stream, manner
         self._shares, self._visit = len(stream.marks), next(_visits)
         self._next = {share: mark.steps * self._shares + share for share, mark in enumerate(stream.marks)}
+        self._firsts = set(self._next.values())
+
+    def is_catching_up(self, number: int) -> bool:
+        return number >= self._shares and number in self._firsts
 
     def draw(self) -> int | None:
         number = min(self._next.values(), default=None)
@@ -116,9 +121,7 @@ class StreamFeed(Feed):
     def content(self, request: Request, stride: int) -> Reading:
         stream, (step, share) = self.stream, divmod(request.number, self._shares)
         seed = derive_seed(stream.seed, share)
-        return Reading(
-            self._visit, stream.lap, step, stream.size, self._drop_last, seed, self._is_reseeded, stream.marks[share]
-        )
+        return Reading(self._visit, stream.lap, step, stream.size, seed, self._manner, stream.marks[share])
 
     def note(self, number: int, read: Read) -> None:
         share = number % self._shares
@@ -157,7 +160,7 @@ class LapReader(NamedTuple):
 # %% ../../../nbs/core/loader/streams.ipynb #e271fcfb
 class StreamRules:
     def name(self, index: int) -> str:
-        return "of its stream"
+        return f"{index} of a batch"
 
     def batch(self, number: int, run: Try, stall_seconds: float) -> Any:
         outage, losses = None, 0

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Seeds', 'Supply']
+__all__ = ['Seeds', 'Raised', 'Supply']
 
 # %% ../../../nbs/core/loader/supply.ipynb #aa64a282
 import weakref
@@ -23,7 +23,7 @@ from .job import HOOK_SEEDS, LoaderJob, Workshop
 from .makers import DatasetMaker
 from .naming import name_item, preview_item
 from .sources import KEYED, RowSource
-from .stream_job import Read, StreamJob
+from .stream_job import Manner, Read, StreamJob
 from .streams import LapReader, Stream, StreamFeed, StreamRules
 from .tickets import Result, TicketFeed
 from ..order.place import Place
@@ -48,6 +48,12 @@ class Seeds(NamedTuple):
     follows_hooks: bool = False  # Whether a generator that `worker_init_fn` seeds goes by that seed
 
 
+class Raised(NamedTuple):
+    "Stands in the place of a batch that cannot be made."
+
+    error: WorkerError
+
+
 _experiences: weakref.WeakKeyDictionary[Supply, defaultdict[object, Experience]] = weakref.WeakKeyDictionary()
 
 
@@ -60,7 +66,7 @@ class Supply(Epochs):
     worker_start = Start()
     _keeps_workers = True  # Those that can last, between passes
     _idle_crew: Crew | None = None
-    _failed_batch: int | None = None
+    _is_as_torch = False  # Then keys reach the dataset as they are, None may be a batch, and a pass outlives an error.
 
     def _set_up_engine(
         self, seed: int, stall_seconds: float, max_worker_ram: int | str | None, on_bad_item: str
@@ -129,7 +135,7 @@ class Supply(Epochs):
         n_workers: int,
         rank: int = 0,
         done: frozenset[int] = frozenset(),
-    ) -> Generator[tuple[int, Result], None, None]:
+    ) -> Generator[tuple[int, Result | Raised], None, None]:
         "The number of each batch of `source` that is not `done`, and what the job makes of it."
         feed = TicketFeed(source, job.maker.views, seeds.batches, rank, self._skipped, done, self._key_refusal(job))
         # An item that loads in this process proves nothing about a worker, which cannot use CUDA, say.
@@ -139,16 +145,23 @@ class Supply(Epochs):
         try:
             if seeds.follows_hooks and pool.size and source.count != 0:
                 feed.hook_seeds = pool.ask_first_worker(HOOK_SEEDS).batch
-            for number, reply in pool:
+            while True:
+                try:
+                    number, reply = next(pool)
+                except StopIteration:
+                    return
+                except WorkerError as error:
+                    error.index = None if error.index is None or error.index >= KEYED else error.index
+                    if not self._is_as_torch:
+                        raise
+                    yield pool.give_up(), Raised(error)
+                    pool.wake()
+                    continue
                 result = feed.result(number, reply)
                 pool.keep_busy()
                 if len(result.indices) and result.indices[0] < KEYED:
                     witnesses.note(result.indices)
                 yield number, result
-        except WorkerError as error:
-            self._failed_batch = pool.awaited
-            error.index = None if error.index is None or error.index >= KEYED else error.index
-            raise
         finally:
             pool.close()
             source.close()
@@ -161,10 +174,8 @@ class Supply(Epochs):
         if not stream.marks:
             stream.begin_lap(derive_seed(seed, stream.lap) >> 2 if is_cut else seed, n_workers, self.bs or 1)
         if stream.reader is None:
-            if is_cut and hasattr(self.dataset, "set_epoch"):  # Nobody else knows when a lap begins.
-                self.dataset.set_epoch(stream.lap)
             job, lasts = StreamJob(self._workshop(context)), self.persistent_workers and stream.n_workers > 0
-            feed = StreamFeed(stream, self.drop_last, is_reseeded=lasts and stream.lap > 0)
+            feed = StreamFeed(stream, Manner(self.drop_last, is_cut, lasts and stream.lap > 0, stream.is_in_the_open))
             first_seed = derive_seed(self.seed, -1, 0) >> 2 if lasts else stream.seed
             task = Task(job, job.descriptors, has_shares=True)
             pool = self._open_pool(task, feed, StreamRules(), stream.n_workers, first_seed, None)
@@ -196,6 +207,8 @@ class Supply(Epochs):
         "The number and content of each batch of `stream`, from `start` to the end of its epoch."
         is_cut = bool(self._epoch_size(context))
         seed = seeds.order if is_cut else seeds.workers
+        if not stream.marks:
+            stream.is_in_the_open = seeds.is_drawn and not is_cut and not n_workers
         stream.go_to(start, self.bs or 1)
         if stream.reader is not None:
             stream.reader.pool.wake()

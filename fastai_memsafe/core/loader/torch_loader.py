@@ -190,8 +190,7 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
             self._wrapped.epoch = epoch
         if self._goes_by_epoch:
             seeds = super()._seeds(context, seed, epoch, is_resumed)._replace(follows_hooks=follows_hooks)
-            of_rank = derive_seed(seeds.workers, rank) >> 2
-            return seeds._replace(batches=of_rank, workers=of_rank) if rank else seeds
+            return seeds._replace(batches=derive_seed(seeds.workers, rank)) if rank else seeds
         if not is_resumed or self._drawn is None or self._drawn[0] != epoch:
             self._drawn = epoch, _draw(self.generator)
         drawn = self._drawn[1]
@@ -225,5 +224,5 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if self._own_sampler is not None:
+        if self._own_sampler is not None and not self._own_sampler.reports:  # A shallow copy shares it.
             self._own_sampler.report_to(self.set_epoch)

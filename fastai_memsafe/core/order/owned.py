@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Source', 'global_sources', 'fingerprint', 'is_generator', 'source_of', 'OwnedGenerators']
+__all__ = ['T', 'Source', 'global_sources', 'fingerprint', 'in_the_open', 'is_generator', 'source_of', 'OwnedGenerators']
 
 # %% ../../../nbs/core/order/owned.ipynb #8e4c232b
 import inspect
@@ -14,9 +14,9 @@ import pickle
 import random
 import zlib
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -146,6 +146,18 @@ def global_sources() -> list[tuple[str, Source]]:
 def fingerprint(source: Source) -> int:
     "A number that its state decides."
     return xxhash.xxh3_64_intdigest(pickle.dumps(source.state()))
+
+
+T = TypeVar("T")
+
+
+def in_the_open(draw: Callable[[], T], fallback_seed: int) -> tuple[T, int]:
+    "What `draw` gives, and a seed to go on with, which the global generators that it used decide."
+    before = [fingerprint(source) for _, source in global_sources()]
+    drawn = draw()
+    after = [fingerprint(source) for _, source in global_sources()]
+    used = [now for now, then in zip(after, before, strict=True) if now != then]
+    return drawn, derive_seed(*used, 0) if used else fallback_seed
 
 
 def is_generator(thing: object) -> bool:

@@ -20,11 +20,10 @@ import numpy as np
 import torch
 
 from ..checkpoint.plain import from_plain, to_plain
-from .owned import fingerprint, global_sources, is_generator, source_of
+from .owned import in_the_open, is_generator, source_of
 from .place import Place, Placed
 from .plan import count_batches
 from .randomness import OwnDraws, generator_states, own_randomness, restore_generators
-from ..storage.permutation import derive_seed
 from ..system.glimpses import glimpse
 from ..system.messages import a_type, warn
 from ..system.ranks import Ranks
@@ -69,7 +68,7 @@ def _attributes(owner: object, name: str = "sampler") -> Iterator[tuple[str, obj
 
 # %% ../../../nbs/core/order/user_samplers.ipynb #b5028660
 def _chunks(keys: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    remaining = iter(keys)
+    remaining = (key for key in keys)  # A sampler that is its own iterator may start again at each `iter`.
     while chunk := list(islice(remaining, size)):
         yield chunk
 
@@ -86,16 +85,6 @@ def _under(draws: OwnDraws, entries: Iterator[Any]) -> Iterator[Any]:
         yield entry
 
 # %% ../../../nbs/core/order/user_samplers.ipynb #79954c6d
-def _first_in_the_open(entries: Iterator[Any], fallback_seed: int) -> tuple[list[Any], int]:
-    "The first entry if there is one, and a seed that the generators which it used decide."
-    before = [fingerprint(source) for _, source in global_sources()]
-    first = list(islice(entries, 1))
-    used = [
-        now for (_, source), then in zip(global_sources(), before, strict=True) if (now := fingerprint(source)) != then
-    ]
-    return first, derive_seed(*used, 0) if used else fallback_seed
-
-
 class Batching(NamedTuple):
     size: int
     drop_last: bool
@@ -186,7 +175,7 @@ class UserSampler:
             if earlier:
                 restore_generators(earlier)
             self._last_draw["generators"] = generator_states()
-            first, seed = _first_in_the_open(entries, seed)
+            first, seed = in_the_open(lambda: list(islice(entries, 1)), seed)
         return first, OwnDraws(seed)
 
     def draw(
@@ -227,7 +216,13 @@ class UserSampler:
             return batches
         return chain(islice(_chunks(units, size - start.lead), 1), _chunks(units, size))
 
-    def note_served(self, number: int, keys: Any) -> None:
+    @property
+    def last_draw(self) -> dict[str, Any]:
+        return self._last_draw
+
+    def note_served(self, number: int, keys: Any, draw: dict[str, Any]) -> None:
+        "`draw` is what `last_draw` was in that pass. Another may have begun since."
+        self._last_draw = draw
         self._served = number + 1, keys if self.gives_batches else keys[-1]
 
     def identity(self) -> dict[str, str]:

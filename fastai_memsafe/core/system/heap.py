@@ -37,11 +37,9 @@ def allocated_bytes(pid: int | None = None) -> int:
         _, resident, shared, *_ = statm.split()
         return (int(resident) - int(shared)) * mmap.PAGESIZE
     with suppress(AttributeError, psutil.Error):
-        return (
-            _footprint(pid or os.getpid())
-            if sys.platform == "darwin"
-            else int(psutil.Process(pid).memory_info().private)
-        )  # type: ignore[attr-defined]
+        if sys.platform == "darwin":
+            return _footprint(pid or os.getpid())
+        return int(getattr(psutil.Process(pid).memory_info(), "private", 0))  # Windows
     return 0
 
 

@@ -78,8 +78,8 @@ _PASSING_NAMES = "EIO ESTALE EAGAIN EBUSY EREMOTEIO ENOTCONN ENETDOWN ENETRESET 
 _PASSING_CODES = {getattr(errno, name) for name in _PASSING_NAMES.split() if hasattr(errno, name)}
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
+def _chain(error: BaseException | None, ambient: BaseException | None) -> Iterator[BaseException]:
+    seen = {id(ambient)}
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
@@ -94,8 +94,7 @@ def _looks_passing(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _PASSING_CODES
 
 
-def _kind_of(error: BaseException) -> Kind:
-    chain = list(_chain(error))
+def _kind_of(chain: list[BaseException]) -> Kind:
     if any(map(_looks_passing, chain)):
         return Kind.PASSING
     # PIL raises an `OSError` with no number for a corrupt image.
@@ -111,13 +110,15 @@ def _sendable_type(error: Exception) -> type[Exception]:
     return Exception
 
 
-def failure_from(error: Exception, index: int | None) -> Failure:
-    for link in _chain(error):
+def failure_from(error: Exception, index: int | None, ambient: BaseException | None = None) -> Failure:
+    "`ambient` is what the loop was handling when it asked for the batch, and is no cause of this."
+    chain = list(_chain(error, ambient))
+    for link in chain:
         if isinstance(link, StoreError):
             return Failure(index, str(link), kind=Kind.DAMAGED, cause=error)
     what = f"it raised {type(error).__name__}: {str(error)[:500].removesuffix('.')}"  # A message adds its own.
     return Failure(
-        index, what, "".join(traceback.format_exception(error)), _kind_of(error), error, _sendable_type(error)
+        index, what, "".join(traceback.format_exception(error)), _kind_of(chain), error, _sendable_type(error)
     )
 
 # %% ../../../nbs/core/workers/failures.ipynb #c794f067

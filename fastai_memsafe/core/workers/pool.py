@@ -47,6 +47,10 @@ class Feed:
         "What the worker is sent. Its next batch will be `stride` further on."
         return request.number
 
+    def is_catching_up(self, number: int) -> bool:
+        "Whether its worker must first read all that was served before a resume, which no timeout allows for."
+        return False
+
     def batch_in(self, made: Any) -> object:
         return made
 
@@ -93,7 +97,7 @@ class Pool:
         self._errands: dict[int, _Errand] = {}  # By batch
         self._outcomes: dict[int, Any] = {}  # Taken out of their slots early, or lost with their worker
         self._tensor_bytes = pinned_bytes if options.pin_memory else ReusedBytes()
-        self.awaited: int | None = None  # The batch that was waited for last
+        self._awaited = 0
         self._has_warned_of_bloat = False
         self._is_proven = crew.start.forks or crew.start.runs_main or task.has_shares
         self._oom_kills = oom_kill_count() if self.seats else None
@@ -349,6 +353,7 @@ class Pool:
         return self._outcome(request)
 
     def _first_ready(self) -> int:
+        self._awaited = next(iter(self._due))
         while self.seats and not self._outcomes:
             self._ask_ahead()
             for number, errand in self._errands.items():
@@ -362,7 +367,7 @@ class Pool:
         number = next(iter(self._due)) if self.options.in_order else self._first_ready()
         if self.task.has_shares:  # A share comes in its own order.
             number = next(due for due in self._due if (due - number) % max(1, self.size) == 0)
-        self.awaited = number
+        self._awaited = number
         return number, self.rules.batch(number, self.run, self.options.stall_seconds)
 
     def __iter__(self) -> Pool:
@@ -373,7 +378,7 @@ class Pool:
         self._draw(max(1, self.size * self.crew.prefetch))
         if not self._due:
             raise StopIteration
-        if self.options.timeout:
+        if self.options.timeout and not self.feed.is_catching_up(next(iter(self._due))):
             with within(self.options.timeout):
                 number, made = self._next()
         else:
@@ -388,6 +393,16 @@ class Pool:
         return self.rules.batch(
             0, lambda request: self.run(request._replace(content=content)), self.options.stall_seconds
         )
+
+    def give_up(self) -> int:
+        "Forget the batch that has just raised, and give its number. The workers end, since the loop may not go on."
+        number = self._awaited
+        self.end_workers()
+        self.rest()
+        self._due.pop(number, None)
+        self._outcomes.pop(number, None)
+        self._unasked = [other for other in self._unasked if other != number]
+        return number
 
     def keep_busy(self) -> None:
         "Call this before a batch goes to the loop, so that its worker starts on another."

@@ -44,10 +44,11 @@ class Task:
     def attempt(self, content: object, left_out: Sequence[int], current: Current) -> Any:
         "What was asked for, or a `Failure`."
         began = time.monotonic()  # An outage may end while its error is being described.
+        ambient = sys.exc_info()[1]
         try:
             return self.job.make(content, left_out, current)
         except Exception as error:
-            return replace(failure_from(error, None if current[0] == NO_ITEM else current[0]), when=began)
+            return replace(failure_from(error, None if current[0] == NO_ITEM else current[0], ambient), when=began)
 
 
 class Seat(NamedTuple):

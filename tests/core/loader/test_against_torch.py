@@ -308,7 +308,7 @@ def test_an_items_error_has_its_own_type_and_the_pass_goes_on(workers):
                 raise Rare(key)
             return key
 
-    rest = iter(SafeDataLoader(Partial(), None, sampler=list("abcd"), num_workers=workers))
+    rest = iter(SafeDataLoader(Partial(), None, sampler=iter("abcd"), num_workers=workers))
     assert next(rest) == "a"
     with pytest.raises(Rare, match="Item 'b' could not be loaded") as caught:
         next(rest)
@@ -318,6 +318,18 @@ def test_an_items_error_has_its_own_type_and_the_pass_goes_on(workers):
     assert missing.value.filename == "gone"
     with pytest.raises(TypeError, match="NoneType"):
         list(SafeDataLoader([torch.ones(1), None], 2, num_workers=workers))
+
+
+def test_the_bad_row_of_a_finished_batch_is_named_also_inside_a_handler():
+    class Finished:
+        def __getitems__(self, keys):
+            return {"x": [1 / (key - 2) for key in keys]}
+
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        with pytest.raises(ZeroDivisionError, match="Item 2 could not be loaded in 3 tries"):
+            list(SafeDataLoader(Finished(), 4, sampler=range(4), collate_fn=dict, stall_seconds=1))
 
 
 def test_timeout_raises_as_in_torch():

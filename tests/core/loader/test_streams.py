@@ -151,10 +151,27 @@ def test_a_resumed_stream_is_told_its_lap():
         def set_epoch(self, epoch):
             self.rng = random.Random(epoch)
 
-    dl, restored = (SafeDataLoader(Lapped(12), 2, num_workers=2, epoch_size=14) for _ in range(2))
-    list(dl)
+    dl, restored = (
+        SafeDataLoader(Lapped(12), 2, num_workers=2, epoch_size=14, persistent_workers=True) for _ in range(2)
+    )
+    first = batches(dl)
+    assert first[6] != first[0]
     restored.load_state_dict(dl.state_dict())
     assert batches(restored) == batches(dl)
+
+
+def test_without_workers_a_stream_shuffles_as_in_torch_and_still_resumes():
+    class Shuffled(IterableDataset):
+        def __iter__(self):
+            return iter(random.sample(range(12), 12))
+
+    dl, restored = (SafeDataLoader(Shuffled(), 3) for _ in range(2))
+    random.seed(0)
+    expected = [batches(DataLoader(Shuffled(), 3)) for _ in range(2)]
+    random.seed(0)
+    seen = [batches(dl), batches(islice(dl, 2))]
+    restored.load_state_dict(dl.state_dict())
+    assert [seen[0], seen[1] + batches(restored)] == expected
 
 
 def test_set_epoch_finds_its_place_in_a_stream_that_is_cut():
@@ -193,7 +210,7 @@ def learner(train, valid, **options):
 
 
 def test_a_learner_takes_its_length_from_epoch_size():
-    learn = learner(Stream(pair, 20), Stream(pair, 10), epoch_size=8, val_epoch_size=10)
+    learn = learner(Stream(pair, 20), Stream(pair, 10), epoch_size=8, val_epoch_size=4)
     learn.fit(3, cbs=(rows := Rows()))
     assert rows.seen == [*range(20), *range(4)]
     assert learn.get_preds(with_input=True)[0].flatten().tolist() == list(range(10))
