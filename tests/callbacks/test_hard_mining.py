@@ -99,6 +99,7 @@ class Reweigh(Callback):
             self.dls.train.set_weights(np.random.rand(120) ** 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choose", [HardMiningCallback, Reweigh])
 def test_a_killed_fit_draws_the_same_rows(choose):
     def script(strike, workers=0):

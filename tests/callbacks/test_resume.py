@@ -28,6 +28,7 @@ def one_cycle(strike, workers=0, **options):
     return outcome(learn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "at", "steps"),
     [
@@ -81,6 +82,7 @@ FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FITS)
 def test_every_kind_of_fit(name):
     def script(strike):
@@ -137,6 +139,7 @@ EXTRAS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXTRAS)
 def test_everything_that_has_state(name):
     def script(strike):
@@ -150,6 +153,7 @@ def test_everything_that_has_state(name):
     assert len(resumed["values"]) == (4 if name == "trackers" else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("append", [False, True])
 def test_the_csv_log_keeps_its_rows(append):
     def script(strike):
@@ -160,6 +164,7 @@ def test_the_csv_log_keeps_its_rows(append):
     assert len(assert_resumes_exactly(script, Strike("after_step", 20), at=(1, 4), steps=8)) == (5 if append else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splitter", [None, fa.RandomSplitter()], ids=["safe", "fastai"])
 def test_an_unseeded_script_gets_its_split_and_order_back(splitter):
     def script(strike, is_same_draw=True):
