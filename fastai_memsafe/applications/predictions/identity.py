@@ -16,7 +16,7 @@ from functools import partial
 from itertools import chain, islice
 from numbers import Number
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,7 @@ from .loaders import describe_inputs
 from .weights import digest_of_tensors
 from ...core.checkpoint.describe_data import describe_dataset
 from ...core.checkpoint.digests import digest
+from ...core.order.reach import codes_in, enclosed
 from ...core.system.arguments import MB
 from ...core.system.authors import is_users
 from ...data.loader import SafeDL
@@ -67,25 +68,16 @@ _MOST_SETTINGS = 2000
 _VALUES = (str, bytes, Number, PurePath, np.generic, np.ndarray, torch.Tensor, pd.Series, type(None))
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
-
-
 def _parts_of_function(function: FunctionType, used: set[str]) -> Iterator[tuple[object, object]]:
     with suppress(OSError):  # One that was typed at a prompt has only its constants and names.
         yield "text", inspect.getsource(function)
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
-    codes = list(_codes_in(function.__code__))
+    codes = list(codes_in(function.__code__))
     names = sorted({name for code in codes for name in code.co_names})
     used.update(names)
     yield "words", repr([*names, *(value for code in codes for value in code.co_consts if isinstance(value, _VALUES))])
     yield from ((name, function.__globals__[name]) for name in names if name in function.__globals__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not yet assigned
-            yield name, cell.cell_contents
+    yield from enclosed(function)
 
 
 def _parts_of(thing: object, used: set[str]) -> Iterable[tuple[object, object]]:

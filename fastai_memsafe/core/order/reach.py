@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Part', 'attributes_of', 'globals_named', 'variables_of', 'Search']
+__all__ = ['Part', 'attributes_of', 'codes_in', 'enclosed', 'globals_named', 'variables_of', 'Search']
 
 # %% ../../../nbs/core/order/reach.ipynb #e7e6cac7
 import sys
@@ -49,9 +49,16 @@ def attributes_of(thing: object) -> dict[str, Any]:
     return attributes
 
 
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    "`code`, and that of the functions defined inside it."
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
 def _names_in(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
-    return [*code.co_names, *inner]
+    return [name for one in codes_in(code) for name in one.co_names]
 
 
 def _named(namespace: dict[str, object], names: list[str], prefix: str = "") -> Iterator[Part]:
@@ -66,7 +73,7 @@ def _named(namespace: dict[str, object], names: list[str], prefix: str = "") -> 
             yield from _named(object.__getattribute__(value, "__dict__"), names, f"{prefix}{name}.")
 
 
-def _enclosed(function: FunctionType) -> Iterator[Part]:
+def enclosed(function: FunctionType) -> Iterator[Part]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # Not set yet
             yield name, cell.cell_contents
@@ -81,7 +88,7 @@ def globals_named(namespace: dict[str, object], names: Iterable[str]) -> Iterato
 def variables_of(function: FunctionType) -> Iterator[Part]:
     "What a function can name: its closure, its default arguments and its globals."
     code = function.__code__
-    yield from _enclosed(function)
+    yield from enclosed(function)
     yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
     yield from (function.__kwdefaults__ or {}).items()
     yield from globals_named(function.__globals__, _names_in(code))
@@ -154,7 +161,7 @@ class Search:
 
     def _function_parts(self, function: FunctionType) -> Iterator[Part]:
         code = function.__code__
-        yield from _enclosed(function)
+        yield from enclosed(function)
         yield from ((function.__name__, default) for default in function.__defaults__ or ())
         yield from {**(function.__kwdefaults__ or {}), **vars(function)}.items()
         if package_of(function) not in _KNOWN_CODE:

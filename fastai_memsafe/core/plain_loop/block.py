@@ -24,6 +24,7 @@ from ..checkpoint.lineage import Lineage
 from ..checkpoint.saver import Phase, Saver
 from ..checkpoint.snapshot import Position, Snapshot
 from ..checkpoint.timing import SaveOptions
+from ..loader.arguments import length_of
 from .parts import LoopParts, loader_kinds
 from .passes import Pass, Passes, following
 from fastai_memsafe.core.plain_loop.rounds import (
@@ -36,7 +37,7 @@ from fastai_memsafe.core.plain_loop.rounds import (
     whole_numbers,
 )
 from .variables import Variables, take_as_settings
-from ..state.bookmark import Bookmark, length_of, loaders_in
+from ..state.bookmark import Bookmark, loaders_in
 from ..state.kinds import name_of
 from ..state.loaders import dataset_of
 from ..state.run import SetAside

@@ -18,9 +18,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..checkpoint.timing import SaveOptions
+from ..loader.arguments import length_of
 from .block import Block, Leave
 from .parts import check_parts
-from ..state.bookmark import length_of
 from ..system.arguments import whole_number
 
 if TYPE_CHECKING:  # Both import pandas.

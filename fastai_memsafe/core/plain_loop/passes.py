@@ -17,7 +17,8 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, Protocol
 
-from ..state.bookmark import Bookmark, Opening, length_of
+from ..loader.arguments import length_of
+from ..state.bookmark import Bookmark, Opening
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #9d2b17f0
 _MOST_AHEAD = 8

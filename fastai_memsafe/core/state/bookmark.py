@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['LOADED_AGAIN_SECONDS', 'loaders_in', 'workers_of', 'length_of', 'Opening', 'Bookmark']
+__all__ = ['LOADED_AGAIN_SECONDS', 'loaders_in', 'workers_of', 'Opening', 'Bookmark']
 
 # %% ../../../nbs/core/state/bookmark.ipynb #641b4291
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..loader.arguments import length_of
 from ..order.place import Placed
 from ..order.randomness import generator_states, own_randomness, restore_generators
 from ..order.reach import attributes_of
@@ -49,12 +50,6 @@ def loaders_in(thing: object, depth: int = 3) -> list[Any]:
 def workers_of(loader: object) -> int:
     "On a fastai loader itself, `num_workers` means something else."
     return int(getattr(attributes_of(loader).get("fake_l", loader), "num_workers", 0) or 0)
-
-
-def length_of(thing: Any) -> int | None:
-    with suppress(TypeError):
-        return len(thing)
-    return None
 
 
 class _From:

@@ -49,9 +49,9 @@ def dataset_of(loader: Any) -> Any:
     return attributes_of(loader).get("dataset", loader)
 
 
-def loader_root(loader: Any, name: str, is_compared: bool = True) -> Node:
+def loader_root(loader: Any, name: str) -> Node:
     "Its dataset and its transforms. Its order belongs to its bookmark."
-    return Node(name, loader, Role(is_compared, by_arguments=True), only=("dataset", *_HOOKS, "fast_images"))
+    return Node(name, loader, Role(by_arguments=True), only=("dataset", *_HOOKS, "fast_images"))
 
 
 def describe_order(loader: Any, name: str, ranks: int) -> Identity:

@@ -23,6 +23,7 @@ import torch
 
 from ..checkpoint.digests import digest, is_path
 from ..checkpoint.identity import Identity, Setting
+from ..order.reach import codes_in
 from .kinds import Kind, kind_of, name_of
 from .slots import HOOKS
 from .walk import FEW, Node, Walk, array_mark, shows, spread
@@ -100,21 +101,14 @@ def _entry_setting(entry: Any, name: str = "") -> Setting:
     return value_setting(entry, name) if kind_of(entry) in (Kind.ATOM, Kind.TUPLE) else {"is": name_of(entry)}
 
 # %% ../../../nbs/core/state/settings.ipynb #a8853355
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
-
-
 def code_settings(function: FunctionType, path: str) -> dict[str, Setting]:
     code = function.__code__
-    last = max((line for one in _codes_in(code) for *_, line in one.co_lines() if line), default=code.co_firstlineno)
+    last = max((line for one in codes_in(code) for *_, line in one.co_lines() if line), default=code.co_firstlineno)
     lines = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 : last]
     if lines and code.co_name != "<lambda>":
         return {f"the code of {path}": {"digest": digest(line.strip().encode() for line in lines)}}
-    constants = [value for one in _codes_in(code) for value in one.co_consts if not isinstance(value, CodeType)]
-    compiled = [(one.co_code, one.co_names) for one in _codes_in(code)]
+    constants = [value for one in codes_in(code) for value in one.co_consts if not isinstance(value, CodeType)]
+    compiled = [(one.co_code, one.co_names) for one in codes_in(code)]
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
     return {f"the code of {path} in {python}": {"digest": digest([compiled, constants])}}
 
