@@ -166,6 +166,14 @@ def test_an_unfinished_plain_loop_of_version_1():
     assert taken == [5, 6, 7, 8] and weights == pytest.approx([-0.454205, -0.158209, -0.13307, 0.017144], abs=1e-5)
 
 
+def test_an_unfinished_plain_loop_with_adam_and_a_sampler(capsys):
+    shutil.copytree(FORMATS / "adam-loop-v2", "run")
+    assert sample_runs.loop_with_adam(crashes=[]) == pytest.approx(
+        [-0.132192, 0.253117, -0.453649, -0.393838], abs=1e-5
+    )
+    assert capsys.readouterr().out.startswith("Resuming at epoch 1, batch 1,")
+
+
 @pytest.mark.parametrize(
     "name, build, passes",
     [

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 from fastai.vision import all as fa
-from torch.utils.data import RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
-from fastai_memsafe import Checkpointer, SafeDL
+from fastai_memsafe import Checkpointer, RandomSamplerWithEpochSize, SafeDL
 
 POINTS = TensorDataset(torch.arange(24.0).reshape(12, 2) / 8, torch.arange(12) % 2)
 
@@ -65,3 +65,23 @@ def mining_learner(miner):
     fa.set_seed(0)
     dls = fa.DataLoaders(SafeDL(POINTS, 4, shuffle=True, num_workers=0), SafeDL(POINTS, num_workers=0))
     return fa.Learner(dls, torch.nn.Linear(2, 2), fa.CrossEntropyLossFlat(), lr=0.0, cbs=miner)
+
+
+def loop_with_adam(crashes):
+    """Two epochs of three steps, over torch's loader and our sampler. Gives the last layer's weights."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 2)
+    opt = torch.optim.AdamW(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=6)
+    dl = DataLoader(POINTS, 4, sampler=RandomSamplerWithEpochSize(POINTS, 12, seed=0))
+    with Checkpointer(
+        "run", {"model": model, "opt": opt, "schedule": schedule, "train": dl}, 4, keep=1
+    ) as checkpointer:
+        for _ in checkpointer.epochs(2):
+            for x, y in dl:
+                if checkpointer.steps in crashes:
+                    raise OSError("The lights go out.")
+                torch.nn.functional.cross_entropy(model(x), y).backward()
+                opt.step(), opt.zero_grad(), schedule.step()
+                checkpointer.step()
+    return model.weight.flatten().tolist()

@@ -12,7 +12,7 @@ __all__ = ['Advice', 'OtherRunError', 'Match', 'Search']
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .folder import Checkpoint
+from .folder import CHECKPOINT_VERSION, Checkpoint
 from .identity import Difference, listed
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #a4977197
@@ -31,6 +31,10 @@ _HINTS = {
     "data": "If the rows are shuffled or sampled before the split, give that a seed, such as `random_state=42`.",
     "vocabulary": "A random split can leave rare classes out of it. Seed the split, or list the classes in `vocab=`.",
 }
+_AFTER_AN_UPGRADE = (
+    "An earlier fastai_memsafe saved it, which read empty cells and split some tables in another way. If you have "
+    "changed nothing, CHANGELOG.md has the step that gives the same rows again."
+)
 
 
 class OtherRunError(ValueError):
@@ -61,7 +65,9 @@ class Match:
             listed(self.differences),
         ]
         names = {difference.name.partition(": ")[0] for difference in self.differences}
-        lines += [hint for name, hint in _HINTS.items() if name in names][:1]
+        hints = [hint for name, hint in _HINTS.items() if name in names][:1]
+        is_older = self.checkpoint.version < CHECKPOINT_VERSION
+        lines += [_AFTER_AN_UPGRADE] if hints and is_older else hints
         if advice.with_changes and self.has_other_shapes:
             lines.append("Its weights have other shapes, so not even allow_changes=True can go on from them.")
         elif advice.with_changes:

@@ -376,7 +376,8 @@ class Saver:
         if self._found.may_abandon:
             self._say_afresh(match, ", and ".join([mismatch, *map(str, match.differences[:1])]))
             return
-        lost = ", ".join(list(self.loop.state.ledger.unrestored)[:6])
+        ledger = self.loop.state.ledger
+        lost = ", ".join(list({**ledger.unrestored, **dict.fromkeys(ledger.outer_lost)})[:6])
         lines = [
             f"  {mismatch}",
             *([f"  these had changed in that run, and did not come back: {lost}"] if lost else []),
@@ -441,6 +442,7 @@ class Saver:
 
         Without `save`, no checkpoint can be taken here. `has_more` says that a training step comes next.
         """
+        self._name_what_did_not_come_back()
         is_due, stop = self.timer.read(steps, epochs)
         if self._steps_before_stop is not None and stop is not None:
             self._steps_before_stop -= 1
@@ -459,6 +461,15 @@ class Saver:
             self._steps_before_stop = _STEPS_AFTER_A_STOP
             return False
         return self._stop(stop)
+
+    def _name_what_did_not_come_back(self) -> None:
+        ledger = self.loop.state.ledger
+        if ledger.outer_lost and self.phase is Phase.TRAINING:
+            names, ledger.outer_lost = ", ".join(dict.fromkeys(ledger.outer_lost)), []
+            self.say(
+                f"Going on without these globals or closure variables, which the run had changed: {names}. If training "
+                "depends on one, keep it in an attribute of a callback or a part, or in a variable of the loop."
+            )
 
     def stop_unsaved(self) -> bool:
         "For a loop that has waited in vain for a boundary. Says whether to stop."

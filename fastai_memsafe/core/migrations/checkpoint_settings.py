@@ -31,11 +31,15 @@ def kind_of_subject(subject: object) -> str:
     return "loop" if hasattr(subject, "given") else "fastai 1" if hasattr(subject, "handler") else "fastai 2"
 
 
-def _text(value: object) -> str | None:
+def _text(value: object, is_inside: bool = False) -> str | None:
     "As version 2 wrote a number or a short text."
     if isinstance(value, list):
-        texts = [_text(part) for part in value]
-        return None if None in texts else " ".join(map(str, texts))
+        texts = [
+            _text(part, is_inside=True) for part in value
+        ]  # One for each group, which may be a pair such as `betas`
+        if None in texts:
+            return None
+        return f"({', '.join(map(str, texts))})" if is_inside else " ".join(map(str, texts))
     if isinstance(value, float):
         return f"{value:.12g}"
     is_simple = value is None or isinstance(value, (int, str))

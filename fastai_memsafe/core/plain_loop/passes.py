@@ -55,6 +55,9 @@ class Pass:
     def __iter__(self) -> Pass:
         return self
 
+    def __bool__(self) -> bool:
+        return True  # Also without a length
+
     def __len__(self) -> int:
         return len(self.passes.bookmark.loader)
 

@@ -11,8 +11,12 @@ __all__ = ['Loop', 'LoopError', 'check_no_cycle', 'restart_error', 'OwnCounts', 
 # %% ../../../nbs/core/plain_loop/rounds.ipynb #5c86be7c
 import gc
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from inspect import isgenerator
 from typing import Any
+
+from ..system.authors import package_of
 
 # %% ../../../nbs/core/plain_loop/rounds.ipynb #4e15e905
 @dataclass(eq=False)
@@ -57,9 +61,8 @@ class LoopError(RuntimeError):
 def check_no_cycle(things: list[object], iterators: list[object]) -> None:
     "`things` are variables that the block names, and `iterators` the passes that feed its steps."
     cycles = [one for one in things if type(one) is itertools.cycle]
-    feeds_on_batches = any(
-        hasattr(part, "_num_yielded") or hasattr(part, "gi_frame") for part in gc.get_referents(*cycles)
-    )
+    sources = [part for part in gc.get_referents(*cycles) if isinstance(part, Iterator)]
+    feeds_on_batches = any(isgenerator(one) or package_of(type(one)) in ("torch", "fastai_memsafe") for one in sources)
     if feeds_on_batches or (iterators and any(type(one) is itertools.cycle for one in gc.get_referrers(*iterators))):
         raise LoopError(
             "itertools.cycle repeats the batches of its first pass, so a resumed run would train on only some of "

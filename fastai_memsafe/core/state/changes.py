@@ -80,6 +80,7 @@ class Ledger:
         self.walk, self.limit = walk, limit
         self.kept: set[str] = set()  # What has been state stays so, also where it equals this process's start.
         self.unrestored: dict[str, bool] = {}  # What the last `restore` could not put back, and whether that is code
+        self.outer_lost: list[str] = []  # The globals and closure variables that were otherwise at the checkpoint
 
     def _places(self, passing: Iterable[Node]) -> Iterator[tuple[Node, tuple[Any, ...], str, Any]]:
         "Each thing or slot that differs: its node, its key if any, its name and its value."
@@ -109,7 +110,7 @@ class Ledger:
         for node, key, name, value in self._places(passing):
             found.names.append(name)
             if node.role.is_outer:
-                if key and node.role.is_compared and (value is _ABSENT or kind_of(value) in (Kind.ATOM, Kind.CODE)):
+                if node.role.is_compared:
                     found.outer[name] = _outer_mark(value, freezer)
                 continue
             try:
@@ -168,12 +169,14 @@ class Ledger:
                         put(node.thing, key, was)
 
     def _check_outer(self, saved: Mapping[str, Any]) -> None:
-        freezer = Freezer(self.walk, self.limit, _as_it_is)
-        for node in self.walk.nodes.values() if saved else ():
-            for key, value in node.slots().items() if node.role.is_outer and node.has_slots else ():
-                name = self.name_of(node, key)
+        freezer, self.outer_lost = Freezer(self.walk, self.limit, _as_it_is), []
+        for node in (node for node in self.walk.nodes.values() if saved and node.role.is_outer):
+            slots = node.slots().items() if node.has_slots else ()
+            for name, value in [(node.path, node.thing), *((self.name_of(node, key), value) for key, value in slots)]:
                 if name in saved and _outer_mark(value, freezer) != saved[name]:
-                    self.unrestored[name] = True
+                    self.outer_lost.append(name)
+                    if kind_of(value) in (Kind.ATOM, Kind.CODE):  # It may be a switch that an event has thrown.
+                        self.unrestored[name] = True
 
     def rewind(self) -> None:
         "Give every slot and list what it held at the start."
@@ -189,9 +192,11 @@ class Ledger:
                     empty(node.thing, key)
 
 
-def _outer_mark(value: object, freezer: Freezer) -> str:
-    is_plain = value is not _ABSENT and kind_of(value) in (Kind.ATOM, Kind.CODE)
-    return digest([repr(freezer.freeze(value)).encode()]) if is_plain else ""
+def _outer_mark(value: Any, freezer: Freezer) -> str:
+    kind = kind_of(value)
+    if kind in (Kind.ATOM, Kind.CODE):
+        return digest([repr(freezer.freeze(value)).encode()])
+    return array_mark(value) if kind is Kind.ARRAY else str(len(value)) if kind in (Kind.LIST, Kind.DICT) else ""
 
 
 def _restore_slot(node: Node, key: Any, frozen: Any, thawer: Thawer) -> None:

@@ -31,8 +31,8 @@ from ..system.authors import is_users
 
 # %% ../../../nbs/core/state/settings.ipynb #ab3ac304
 _OF_THE_MACHINE = re.compile(
-    r"(.*_)?(workers?|n_jobs|threads|devices?|cuda|gpus?|pin_memory|prefetch_factor|compiled?|rank|world_size|verbose"
-    r"|fused|foreach|capturable|resume|allow_changes)",
+    r"(.*_)?(workers|n_jobs|pin_memory|prefetch_factor|world_size)|(local_|global_|node_)rank|(n_|num_)(threads|gpus)"
+    r"|(use_|no_|is_|torch_)?(cuda|gpu|compiled?|fused|foreach|capturable)|devices?|verbose|resume|allow_changes",
     re.IGNORECASE,
 )
 _SECRET = re.compile(r"key|token|secret|passw|credential", re.IGNORECASE)

@@ -8,7 +8,7 @@ from benchmarks.support.programs import CHANGES, COMMON_PARTS, FIT_PARTS, FITS, 
 
 QUICK = [*range(10), 14, 38]
 # 52 is the first to resume a loop over `cycle`. The later ones hold rare meetings of parts.
-NUMBERS = [*range(39), 52, 64, 84, 92, 194]
+NUMBERS = [*range(39), 52, 58, 64, 84, 92, 194]
 
 
 @pytest.mark.parametrize("number", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in NUMBERS])

@@ -25,7 +25,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fastai_memsafe import Checkpointer, RAMLimitError, RAMMonitor, RandomSamplerWithEpochSize, SafeDL
+from fastai_memsafe import Checkpointer, RAMLimitError, RAMMonitor, RandomSamplerWithEpochSize, SafeDataLoader, SafeDL
 
 
 class Rows:
@@ -714,6 +714,27 @@ def test_a_run_that_this_process_interrupted_trains_afresh_after_a_change():
         return hidden(Run(), scale="1.1")[:2]
 
     assert in_child(cell_run_twice) == in_child(lambda: hidden(Run(), "unbroken", "1.1")[:2])
+
+
+def test_what_the_run_changed_in_a_closure_is_named_and_a_stream_needs_no_length(capfd):
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (Rows(noise=0)[number % 24] for number in count())
+
+    def noting():
+        scores = []
+        return lambda score: scores.append(score)
+
+    def loop(run, folder):
+        dl, note = SafeDataLoader(Endless(), 4), noting()
+        with run.checkpointer(folder, parts={"train": dl}) as saver:
+            for _, (x, y) in zip(saver.range(18), dl, strict=False):
+                note(run.train(x, y))
+                saver.step()
+
+    killed(loop, at=7)
+    assert_goes_on(loop, after=7)
+    assert "which the run had changed: <lambda>.scores." in capfd.readouterr().out
 
 
 class Unsavable(Meter):

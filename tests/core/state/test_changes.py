@@ -85,6 +85,11 @@ def test_a_secret_is_compared_and_not_stored():
     assert "hunter" not in str(first) and other.differences_from(first)
 
 
+def test_only_what_follows_the_machine_is_no_setting():
+    first, other = (settings_of(Walk([Node("it", Holder(num_workers=n, local_rank=n, lora_rank=n))])) for n in (1, 2))
+    assert [one.name for one in other.differences_from(first)] == ["it.lora_rank"]
+
+
 def test_another_draw_of_weights_is_told_from_other_weights():
     def described(layer):
         return settings_of(Walk([Node("it", layer)])) | Identity(soft={"seed": None})
