@@ -32,8 +32,10 @@ from fastai_memsafe.core.plain_loop.rounds import (
     LoopError,
     OwnCounts,
     check_no_cycle,
+    is_sliced,
     restart_error,
     restarted,
+    slice_error,
     whole_numbers,
 )
 from .variables import Variables, take_as_settings
@@ -78,6 +80,7 @@ class Block:
         self._restored: dict[str, Any] | None = None  # The counts among the variables, as the last restore left them
         self._set_aside: tuple[SetAside, Position] | None = None  # The state at an epoch's last step
         self._waits_since: float | None = None
+        self._sliced: list[Pass] = []  # Of the first epoch, while they have rows left. A slice may take them all.
         self.is_unwinding = self._is_at_fetch = self._saved_at_fetch = False
         self._is_feeding = False  # `enumerate` is asking for its first item.
 
@@ -295,6 +298,9 @@ class Block:
     def _check_loop(self) -> None:
         "Stop a loop that could not go on after a resume."
         feeding = self._open_passes()
+        if len(self._stack) > 1 and (self.steps == 1 or self._saved is not None):
+            self._sliced = [one for one in feeding if is_sliced(one)]
+        self._sliced = [one for one in self._sliced if one.has_rows_left]
         if self._saved is not None and self._restored is not None:
             self._check_counts_went_on(self._restored, feeding)
         elif self.steps == 1:
@@ -417,6 +423,8 @@ class Block:
             del self._stack[depth + 1 :]
             if self.is_unwinding:
                 return
+            if depth == 1 and loop.steps > 1 and any(one.has_rows_left for one in self._sliced):
+                raise slice_error()
             has_trained = loop.steps > 0
             is_whole_step = loop.steps == 1 and not loop.inner
             loop.end_round()
@@ -448,7 +456,7 @@ class Block:
         yield from iterator
 
     def _end_epoch(self) -> None:
-        self._saved = None
+        self._saved, self._sliced = None, []
         for passes in self.passes.values():
             passes.end_epoch()
 

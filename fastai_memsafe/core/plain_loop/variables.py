@@ -27,12 +27,24 @@ from ..state.walk import OUTER, STATE_ONLY, Node
 from ..system.authors import is_users
 
 # %% ../../../nbs/core/plain_loop/variables.ipynb #4440305d
-# What a run may change and go on: how long it is, and what it prints
-_REMARKS = re.compile(r"^print\(.*|^#.*|(?<=\.epochs)\(.*|(?<=\.range)\(.*")
+# What a run may change and go on: what it prints, and how long it is
+_REMARKS = re.compile(r"^print\(.*|^#.*")
+_LENGTH = re.compile(r"(?<=\.epochs)\(.*|(?<=\.range)\(.*")
 
 
 def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
+
+
+def _without_remarks(lines: list[str]) -> Iterator[str]:
+    "Only an outermost loop says how long the run is. The length of an inner one is a setting."
+    loop_indent: int | None = None
+    for line in lines:
+        text = _REMARKS.sub("", line.strip())
+        if loop_indent is None or _indent(line) <= loop_indent or ".epochs(" in text:
+            loop_indent = _indent(line) if text.startswith(("for ", "while ")) else None
+            text = _LENGTH.sub("", text)
+        yield text
 
 
 def block_lines(frame: FrameType) -> list[str]:
@@ -49,7 +61,7 @@ def block_lines(frame: FrameType) -> list[str]:
     rest = [header, *takewhile(lambda line: _indent(line) > _indent(header) or line.lstrip().startswith(")"), below)]
     end = next((n for n, line in enumerate(rest) if line.partition(" #")[0].rstrip().endswith(":")), len(rest))
     is_inside = starts[-1] + end + 2 >= frame.f_lineno  # Or else it is entered in another way
-    return [text for line in rest[end + 1 :] if is_inside and (text := _REMARKS.sub("", line.strip()))]
+    return [text for text in _without_remarks(rest[end + 1 :]) if text] if is_inside else []
 
 
 class Variables:

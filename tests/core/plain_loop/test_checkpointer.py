@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import warnings
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -349,6 +349,31 @@ def own_range_of_steps(run, dl, saver):
         saver.step()
 
 
+def sliced(run, dl, saver, n=4):
+    for _ in saver.epochs(2):
+        for x, y in islice(dl, n):
+            run.train(x, y)
+            saver.step()
+
+
+@pytest.mark.parametrize("n", [None, 6])
+def test_a_slice_that_takes_every_batch_resumes(n):
+    assert crash_then_resume(lambda *parts: sliced(*parts, n), crash_at=2) == ("", True)
+
+
+def test_a_finished_run_takes_the_length_of_an_inner_loop_for_a_setting():
+    def script(rounds, steps):
+        run = Run()
+        with run.checkpointer("run", 100, parts={}) as saver:
+            for _ in saver.range(rounds):
+                for _ in saver.range(steps):
+                    run.train(torch.randn(4, 2), torch.randn(4, 1))
+                    saver.step()
+        return run.trained
+
+    assert [in_child(script, *lengths) for lengths in [(1, 2), (2, 2), (2, 3)]] == [2, 2, 6]
+
+
 def cycling(run, dl, saver):
     for _, (x, y) in zip(saver.range(12), cycle(dl), strict=False):
         run.train(x, y)
@@ -362,6 +387,7 @@ def cycling(run, dl, saver):
         (own_range, "for _ in checkpointer.epochs", 7),
         (own_range_of_steps, "for _ in checkpointer.range", 2),
         (cycling, "itertools.cycle", 1),
+        (sliced, "itertools.islice", 4),
     ],
 )
 def test_a_loop_that_could_not_go_on_is_stopped_with_its_fix(loop, fix, steps):
