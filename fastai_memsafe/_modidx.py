@@ -4772,6 +4772,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_memsafe/core/state/settings.py'),
                                                     'fastai_memsafe.core.state.settings._is_clock_reading': ( 'core/state/settings.html#_is_clock_reading',
                                                                                                               'fastai_memsafe/core/state/settings.py'),
+                                                    'fastai_memsafe.core.state.settings._is_pipeline': ( 'core/state/settings.html#_is_pipeline',
+                                                                                                         'fastai_memsafe/core/state/settings.py'),
                                                     'fastai_memsafe.core.state.settings._settings_of': ( 'core/state/settings.html#_settings_of',
                                                                                                          'fastai_memsafe/core/state/settings.py'),
                                                     'fastai_memsafe.core.state.settings.array_setting': ( 'core/state/settings.html#array_setting',

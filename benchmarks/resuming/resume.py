@@ -71,6 +71,8 @@ def _rerun(folder: str, is_first: bool, number: int) -> list[str]:
     """Each number has other random settings. Every other one has no seed, and every other pair had finished."""
     rng, is_finished = random.Random(number), number % 4 > 1
     chosen = {name: rng.randrange(len(values)) for name, values in experiments.VALUES.items()} | {"every_batches": 0}
+    if is_finished and number % 2:
+        chosen["frozen"] = 0  # A random layer that was never trained cannot be told from other pretrained weights.
     arguments = Path(folder, str(number)), chosen, is_first and not is_finished, number % 2 == 0
     outcome = _in_new_process(experiments.run, *arguments)
     return [] if is_first or outcome in experiments.expected("none", is_finished) else [f"{number}: {outcome}"]

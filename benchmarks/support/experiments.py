@@ -235,8 +235,12 @@ def run(folder: Path, chosen: Mapping[str, int], kill: bool = False, seeded: boo
             return "refused"
     every_step = given["epochs"] * given["epoch_size"] // given["bs"]
     rest = every_step - SAVED_AT * (8 // given["bs"] if allow else 1)
-    outcome = {0: "loaded", CLOSING_STEPS: "loaded", every_step: "afresh", rest: "resumed"}.get(
-        steps.count, f"{steps.count} steps"
+    repeated = min(
+        CLOSING_STEPS, every_step // given["epochs"]
+    )  # Of a finished fit, before it is loaded or trained afresh
+    outcomes = dict.fromkeys(range(every_step, every_step + repeated + 1), "afresh") | {rest: "resumed"}
+    outcome = (
+        "loaded" if "has already finished" in said.getvalue() else outcomes.get(steps.count, f"{steps.count} steps")
     )
     return f"{outcome} with changes" if "Going on with these changes" in said.getvalue() else outcome
 

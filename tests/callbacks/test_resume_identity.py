@@ -329,6 +329,11 @@ def test_other_pretrained_weights_are_noticed_without_a_seed():
     assert trained_by(script, pretrained=0.1, after_another_fit=True) == ((0, 2), 14)
 
 
+def test_a_transform_that_was_added_is_a_difference():
+    first, other = (describe_object(fa.Pipeline(steps), by_arguments=True) for steps in ([], [fa.Flip()]))
+    assert other.differences_from(first)
+
+
 def test_what_a_batch_leaves_in_a_transform_is_no_difference():
     (flip,) = fa.setup_aug_tfms([fa.Flip(), fa.Rotate()])
     before = describe_object(flip, by_arguments=True)

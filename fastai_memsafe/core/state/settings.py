@@ -113,6 +113,10 @@ def code_settings(function: FunctionType, path: str) -> dict[str, Setting]:
     return {f"the code of {path} in {python}": {"digest": digest([compiled, constants])}}
 
 # %% ../../../nbs/core/state/settings.ipynb #bb420c92
+def _is_pipeline(node: Node) -> bool:
+    return type(node.start) is list and len(node.start) <= FEW and all(map(callable, node.start))
+
+
 def _settings_of(walk: Walk, node: Node, is_now: bool) -> Iterator[tuple[str, Setting, bool]]:
     "The name and value of each, and whether it is firm."
     thing, role = node.thing, node.role
@@ -126,7 +130,7 @@ def _settings_of(walk: Walk, node: Node, is_now: bool) -> Iterator[tuple[str, Se
             {**setting, "may be drawn": is_drawn, "is saved": id(thing) in walk.carried},
             role.is_firm and not is_weight,
         )  # type: ignore[dict-item]
-    elif node.kind in (Kind.LIST, Kind.DICT) and role.shows_values:
+    elif node.kind in (Kind.LIST, Kind.DICT) and (role.shows_values or _is_pipeline(node)):
         yield node.path, value_setting(thing, node.path), role.is_firm
     elif type(thing) is FunctionType and is_users(thing):
         yield from ((name, value, False) for name, value in code_settings(thing, node.path).items())
