@@ -13,7 +13,7 @@ import torch
 from fastai.vision import all as fa
 from places import FORMATS
 from processes import Child
-from released_runs import fine_tune, fit_with_callbacks, table_learner
+from released_runs import fine_tune, fit_on_a_file_with_empty_cells, fit_with_callbacks, table_learner
 
 import fastai_memsafe
 from fastai_memsafe import (
@@ -218,3 +218,11 @@ def test_pickled_loaders_of_version_2():
 def test_every_path_that_a_pickle_can_name_opens():
     for old, new in MOVED.items():
         assert import_module(f"fastai_memsafe.{old}") is import_module(f"fastai_memsafe.{new}")
+
+
+def test_an_unfinished_fit_on_a_file_whose_empty_cells_were_text(capsys):
+    shutil.copytree(FORMATS / "empty-cells-v2", "models/checkpoint")
+    assert fit_on_a_file_with_empty_cells(steps := Steps()) == pytest.approx(
+        [0.119636, 0.597946, -1.134227, -0.986126], abs=1e-5
+    )
+    assert "empty cells of text" in capsys.readouterr().out and steps.count == 3

@@ -1,13 +1,14 @@
 """The scripts that wrote the checkpoints and exports in `formats/`. A change makes a sample another experiment."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.vision import all as fa
 
-from fastai_memsafe import PeriodicSaveCallback, safe_dataloaders
+from fastai_memsafe import PeriodicSaveCallback, SharedFrame, safe_dataloaders
 
 
 def table_learner(model=None, **kwargs):
@@ -43,3 +44,16 @@ def fit_with_callbacks(callback):
     cbs = [fa.MixUp(), fa.GradientAccumulation(24), fa.ReduceLROnPlateau(min_delta=9), LessDropout(), callback]
     learn.fit(3, 0.1, cbs=[*cbs, PeriodicSaveCallback(every_batches=5, keep=1, resume=True)])
     return layers[3].weight.flatten().tolist()
+
+
+def fit_on_a_file_with_empty_cells(callback):
+    """Two epochs of four steps. Gives the weights."""
+    fa.set_seed(0)
+    lines = [f"{row / 40},{'low' if row < 20 else 'high'},{'seen' if row % 3 else ''}\n" for row in range(40)]
+    Path("rows.csv").write_text("x,y,remark\n" + "".join(lines))
+    getters = [fa.ColReader(["x", "x"]), fa.ColReader("y")]
+    block = fa.DataBlock((fa.RegressionBlock, fa.CategoryBlock), getters=getters, splitter=fa.RandomSplitter(seed=0))
+    dls = safe_dataloaders(block, SharedFrame.from_files("rows.csv"), bs=8, num_workers=0)
+    learn = fa.Learner(dls, torch.nn.Linear(2, 2), fa.CrossEntropyLossFlat())
+    learn.fit(2, 0.1, cbs=[PeriodicSaveCallback(every_batches=5, keep=1, resume=True), callback])
+    return learn.model.weight.flatten().tolist()

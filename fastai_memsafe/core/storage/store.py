@@ -80,6 +80,8 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         if not is_for_worker():
             raise TypeError("A store can be pickled only for a starting process. Pickle the frame instead.")
+        if not self.file.is_open:  # A temporary store gives up its descriptor when those are scarce.
+            return Store.from_content, (self.content(),)
         self.file.check_unchanged()
         if self.path is not None and _file_at(self.path) == _file_at(self.descriptor):
             return _reopen, (self.path, _file_at(self.path), self.file.is_trusted)

@@ -87,5 +87,5 @@ def test_unsupported_pipelines_are_refused_by_name():
     for build in (lambda: safe_dataloaders(fa.DataBlock(), tabular), lambda: SafeDL(tabular)):
         with pytest.raises(TypeError, match="TabularPandas"):
             build()
-    with pytest.raises(TypeError, match="iterable datasets"):
+    with pytest.raises(TypeError, match="a stream use SafeDL"):
         safe_dataloaders(fa.DataBlock(), iter([1, 2]))

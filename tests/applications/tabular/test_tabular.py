@@ -227,13 +227,13 @@ def test_the_collaborative_filtering_tutorial(use_nn, monkeypatch):
     assert_same_tables(our_table, their_table)
 
 
-def test_a_split_without_a_seed_varies_and_its_classes_do_not():
+def test_a_split_without_a_seed_is_the_same_in_every_run_and_has_stocks_classes():
     draws = []
     for seed in (0, 1, 0):
         torch.manual_seed(2**40 + seed)  # As large as the seed of a run that sets none
         draws.append(adult_loaders())
     first, second, first_again = (list(dls.valid.items.index) for dls in draws)
-    assert first == first_again and set(first) != set(second) and len(first) == len(second) == 40
+    assert first == second == first_again and len(first) == 40 and first != sorted(first)
     assert sorted([*second, *draws[1].train.items.index]) == list(range(200))
     assert list(draws[0].classes["zone"]) == list(draws[1].classes["zone"])
     stock = stock_loaders(adults(), valid_idx=second)

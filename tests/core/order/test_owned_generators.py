@@ -222,8 +222,8 @@ def test_the_search_does_not_walk_the_data(monkeypatch):
         def __getattr__(self, name):
             raise AssertionError(f"{name} was looked up")
 
-    visited, attributes = [], reach._attributes
-    monkeypatch.setattr(reach, "_attributes", lambda thing: visited.append(1) or attributes(thing))
+    visited, attributes = [], reach.attributes_of
+    monkeypatch.setattr(reach, "attributes_of", lambda thing: visited.append(1) or attributes(thing))
     data = Draws(random.Random(0))
     data.items, data.by_name, data.touchy = [Item("a")] * 9 + [Item("b") for _ in range(50_000)], {}, Touchy()
     data.by_name.update(enumerate(data.items))
