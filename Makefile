@@ -16,12 +16,12 @@ LOCKED := $(addprefix -c ,$(LOCK))
 COMPILE := $(UV) pip compile -q --universal --python-version 3.10 --no-annotate --custom-compile-command "make lock"
 
 .PHONY: demo test lint test-main test-notebooks test-package test-quick test-kaggle test-fastai1 test-oldest
-.PHONY: test-pythons try-newest lock refresh-lock export benchmarks docs
+.PHONY: test-s3 test-pythons try-newest lock refresh-lock export benchmarks docs
 
 demo: $(ENV)/installed
 	$(BIN)/python -W ignore::FutureWarning -m fastai_memsafe.demo $(ARGS)
 
-test: lint test-main test-fastai1
+test: lint test-main test-fastai1 test-s3
 
 # The oldest Python, Kaggle's, and the newest that the locked torch supports
 test-pythons:
@@ -52,6 +52,9 @@ test-fastai1: $(OVERLAYS)/fastai1/installed
 	PYTHONPATH=$(OVERLAYS)/fastai1 MPLBACKEND=Agg $(BIN)/nbdev-test nbs/v1 --ignore-fname none --n-workers 0
 	PYTHONPATH=$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
 
+test-s3: $(OVERLAYS)/s3/installed
+	PYTHONPATH=$(OVERLAYS)/s3 $(BIN)/python -m pytest -q tests/core/checkpoint/test_checkpoint_s3.py
+
 # The newest releases, with no lock and nothing held back, in an environment of their own.
 # Users have no nbdev, so the package is tested even where a release breaks that.
 try-newest:
@@ -60,8 +63,8 @@ try-newest:
 
 # Follows a change in settings.ini or requirements/*.in, and keeps every locked version that still fits.
 lock: | $(UV)
-	$(COMPILE) $(ARGS) pyproject.toml --all-extras -c requirements/held.in -o $(LOCK)
-	for name in kaggle fastai1 oldest; do \
+	$(COMPILE) $(ARGS) pyproject.toml --extra distributed --extra benchmark --extra dev -c requirements/held.in -o $(LOCK)
+	for name in kaggle fastai1 oldest s3; do \
 		$(COMPILE) $(ARGS) --no-deps requirements/$$name.in -o requirements/$$name.txt || exit; \
 	done
 

@@ -48,6 +48,7 @@ website:
       - section: Long runs
         contents:
           - docs/resume.md
+          - docs/storage.md
           - docs/memory.md
           - docs/distributed.md
           - docs/kaggle.md

@@ -143,7 +143,7 @@ def kills(folder: Path, count: int) -> None:
         process.join()
         assert process.exitcode in (0, -9)
         killed += process.exitcode == -9
-        in_saves += (folder / "models" / "checkpoint" / ".partial").exists() and process.exitcode == -9
+        in_saves += any(folder.glob("models/checkpoint/*/.unfinished")) and process.exitcode == -9
     same = (folder / "digest").read_text() == fit_and_digest(noisy_learner(num_workers=0), epochs, [])
     result = f"{'identical' if same else 'different'} weights and losses"
     report(

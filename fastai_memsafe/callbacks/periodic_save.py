@@ -41,8 +41,8 @@ class PeriodicSaveCallback(LoopCallback):
         every_batches: int | None = None,  # Save after this many training batches
         every_minutes: float | None = None,  # Save this often; 10 if no interval is given
         every_epochs: int | None = None,  # Save after this many epochs
-        fname: str | Path = "checkpoint",  # The folder for the checkpoints, in `learn.path/learn.model_dir`
-        keep: int = 3,  # How many checkpoints of each fit to keep
+        fname: str | Path = "checkpoint",  # The folder for the checkpoints, in `learn.path/learn.model_dir`, or a URL
+        keep: int | None = None,  # How many checkpoints to keep. By default 3, and 1 of a finished run
         resume: bool
         | str
         | Path

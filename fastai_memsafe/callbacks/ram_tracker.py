@@ -65,6 +65,7 @@ class RAMTrackerCallback(TrackedRAM, LoopCallback):
         is_last = learn.epoch >= learn.n_epoch - 1
         try:
             if not tracker.is_running:
+                ranks_of(learn).call_roll("RAMTrackerCallback", patience=30)
                 roots = {cb.name: cb for cb in learn.cbs} | {"learn": learn}
                 tracker.start(
                     learn.path, learn.dls.train, learn.n_epoch, ranks_of(learn), roots, vars(learn).get("recorder")

@@ -106,6 +106,6 @@ class Rates:
         first, last = rates[0] / 10, rates[-1] / 10
         rate = f"{last:.3g}" if first == last else f"slice({first:.3g}, {last:.3g})"
         given = {**vars(options), "fname": str(options.fname), "resume": checkpoint, "allow_changes": True}
-        defaults = {"every_minutes": 10, "fname": "checkpoint", "keep": 3}
+        defaults = {"every_minutes": 10, "fname": "checkpoint"}
         arguments = ", ".join(f"{name}={value!r}" for name, value in given.items() if value != defaults.get(name))
         return f"learn.{method}({self.learn.n_epoch}, {rate}, cbs=PeriodicSaveCallback({arguments}))"

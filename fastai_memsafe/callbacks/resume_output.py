@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['replay_table', 'progress_bar_of', 'wind_clocks', 'csv_state', 'write_csv', 'merged_log', 'restore_csv', 'best_models',
-           'recover_best_models', 'spare_best_models']
+__all__ = ['replay_table', 'progress_bar_of', 'wind_clocks', 'mute_csv', 'csv_state', 'write_csv', 'merged_log', 'restore_csv',
+           'best_models', 'recover_best_models', 'spread_best_models', 'spare_best_models']
 
 # %% ../../nbs/callbacks/resume_output.ipynb #ec490d4d
+import tempfile
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,9 @@ from fastcore.basics import noop
 
 from ..compat import callbacks_of, write_table_row
 from ..core.checkpoint.folder import Checkpoint
+from ..core.checkpoint.machines import spread_file
 from ..core.state.callbacks import named_callbacks, recover_best_model
+from ..core.system.ranks import Ranks
 
 # %% ../../nbs/callbacks/resume_output.ipynb #c1c6344d
 def replay_table(learn: Learner, rows: list[list[Any]]) -> None:
@@ -49,8 +53,19 @@ def wind_clocks(learn: Learner, seconds: float, batches: int) -> None:
         bar.update(batches)
 
 # %% ../../nbs/callbacks/resume_output.ipynb #96b65dd7
+_muted: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
 def _csv_loggers(learn: Learner) -> list[CSVLogger]:
-    return [cb for cb in callbacks_of(learn, CSVLogger) if "file" in vars(cb)]
+    return [cb for cb in callbacks_of(learn, CSVLogger) if "file" in vars(cb) and cb.file not in _muted]
+
+
+def mute_csv(learn: Learner) -> None:
+    "For all ranks but the first, which would write over its rows."
+    for logger in _csv_loggers(learn):
+        logger.file.close()
+        logger.file = tempfile.TemporaryFile("w")  # noqa: SIM115
+        _muted.add(logger.file)
 
 
 def csv_state(learn: Learner) -> dict[str, str]:
@@ -105,6 +120,13 @@ def recover_best_models(learn: Learner, checkpoint: Checkpoint, earlier_models: 
         cb.last_saved_path = path
         if not recover_best_model(name, path, checkpoint, earlier_models):
             cb.best, cb.last_saved_path = np.inf if cb.comp == np.less else -np.inf, None
+
+
+def spread_best_models(learn: Learner, ranks: Ranks) -> None:
+    "fastai saves each one on the first rank, and loads it on all."
+    paths = {name: path for name, (_, path) in best_models(learn).items()}
+    for name, path in ranks.share(paths).items() if ranks.size > 1 else ():
+        spread_file(paths.get(name, path), ranks)
 
 
 def spare_best_models(learn: Learner, always: bool) -> None:

@@ -26,14 +26,16 @@ from .loop import Run
 from fastai_memsafe.callbacks.resume_output import (
     best_models,
     csv_state,
+    mute_csv,
     recover_best_models,
     replay_table,
     restore_csv,
     spare_best_models,
+    spread_best_models,
     wind_clocks,
     write_csv,
 )
-from ..compat import Body
+from ..compat import Body, ranks_of
 from ..core.checkpoint.choice import Advice
 from ..core.checkpoint.lineage import lineage_of
 from ..core.checkpoint.saver import CLOSING_STEPS, Phase, Saver
@@ -58,6 +60,10 @@ class SavedFit:
     "Follows one fit through its stages."
 
     def __init__(self, learn: Learner, options: SaveOptions) -> None:
+        ranks = ranks_of(learn)
+        if ranks.rank > 0:
+            mute_csv(learn)
+        ranks.call_roll("PeriodicSaveCallback", patience=30)  # DDP has just brought them together.
         if isinstance(learn.dls.train, SafeDL):
             learn.dls.train.join_ranks(learn)
         self.learn, self.subject = learn, LearnerState(learn)
@@ -131,10 +137,11 @@ class SavedFit:
         learn, saver, (logs, self._logs) = self.learn, self.saver, (self._logs, None)
         if logs is None or saver.resumed is None:
             return
-        if self.state.ranks.rank == 0:
-            restore_csv(learn, logs)
-            if saver.phase is not Phase.FINISHED:
-                recover_best_models(learn, saver.resumed, saver.earlier_models)
+        resumed, ranks = saver.resumed, self.state.ranks
+        ranks.on_first(lambda: restore_csv(learn, logs))
+        if saver.phase is not Phase.FINISHED:
+            ranks.on_first(lambda: recover_best_models(learn, resumed, saver.earlier_models))
+            spread_best_models(learn, ranks)
 
     def epochs(self, body: Body) -> None:
         "Run the fit's epochs, and again if a resume turns out to be none."
@@ -271,6 +278,7 @@ class SavedFit:
             try:
                 run(body) if self._moment_to_resume == _BETWEEN_EPOCHS else self._resuming("before_epoch", body, run)
             except CancelFitException:
+                spread_best_models(learn, self.state.ranks)
                 raise
             except Exception:
                 self._save_after_error()
@@ -279,6 +287,7 @@ class SavedFit:
                 self._moment, self._opening = _BETWEEN_EPOCHS, None
                 if len(learn.recorder.values) > len(self.subject.scores.table):
                     self.subject.scores.note_epoch()
+            spread_best_models(learn, self.state.ranks)
             self.position = Position(learn.epoch + 1)
             self._boundary(epochs=learn.epoch + 1)
 

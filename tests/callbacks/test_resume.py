@@ -361,11 +361,12 @@ def test_a_kill_inside_a_save():
     def script(strike, dies_at=None):
         save, calls = torch.save, []
 
-        def torn_save(value, path):
-            save(value, path)
-            calls.append(path)
-            if len(calls) == dies_at:
-                os.truncate(path, 100)
+        def torn_save(value, file):
+            calls.append(file)
+            if len(calls) != dies_at:
+                save(value, file)
+            else:
+                file.write(bytes(2**16))
                 os.kill(os.getpid(), signal.SIGKILL)
 
         torch.save = torn_save

@@ -91,12 +91,13 @@ class Steps(fa.Callback):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_unfinished_fine_tune(version, capsys):
     shutil.copytree(FORMATS / f"fine-tune-v{version}", "models/checkpoint")
     steps = Steps()
     assert fine_tune(steps) == pytest.approx([0.354784, 0.233491, -0.431175, 0.510658], abs=1e-5)
-    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 6
+    repeated = 4 if version == 3 else 0  # The last steps of the finished first half
+    assert "Resuming at epoch 1, batch 2," in capsys.readouterr().out and steps.count == 6 + repeated
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -4,6 +4,7 @@ import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from doodles import describe, image_block, small_cnn, table
 from fastai.vision.all import Callback, Learner, accuracy, params, set_seed
 from processes import Child, in_child
 
-from fastai_memsafe import PeriodicSaveCallback, safe_dataloaders
+from fastai_memsafe import Checkpointer, PeriodicSaveCallback, safe_dataloaders
 from fastai_memsafe.core.checkpoint.saver import Phase
 
 
@@ -60,6 +61,18 @@ class Crash(Strike):
         if is_step and len(self.batches) == self.steps:
             raise InterruptedError("crashed")
         super().__call__(event_name)
+
+
+class At(Crash):
+    """Calls `action` after the training step `step`, and is no part of the experiment."""
+
+    def __init__(self, step, action):
+        super().__init__()
+        self.step_and_action = step, action
+
+    def __call__(self, event_name):
+        if event_name == "after_step" and self.learn.train_iter + 1 == self.step_and_action[0]:
+            self.step_and_action[1]()
 
 
 def unseed():
@@ -161,3 +174,24 @@ def trained_by(script, **kwargs):
     """In this process: the first batch that `script` trains, and how many."""
     script(watch := Crash(), **kwargs)
     return watch.trained
+
+
+def loop(folder, model=None, each_step=lambda: None, **options):
+    """Gives the step that it began with, the last bias, and the Checkpointer."""
+    torch.manual_seed(0)
+    model = model or torch.nn.Linear(2, 2)
+    opt = torch.optim.Adam([one for one in model.parameters() if one.requires_grad])
+    with Checkpointer(folder, {"model": model, "opt": opt}, every_batches=2, **options) as checkpointer:
+        first = checkpointer.steps
+        while checkpointer.steps < 9:
+            if str(checkpointer.steps) == os.getenv("DIES_AT"):  # As a variable, it would be a setting of the run.
+                raise InterruptedError
+            model(torch.randn(4, 2)).square().mean().backward()
+            opt.step(), opt.zero_grad(), each_step()
+            checkpointer.step()
+    return first, model.bias.tolist(), checkpointer
+
+
+def interrupted(folder, at, **options):
+    with pytest.raises(InterruptedError), patch.dict(os.environ, DIES_AT=str(at)):
+        loop(folder, **options)

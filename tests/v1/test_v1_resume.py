@@ -170,7 +170,7 @@ def test_saving_changes_nothing_and_a_finished_fit_is_not_repeated():
     one_cycle(plain, [])
     assert in_child(train, ".") == (outcome(plain), last(15))
     assert train(".") == (outcome(plain), last(0))
-    assert len(list(Path("models/checkpoint").glob("0*"))) == 3
+    assert len(list(Path("models/checkpoint").glob("0*"))) == 1
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -9,10 +9,10 @@ from __future__ import annotations
 __all__ = ['Advice', 'OtherRunError', 'Match', 'Search']
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #ad4a6e2e
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from .folder import CHECKPOINT_VERSION, Checkpoint
+from .folder import CHECKPOINT_VERSION, Checkpoint, all_damaged
 from .identity import Difference, listed
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #a4977197
@@ -120,7 +120,7 @@ class Search:
         unfinished = self._named_run(unused) or self._open_run(unused, in_place)
         if unfinished:
             match = _first_whole(unfinished)
-            return match if match is None or self._may_go_on(match) else None
+            return match if self._may_go_on(match) else None
         if self._newest_first and self.is_asked:
             self._check_order(self._newest_first[0])
         return None
@@ -215,5 +215,8 @@ class Search:
             )
 
 
-def _first_whole(matches: Iterable[Match]) -> Match | None:
-    return next((match for match in matches if match.checkpoint.is_whole()), None)
+def _first_whole(matches: list[Match]) -> Match:
+    for match in matches:
+        if match.checkpoint.is_whole():
+            return match
+    raise all_damaged(matches[0].checkpoint.folder)

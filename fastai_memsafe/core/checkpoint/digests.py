@@ -25,6 +25,7 @@ import torch
 import xxhash
 
 from ..system.arguments import is_missing
+from ..system.shards import local_part
 
 # %% ../../../nbs/core/checkpoint/digests.ipynb #6a6542f8
 _PATH = re.compile(r"(?:[/~]|[A-Za-z]:\\)\S[^\n]*|[^\n]*/[^/\n]*\.\w{1,5}")
@@ -66,7 +67,7 @@ class Digest:
 
     def add_array(self, array: np.ndarray | torch.Tensor) -> None:
         if isinstance(array, torch.Tensor):
-            array = torch.Tensor.as_subclass(array.detach(), torch.Tensor)
+            array = local_part(array)
             if array.layout != torch.strided:  # Dense, it might not fit in RAM.
                 sparse = array.to_sparse_coo().coalesce()
                 self.add([tuple(array.shape), sparse.indices(), sparse.values()])
@@ -145,7 +146,7 @@ _SIGNS = np.random.RandomState(0).standard_normal((_PERIOD, _PROJECTIONS))
 
 def _sketch_of_array(array: Any) -> dict[str, Any]:
     if isinstance(array, torch.Tensor):
-        array = torch.Tensor.as_subclass(array.detach(), torch.Tensor)
+        array = local_part(array)
         is_plain = array.layout == torch.strided and not array.is_nested and not array.is_complex()
         if not is_plain:
             return {"is": "a tensor"}

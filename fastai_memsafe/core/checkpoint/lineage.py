@@ -17,6 +17,7 @@ from functools import cache
 from pathlib import Path
 
 from .identity import Difference, Identity, Setting, agree
+from .location import Location
 
 # %% ../../../nbs/core/checkpoint/lineage.ipynb #ca3911df
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def current_cell() -> Cell:
 class Fit:
     id: str
     identity: Identity
-    home: Path  # The folder of its checkpoints
+    home: Location  # The folder of its checkpoints
     cell: Cell = Cell()
     earlier: list[str] = field(default_factory=list)  # The learner's fits before it
     has_diverged: bool = False  # It ran to its end with weights that were NaN
@@ -66,7 +67,7 @@ class Lineage:
     def fits(self) -> list[Fit]:
         return [*self.finished, self.interrupted] if self.interrupted else self.finished
 
-    def repeated_by(self, identity: Identity, home: Path, cell: Cell) -> int | None:
+    def repeated_by(self, identity: Identity, home: Location, cell: Cell) -> int | None:
         "After an interruption, the number of the fit that this call is another try at, if any."
         last, fits = self.interrupted, self.fits()
         if last is None:

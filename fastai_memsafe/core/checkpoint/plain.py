@@ -21,6 +21,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..system.messages import a_type
+from ..system.shards import is_sharded, local_part
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #56081789
 _TAG = "fastai_memsafe.type"
@@ -34,7 +35,7 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, torch.Tensor):
-        tensor = torch.Tensor.as_subclass(value, torch.Tensor).detach()
+        tensor = value.detach() if is_sharded(value) and not reversible else local_part(value)
         return {_TAG: "on device", "parts": tensor} if reversible and tensor.device.type != "cpu" else tensor
     if isinstance(value, (np.ndarray, np.generic)) and not reversible:
         return value.tolist()

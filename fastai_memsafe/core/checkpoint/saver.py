@@ -21,9 +21,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from .choice import Advice, Match, OtherRunError, Search
-from .folder import CHECKPOINT_VERSION, CLOSING, WEIGHTS, Checkpoint
+from .folder import CHECKPOINT_VERSION, CLOSING, Checkpoint, all_damaged
 from .identity import Identity, agree, identity_from, listed
 from .lineage import Fit, Lineage, current_cell, this_script
+from .location import Location, location_of
+from .machines import bring_to_first
 from .probe import UNREPEATABLE
 from .proof import Observer, Proof
 from .shelf import Shelf, mark_awaited
@@ -75,7 +77,7 @@ class _Found:
     match: Match | None = None
     record: dict[str, Any] | None = None
     may_abandon: bool = True
-    first_home: Path | None = None
+    first_home: Location | None = None
 
 # %% ../../../nbs/core/checkpoint/saver.ipynb #c1d252e9
 class Saver:
@@ -89,7 +91,7 @@ class Saver:
             advice,
             loop.state.ranks,
         )
-        self.home = parent.expanduser() / Path(options.fname).expanduser()
+        self.home = location_of(options.fname, parent)
         self.timer, self.writer = Timer(options, self.ranks), Writer(loop.state, self.say, advice.after_nan)
         self.phase = Phase.TRAINING
         self.fit: Fit | None = None
@@ -117,7 +119,7 @@ class Saver:
 
     def begin(self) -> None:
         "Find this fit's checkpoint, and set the phase. If there is one, it is `resumed`, and the loop restores it."
-        self._identity = self.loop.describe()
+        self._identity = self.ranks.on_each(self.loop.describe)
         self._is_repeatable = not self._identity.hard.pop(UNREPEATABLE, False)
         repeated = self.lineage.repeated_by(self._identity, self.home.absolute(), current_cell())
         (self._is_late,) = self.ranks.highest(self.timer.is_late)
@@ -127,6 +129,9 @@ class Saver:
         while self.options.allow_changes and self._earlier and self._earlier[-1].has_diverged:
             self._earlier.pop()  # This fit takes its place.
         self._search = self._new_search()
+        self.ranks.on_first(self._open_shelf)
+        if self.ranks.size > 1 and isinstance(self.home, Path) and self.options.resume is not False:
+            bring_to_first(self.home, self.writer.shelf, self.ranks)
         self._choose()
 
     def _follows_a_timed_stop(self, repeated: int | None) -> bool:
@@ -168,16 +173,19 @@ class Saver:
             advice=self.advice,
         )
 
+    def _open_shelf(self) -> None:
+        resume = self.options.resume
+        elsewhere = location_of(resume) if isinstance(resume, (str, Path)) else None
+        self.writer.shelf = Shelf(self.home, self.options.keep, elsewhere)
+
     def _look(self) -> _Found:
-        resume, search, new_id = self.options.resume, self._search, uuid.uuid4().hex[:12]
-        if self.writer.shelf is None:
-            self.writer.shelf = Shelf(
-                self.home, self.options.keep, Path(resume).expanduser() if isinstance(resume, (str, Path)) else None
-            )
-        shelf = self.writer.shelf
+        resume, search, shelf, new_id = self.options.resume, self._search, self.writer.shelf, uuid.uuid4().hex[:12]
+        assert shelf is not None
         shelf.kept, search.named, search.awaited, search.passed_over = [], shelf.named, shelf.awaited, None
         search.refuted = [*self._refuted, *(() if self.options.allow_changes else this_script().refuted)]
         match = None if resume is False else search.among(shelf.others + shelf.found)
+        if match is None and shelf.damaged and resume is not False:
+            raise all_damaged(shelf.damaged[-1])
         if match is None:
             return _Found(new_id)
         checkpoint, is_open = match.checkpoint, search.is_open(match.checkpoint.fit)
@@ -185,7 +193,8 @@ class Saver:
             match.checkpoint = shelf.copy_in(checkpoint)
         # A changed run is a new fit, and leaves the old one's checkpoints alone.
         is_same_fit = checkpoint.is_finished or not match.differences
-        shelf.kept = [one for one in shelf.found if is_same_fit and one.fit == checkpoint.fit]
+        if is_same_fit:
+            shelf.keep_those_of(checkpoint)
         record = None if self._is_late or (self.options.allow_changes and is_open) else checkpoint.record()
         first_home = None if shelf.holds(checkpoint) else checkpoint.folder.parent
         return _Found(
@@ -205,6 +214,8 @@ class Saver:
         if self._is_late and match is not None and match.differences:
             return self._leave_for_later()
         self._enter(found)
+        if not self._is_late and not (match is not None and match.checkpoint.is_finished):
+            self.writer.rehearse()
         if self._is_late and not (match is not None and match.checkpoint.is_finished):
             return self._leave_for_later()
         if match is None:
@@ -218,7 +229,7 @@ class Saver:
         "Take this fit's place in the lineage."
         identity, match = self._identity | Identity(), found.match
         self.resumed = None if match is None else match.checkpoint
-        self.earlier_models = found.first_home.parent if found.first_home else None
+        self.earlier_models = found.first_home.parent if isinstance(found.first_home, Path) else None
         for difference in match.excused if match else ():  # A new process will describe the fit as it was at first.
             (identity.hard if difference.name in identity.hard else identity.soft)[difference.name] = difference.was
         self.fit = Fit(found.fit, identity, self.home.absolute(), current_cell(), [fit.id for fit in self._earlier])
@@ -415,7 +426,8 @@ class Saver:
 
     @property
     def last_saved_path(self) -> Path | None:
-        return None if self.writer.last is None else self.writer.last.folder / WEIGHTS
+        self.writer.settle()
+        return None if self.writer.last is None else self.writer.last.weights_file()
 
     def save(self, capture: Callable[[], Snapshot] | None = None, **about: bool) -> bool:
         "Write a checkpoint, and say whether that worked. `about` may say that it is `finished`, or only a `safeguard`."
@@ -444,6 +456,7 @@ class Saver:
         """
         self._name_what_did_not_come_back()
         is_due, stop = self.timer.read(steps, epochs)
+        self.writer.settle(waits=False)
         if self._steps_before_stop is not None and stop is not None:
             self._steps_before_stop -= 1
             return False if has_more and self._steps_before_stop > 0 else self._stop(stop)
@@ -452,9 +465,14 @@ class Saver:
             return self._stop(stop)
         if save is None or not (is_due or stop):
             return False
-        is_saved = save()
+        self.writer.may_defer = stop is None
+        try:
+            is_saved = save()
+        finally:
+            self.writer.may_defer = False
         if stop is None:
             return False
+        is_saved = self.ranks.share(self.writer.settle()) and is_saved
         outcome = f"saved in {self.writer.last.folder}" if is_saved and self.writer.last else "not saved"
         self._stop_report = f"at {self.loop.position}: {outcome}"
         if is_saved and has_more and stop.reason != "RAM limit":
@@ -478,6 +496,7 @@ class Saver:
         return stop is not None and self._stop(stop)
 
     def _stop(self, stop: Stop) -> bool:
+        self.writer.settle()
         self.stopped, self._steps_before_stop = stop.name, None
         cause = "Ctrl-C (SIGINT)" if stop.signal_number == signal.SIGINT else self.stopped
         how = "with resume=True" if self.options.resume is False else "as it is"

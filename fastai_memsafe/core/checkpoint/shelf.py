@@ -6,44 +6,56 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Attachments', 'with_storage', 'is_disk_full', 'mark_awaited', 'Shelf']
+__all__ = ['Attachments', 'write_tensors', 'copy_file', 'with_storage', 'is_disk_full', 'mark_awaited', 'Shelf']
 
 # %% ../../../nbs/core/checkpoint/shelf.ipynb #efb2c377
 import errno
-import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Mapping
+import uuid
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
-from .folder import ABOUT, Checkpoint, CheckpointFolder, list_checkpoints
+from fastai_memsafe.core.checkpoint.folder import (
+    ABOUT,
+    FROZEN,
+    TRAINED,
+    WEIGHTS,
+    Checkpoint,
+    list_checkpoints,
+    numbered,
+)
+from .frozen import Frozen, Key
+from .home import Home
+from .location import Location, Write, delete, names_in, put
 from .plain import map_tensors
-from ..system.files import start_writeback
 from ..system.messages import warn
+from ..system.shards import is_sharded, local_part
 
 # %% ../../../nbs/core/checkpoint/shelf.ipynb #62a050b6
-Attachments = Mapping[str, Callable[[Path], None]]  # By name, what writes a file that stays the same all through a fit
+Attachments = Mapping[str, Write]  # By name, what writes each further file
+_KEPT = 3  # Of an unfinished fit, unless `keep` says otherwise
 _crowded: set[Path] = set()
 
 
-def _write(content: Any, path: Path) -> None:
-    try:
-        torch.save(map_tensors(content, with_storage), path)
-    except RuntimeError:
-        # torch's writer hides the cause of a failure. If that was the disk, one more write raises it by name.
-        with open(path, "ab") as file:
-            file.write(bytes(2**20))
-        raise
-    with open(path, "rb+") as written:
-        start_writeback(written)
+def write_tensors(content: Any, file: IO[bytes]) -> None:
+    torch.save(map_tensors(content, with_storage), file)
+
+
+def copy_file(path: Path, file: IO[bytes]) -> None:
+    with open(path, "rb") as source:
+        shutil.copyfileobj(source, file, 2**20)
 
 
 def with_storage(tensor: torch.Tensor) -> torch.Tensor:
     "torch copies most devices' tensors out one at a time, but cannot write those that are only a recipe."
+    if is_sharded(tensor):
+        return local_part(tensor)
     return tensor.cpu() if tensor.device.type in ("lazy", "xla") else tensor
 
 
@@ -59,38 +71,50 @@ def _supersedes(new: Checkpoint, old: Checkpoint) -> bool:
     return bool(old.about.get("safeguard")) or (new.is_finished and old.about["position"] == new.about["position"])
 
 # %% ../../../nbs/core/checkpoint/shelf.ipynb #8de4180e
-def _checkpoints_elsewhere(given: Path, home: Path) -> list[Checkpoint]:
+def _checkpoints_elsewhere(given: Location, home: Location, damaged: list[Location]) -> list[Checkpoint]:
     "Those of the same name as `home` in the folder that `resume` names, or in the usual places below it."
-    if (given / ABOUT).exists():  # One checkpoint: the earlier fits of its run are beside it.
-        return list_checkpoints(given.parent) + list_checkpoints(given)
-    for other in (given / home.parent.name / home.name, given / home.name, given):
-        if any(other.glob(f"[0-9]*/{ABOUT}")) and (found := list_checkpoints(other)):
+    names = names_in(given)
+    if not names and not (isinstance(given, Path) and given.is_dir()):
+        raise FileNotFoundError(f"resume={str(given)!r} does not exist. Check the path. A first run takes resume=True.")
+    if ABOUT in names:  # One checkpoint: the earlier fits of its run are beside it.
+        return list_checkpoints(given.parent) + list_checkpoints(given, damaged)
+    below = [given / parent / home.name for parent in dict.fromkeys([home.parent.name, "models"]) if parent]
+    for other in (*below, given / home.name, given):
+        if numbered(other) and ((found := list_checkpoints(other, damaged)) or damaged):
             return found
-    warn(f"resume={str(given)!r} holds no checkpoints named {home.name!r}. Check the path.")
+    if given.resolve() != home.resolve():
+        warn(f"resume={str(given)!r} holds no checkpoints named {home.name!r}. Check the path.")
     return []
 
 
-def mark_awaited(home: Path, fit: str, is_awaited: bool) -> None:
+def mark_awaited(home: Location, fit: str, is_awaited: bool) -> None:
     "Note beside a finished fit's checkpoints whether a later fit of its script is unfinished."
     with suppress(OSError):
-        (home / f".awaited-{fit}").touch() if is_awaited else (home / f".awaited-{fit}").unlink()
+        if not is_awaited:
+            delete(home / f".awaited-{fit}")
+        elif names_in(home):
+            put(home / f".awaited-{fit}", lambda file: None)
 
 
 class Shelf:
     "The checkpoints of one fit in `home`. It also looks in `elsewhere`, and holds the folder's lock until `close`."
 
-    def __init__(self, home: Path, keep: int, elsewhere: Path | None = None) -> None:
+    def __init__(self, home: Location, keep: int | None, elsewhere: Location | None = None) -> None:
         self.home, self.keep = home, keep
-        self.folder = CheckpointFolder(home)
+        self.folder = Home(home)
+        self.damaged: list[Location] = []  # The newest folders, if their manifests cannot say whose they are
         try:
-            self.found = list_checkpoints(home)  # Those that were there before
-            self.others = [] if elsewhere is None else _checkpoints_elsewhere(elsewhere, home)
+            self.folder.sweep()
+            self.found = list_checkpoints(home, self.damaged)  # Those that were there before
+            self.others = [] if elsewhere is None else _checkpoints_elsewhere(elsewhere, home, self.damaged)
+            marks = [name for name in names_in(home) if name.startswith(".awaited-")]
         except BaseException:
-            self.close()
+            self.folder.release()
             raise
         self.named = self.others[-1] if self.others and self.others[-1].folder == elsewhere else None
-        self.awaited = {path.name.removeprefix(".awaited-") for path in home.glob(".awaited-*")}
+        self.awaited = {name.removeprefix(".awaited-") for name in marks}
         self.kept: list[Checkpoint] = []
+        self._frozen: tuple[Frozen, dict[str, Any]] | None = None  # And their entry in a manifest
         self.saved_at = max((one.about["saved_at"] for one in self.others + self.found), default=0.0)
 
     def holds(self, checkpoint: Checkpoint) -> bool:
@@ -98,62 +122,97 @@ class Shelf:
 
     def close(self) -> None:
         self.folder.release()
+        for checkpoint in self.found + self.others:
+            checkpoint.drop_copies()
 
     def copy_in(self, checkpoint: Checkpoint, **changes: Any) -> Checkpoint:
         "A copy of `checkpoint` here, with `changes` to what it says of itself."
-
-        def fill(staging: Path) -> Mapping[str, str]:
-            for path in checkpoint.folder.iterdir():
-                if path.is_file() and path.name != ABOUT:
-                    shutil.copyfile(path, staging / path.name)  # Not its permissions: the source may be read-only.
-            return checkpoint.about.get("files", {})
-
-        self.found.append(copy := self.folder.add({**checkpoint.about, **changes}, fill))
+        files = {name: partial(copy_file, checkpoint.fetch(name)) for name in checkpoint.names}
+        if FROZEN in checkpoint.about:
+            changes[FROZEN] = self._put_frozen(
+                checkpoint.fit, checkpoint.about[FROZEN]["digest"], partial(copy_file, checkpoint.fetch(FROZEN))
+            )
+        self.found.append(copy := self.folder.add({**checkpoint.about, **changes}, files))
+        self.saved_at = max(self.saved_at, copy.about["saved_at"])
+        copy.take_copies(checkpoint)
+        if record := checkpoint.record():
+            copy.keep_record(record)
         return copy
 
-    def add(self, about: Mapping[str, Any], files: Mapping[str, Any], attachments: Attachments) -> Checkpoint:
+    def keep_those_of(self, resumed: Checkpoint) -> None:
+        "Rotate the checkpoints of its fit. Later ones were passed over as damaged, so they are the first to go."
+        its_own = [one for one in self.found if one.fit == resumed.fit]
+        self.kept = sorted(its_own, key=lambda one: one.about["saved_at"] <= resumed.about["saved_at"])
+
+    def add(
+        self, about: Mapping[str, Any], files: Mapping[str, Any], attachments: Attachments, frozen: Sequence[Key] = ()
+    ) -> Checkpoint:
         "Write a checkpoint that has `files`, each as `torch.save` writes it, and rotate."
-        self.kept = [checkpoint for checkpoint in self.kept if checkpoint.folder.exists()]
+        there = names_in(self.home)
+        self.kept = [checkpoint for checkpoint in self.kept if checkpoint.folder.name in there]
         self.saved_at = max(time.time(), self.saved_at + 1e-3)  # Clocks differ between machines.
-
-        def fill(staging: Path) -> Mapping[str, str]:
-            for name, content in files.items():
-                _write(content, staging / name)
-            return self._attach(staging, attachments)
-
         new = None
         while new is None:
             try:
-                new = self.folder.add({**about, "saved_at": self.saved_at}, fill)
+                new = self._add({**about, "saved_at": self.saved_at}, dict(files), attachments, list(frozen))
             except Exception as error:
-                if not is_disk_full(error) or len(self.kept) < 2:
+                if not is_disk_full(error):
+                    raise
+                self._sweep_frozen(about["fit"])
+                if len(self.kept) < 2:
                     raise
                 self.folder.remove(self.kept.pop(0))
         if self.kept and _supersedes(new, self.kept[-1]):
             self.folder.remove(self.kept.pop())
         self.kept.append(new)
-        while len(self.kept) > self.keep:
+        while len(self.kept) > (self.keep or (1 if new.is_finished else _KEPT)):
             self.folder.remove(self.kept.pop(0))
+        self._sweep_frozen(new.fit)
         return new
 
-    def _attach(self, staging: Path, attachments: Attachments) -> dict[str, str]:
-        "Gives the checksums of the files that were linked to the last checkpoint's."
-        checksums = {}
-        for name, write in attachments.items():
-            try:
-                checksum = self.kept[-1].about["files"][name]
-                os.link(self.kept[-1].folder / name, staging / name)
-                checksums[name] = checksum
-            except (OSError, LookupError):
-                write(staging / name)
-        return checksums
+    def _add(self, about: dict[str, Any], files: dict[str, Any], more: Attachments, keys: list[Key]) -> Checkpoint:
+        if self._frozen is not None and not set(self._frozen[1]["files"]) <= set(names_in(self.home)):
+            self._frozen = None
+        # A finished fit stands alone, and a safeguard is gone too soon to be worth a start.
+        if keys and not about["finished"] and (self._frozen is not None or not about["safeguard"]):
+            weights = files.pop(WEIGHTS)
+            self._frozen = self._frozen or self._store_frozen(about["fit"], weights, keys)
+            files[TRAINED], about[FROZEN] = self._frozen[0].left_out_of(weights), self._frozen[1]
+        writes = {name: partial(write_tensors, content) for name, content in files.items()}
+        return self.folder.add(about, {**writes, **more})
+
+    def _store_frozen(self, fit: str, weights: dict[str, Any], keys: list[Key]) -> tuple[Frozen, dict[str, Any]]:
+        frozen, there = Frozen(weights, keys), set(names_in(self.home))
+        for resumed in self.kept[-1:]:
+            entry = resumed.about.get(FROZEN, {})
+            if entry.get("digest") == frozen.digest and set(entry["files"]) <= there and not resumed.has_lost_a_spare:
+                return frozen, entry
+        return frozen, self._put_frozen(fit, frozen.digest, partial(write_tensors, frozen.part_of(weights)))
+
+    def _put_frozen(self, fit: str, digest: str, write: Write) -> dict[str, Any]:
+        "With a spare, since damage to a file that all checkpoints need must not cost them all."
+        stem = f"{FROZEN}-{fit}-{uuid.uuid4().hex[:8]}"
+        names = [f"{stem}.pt", f"{stem}-spare.pt"]
+        checksums = [put(self.home / name, write) for name in names]
+        if checksums[0] != checksums[1]:
+            raise RuntimeError("The frozen weights changed while they were being saved")
+        return {"files": names, "checksum": checksums[0], "digest": digest}
+
+    def _sweep_frozen(self, fit: str) -> None:
+        needed = {name for one in self.kept for name in one.about.get(FROZEN, {}).get("files", ())}
+        with suppress(OSError):
+            for name in set(names_in(self.home)) - needed:
+                if name.startswith(f"{FROZEN}-{fit}-"):
+                    delete(self.home / name)
 
     def warn_if_crowded(self, our_fits: Collection[str]) -> None:
         "Once in a process, if the checkpoints of other runs take more than is free."
-        if not self.home.exists():
+        if not isinstance(self.home, Path) or not self.home.exists():
             return
         others = [checkpoint for checkpoint in self.found if checkpoint.fit not in our_fits]
-        taken = sum(path.stat().st_size for checkpoint in others for path in checkpoint.folder.glob("*"))
+        taken = sum(
+            path.stat().st_size for checkpoint in others for path in (self.home / checkpoint.folder.name).glob("*")
+        )
         free = shutil.disk_usage(self.home).free
         if taken > free and self.home.resolve() not in _crowded:
             _crowded.add(self.home.resolve())

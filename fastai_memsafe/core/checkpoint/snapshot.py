@@ -17,6 +17,7 @@ import torch
 
 from .digests import digest
 from .folder import CLOSING, STATE, WEIGHTS, Checkpoint
+from .own_weights import take_own
 from .plain import from_plain, map_tensors
 from ..system.ranks import Ranks
 
@@ -70,7 +71,7 @@ def _is_large(tensor: torch.Tensor) -> bool:
 
 
 def pooled(own: Any, ranks: Ranks) -> list[Any]:
-    "Every rank's plain `own`, on the first. If it is an exception on any rank, that is raised on all."
+    "Every rank's plain `own`, on the first."
     every = [own]
     if ranks.size > 1:
         large: dict[str, torch.Tensor] = {}
@@ -82,16 +83,11 @@ def pooled(own: Any, ranks: Ranks) -> list[Any]:
             key = digest([tensor]) if _is_large(tensor) else ""
             return _SameAsFirst(key) if key in first_has else tensor.cpu()
 
-        stays_here = ranks.rank == 0 and not isinstance(own, Exception)
-        every = ranks.gather(None if stays_here else map_tensors(own, sendable))
-        if stays_here:
-            every = [own, *_filled_in(every[1:], large)]
-    for part in every:
-        if isinstance(part, Exception):
-            raise part
+        every = ranks.collect(ranks.on_each(lambda: None if ranks.rank == 0 else map_tensors(own, sendable)))
+        every = [own, *_filled_in(every[1:], large)]
     return every
 
-# %% ../../../nbs/core/checkpoint/snapshot.ipynb #cca02400
+
 def load_snapshot(checkpoint: Checkpoint, ranks: Ranks, device: torch.device, is_closing: bool = False) -> Snapshot:
     "Each rank reads the files itself, unless some are on a machine that does not have them."
 
@@ -101,8 +97,14 @@ def load_snapshot(checkpoint: Checkpoint, ranks: Ranks, device: torch.device, is
         return checkpoint.load(WEIGHTS), checkpoint.load(STATE), checkpoint.about["position"]
 
     is_hidden = ranks.size > 1 and ranks.highest(not checkpoint.is_visible())[0]
-    weights, state, position = ranks.on_first(read) if is_hidden else read()
+    weights, state, position = ranks.on_first(read) if is_hidden else ranks.on_each(read)
     count = len(state["ranks"])
+    if count != ranks.size and (keys := [keys for one in state["ranks"] for keys, _ in one.get("weights", ())]):
+        raise ValueError(
+            f"Each of the {count} ranks that saved {checkpoint.folder} had its own {'.'.join(map(str, keys[0]))}, so "
+            f"{ranks.size} cannot go on from it. Run with {count} processes."
+        )
+    take_own(weights, state["ranks"][ranks.rank % count].pop("weights", []))
     shared, own = from_plain([state["shared"], state["ranks"][ranks.rank % count]], device)
     has_moved = device.type != "cpu" and state.get("device", "cpu") == "cpu"
     return Snapshot(

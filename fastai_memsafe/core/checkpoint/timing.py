@@ -10,15 +10,17 @@ __all__ = ['SaveOptions', 'process_age', 'is_multiple', 'Stop', 'Timer']
 
 # %% ../../../nbs/core/checkpoint/timing.ipynb #7fb2c5db
 import math
+import multiprocessing
 import os
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from ..system.arguments import optional_whole_number, positive_number, whole_number
+from ..system.arguments import optional_whole_number, positive_number
 from ..system.proc import stat_fields
 from ..system.ranks import Ranks
 from ..system.signals import HeldSignals
@@ -32,7 +34,7 @@ class SaveOptions:
     every_minutes: float | None
     every_epochs: int | None
     fname: str | Path
-    keep: int
+    keep: int | None
     resume: bool | str | Path | None
     stop_after_minutes: float | None
     allow_changes: bool = False
@@ -43,7 +45,7 @@ class SaveOptions:
         for name in ("every_minutes", "stop_after_minutes"):
             if getattr(self, name) is not None:
                 positive_number(getattr(self, name), name)
-        whole_number(self.keep, "keep")
+        optional_whole_number(self.keep, "keep")
         if not isinstance(self.fname, (str, Path)) or not Path(self.fname).name:
             raise ValueError(f"fname must name a folder for the checkpoints, not {self.fname!r}.")
         if not isinstance(self.resume, (bool, str, Path, type(None))) or self.resume == "":
@@ -56,11 +58,22 @@ class SaveOptions:
             self.every_minutes = 10
 
 # %% ../../../nbs/core/checkpoint/timing.ipynb #68fe62b7
-def process_age() -> float:
-    "Seconds since this process started."
-    if fields := stat_fields():  # psutil goes by the wall clock, which may have been set since.
+def _age_of(pid: int) -> float:
+    if fields := stat_fields(pid):  # psutil goes by the wall clock, which may have been set since.
         return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
-    return time.time() - psutil.Process().create_time()
+    return time.time() - psutil.Process(pid).create_time()
+
+
+def process_age() -> float:
+    "Seconds since this process started, or the launcher that forked, spawned or restarted it."
+    parent = multiprocessing.parent_process()
+    if "TORCHELASTIC_RUN_ID" in os.environ or (parent is not None and parent.is_alive()):
+        with suppress(psutil.Error):
+            return _age_of(os.getppid())
+    return time.monotonic() - _started
+
+
+_started = time.monotonic() - _age_of(os.getpid())  # A forked process inherits it.
 
 
 def is_multiple(count: int, every: int | None) -> bool:

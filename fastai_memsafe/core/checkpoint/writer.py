@@ -11,24 +11,32 @@ __all__ = ['HeldSnapshot', 'Writer']
 # %% ../../../nbs/core/checkpoint/writer.ipynb #b8c3180b
 import shutil
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from .background import LARGE, Background, copied, has_room_for, size_of
 from .folder import CLOSING, STATE, WEIGHTS, Checkpoint
+from .frozen import frozen_keys
+from .home import TakenError
 from .lineage import Fit, this_script
+from .location import Location, Write
+from .own_weights import joined, own_weights
 from .plain import from_plain, map_tensors, to_plain
 from .proof import RECORDED_STEPS, Step
 from .shelf import Attachments, Shelf, is_disk_full, with_storage
 from .snapshot import Position, Snapshot, pooled
 from ..state.run import RunState
 from ..state.split import OwnSplit
-from ..state.weights import is_healthy
+from ..state.weights import Health, bare
 from ..system.files import explain_full_disk, scratch_file, scratch_folder
 from ..system.messages import warn
+from ..system.shards import local_optimizer
 
 # %% ../../../nbs/core/checkpoint/writer.ipynb #c00b8e37
 def _held(content: Any) -> IO[bytes]:
@@ -40,6 +48,21 @@ def _held(content: Any) -> IO[bytes]:
         file.close()
         raise
     return file
+
+
+def _pour(source: IO[bytes], target: IO[bytes]) -> None:
+    source.seek(0)
+    shutil.copyfileobj(source, target, 2**20)
+
+
+def _as_it_is_now(write: Write) -> Write:
+    "For a file that training may overwrite, such as the best model."
+    write(file := scratch_file())
+    return partial(_pour, file)
+
+
+def _shown(checkpoint: Checkpoint) -> Location:
+    return checkpoint.folder / WEIGHTS if WEIGHTS in checkpoint.about.get("files", [WEIGHTS]) else checkpoint.folder
 
 
 class HeldSnapshot:
@@ -88,8 +111,14 @@ class Writer:
         self._record: dict[str, Any] | None = None  # Of the steps since the last save, until it is full
         self._closing_record: dict[str, Any] | None = None
         self._closing: IO[bytes] | None = None
+        self._closing_has_optimizers = True
         self._named: set[str] = set()  # What has been left out
         self._has_saved = False
+        self.may_defer = False  # Whether a save may go on in the background
+        self._background = Background()
+        self._pending: tuple[Position, Future[Checkpoint]] | None = None
+        self._recorded: Callable[[], Checkpoint] | None = None  # Gives the checkpoint that `_record` follows
+        self._health = Health(list(state.models.values()))
 
     def begin(self, fit: Fit, number_of_round: int, resumed: Checkpoint | None) -> None:
         self._fit, self.last = fit, resumed
@@ -102,13 +131,33 @@ class Writer:
         if self.state.split is not None:
             self._split = self.state.split.saved()
 
+    def rehearse(self) -> None:
+        "Raise now what every save would fail with."
+        try:
+            self.ranks.on_each(lambda: to_plain(self.state.capture().own) and None)
+            self.ranks.on_first(lambda: self.shelf and self.shelf.folder.try_writing())
+        except Exception as error:
+            raise RuntimeError(
+                f"This run cannot be saved in {self._fit.home}, so it does not start ({type(error).__name__}: {error})."
+            ) from error
+
+    def _apart(self) -> dict[str, Any]:
+        buffers = {name: {bare(key) for key, _ in one.named_buffers()} for name, one in self.state.models.items()}
+        return buffers | {
+            name: None for name, one in self.state.optimizers().items() if local_optimizer(one) is not one
+        }
+
     def _pooled(self, capture: Callable[[], Snapshot]) -> tuple[Snapshot, dict[str, Any]]:
         "A snapshot, and on the first rank the content of its file of state."
-        try:
+
+        def captured() -> tuple[Snapshot, Any, Any]:
             snapshot = capture()
-            own, shared = to_plain(snapshot.own), to_plain({**snapshot.shared, "split": self._split[0]})
-        except Exception as error:  # The other ranks must not wait for this one.
-            own = error
+            return snapshot, to_plain(snapshot.own), to_plain({**snapshot.shared, "split": self._split[0]})
+
+        snapshot, own, shared = self.ranks.on_each(captured)
+        if self.ranks.size > 1:
+            own["weights"] = own_weights(snapshot.weights, self._apart(), self.ranks)
+        snapshot = replace(snapshot, weights=joined(snapshot.weights, self.ranks))
         every_own = pooled(own, self.ranks)
         if new := [name for name in snapshot.left_out if name not in self._named]:
             self._named.update(new)
@@ -117,11 +166,13 @@ class Writer:
 
     def save(self, position: Position, steps: int, capture: Callable[[], Snapshot], flags: Mapping[str, bool]) -> bool:
         try:
-            if self.ranks.highest(not all(map(is_healthy, self.state.models.values())))[0]:
+            if self.ranks.highest(not self.ranks.on_each(self._health.is_good))[0]:
                 self._warn_of_nan(position)
                 return False
             self.has_diverged = False
             snapshot, state = self._pooled(capture)
+            if self.last is not None:
+                self.last.drop_copies()
             self._fit.changed.update(snapshot.changed)
             identity = self._fit.identity
             about = self._about | {
@@ -134,35 +185,75 @@ class Writer:
             about["identity"] = {"hard": identity.hard, "soft": identity.soft}
             about["changed"] = sorted(self._fit.changed & identity.values().keys())
             self.last = self.ranks.on_first(lambda: self._write(about, {WEIGHTS: snapshot.weights, STATE: state}))
+        except TakenError:
+            raise
         except Exception as error:
+            if flags.get("finished"):
+                raise RuntimeError(
+                    f"Training has finished, but could not be saved in {self._fit.home} ({type(error).__name__}: "
+                    f"{error}). The model still has its weights: save them elsewhere, as with `learn.save`."
+                ) from error
             self._warn_of_failure(position, error)
             return False
         return True
 
-    def _write(self, about: dict[str, Any], files: dict[str, Any]) -> Checkpoint:
-        assert self.shelf is not None
+    def _write(self, about: dict[str, Any], files: dict[str, Any]) -> Checkpoint | None:
+        "Gives the newest checkpoint that is whole by now."
+        shelf = self.shelf
+        assert shelf is not None
+        self.settle()
+        if self._pending is not None:
+            self._pending[1].result()  # Another run has taken over. Here that is raised on all ranks.
         if not self._has_saved:
             self._has_saved = True
-            self.shelf.warn_if_crowded({self._fit.id, *self._fit.earlier, *(fit.id for fit in this_script().done)})
+            shelf.warn_if_crowded({self._fit.id, *self._fit.earlier, *(fit.id for fit in this_script().done)})
+        frozen, size = frozen_keys(self.state.models, files[WEIGHTS]), size_of(files)
+        if self.may_defer and (size >= LARGE or not isinstance(shelf.home, Path)) and has_room_for(size):
+            more = {name: _as_it_is_now(write) for name, write in self.more_files().items()}
+            future = self._background.submit(
+                partial(shelf.add, about, copied(files), {**self._split[1], **more}, frozen)
+            )
+            self._pending, self._recorded = (Position(**about["position"]), future), future.result
+            return self.last
         attachments, record = {**self._split[1], **self.more_files()}, self._closing_record
-        if not (about["finished"] and self._closing is not None and record is not None and record["steps"]):
-            return self.shelf.add(about, files, attachments)
-        checkpoint = self.shelf.add(about, files, {**attachments, CLOSING: self._write_closing})
-        checkpoint.keep_record(record)
+        if about["finished"] and self._closing is not None and record is not None and record["steps"]:
+            checkpoint = shelf.add(about, files, {**attachments, CLOSING: partial(_pour, self._closing)})
+            # Without the optimizer's state, nothing repeats from the first update on.
+            first_only = {**record, "steps": [record["steps"][0] | {"update": None}]}
+            checkpoint.keep_record(record if self._closing_has_optimizers else first_only)
+        else:
+            checkpoint = shelf.add(about, files, attachments, frozen)
+        self._recorded = lambda: checkpoint
         return checkpoint
 
-    def _write_closing(self, path: Path) -> None:
-        assert self._closing is not None
-        self._closing.seek(0)
-        with open(path, "wb") as file:
-            shutil.copyfileobj(self._closing, file)
+    def settle(self, waits: bool = True) -> bool:
+        "Take the outcome of a save in the background. False if that has failed."
+        if waits:
+            self._background.finish()
+        if self._pending is None or not self._pending[1].done():
+            return True
+        position, future = self._pending
+        error = future.exception()
+        if isinstance(error, TakenError):
+            return False
+        self._pending = None
+        if error is None:
+            self.last = future.result()
+        else:
+            self._recorded = None  # Its traceback holds the copy.
+            self._warn_of_failure(position, error)
+        return error is None
 
     def hold_closing(self, position: Position, steps: int, capture: Callable[[], Snapshot], conditions: Any) -> None:
         with suppress(Exception):  # Without it, a rerun goes by the settings.
             snapshot, state = self._pooled(capture)
             self._closing_record = {"first": steps, "conditions": conditions, "steps": []}
             if self.ranks.rank == 0:
-                self._closing = _held([snapshot.weights, state, asdict(position)])
+                # A finished fit has its optimizers' state once already, and that is most of its size.
+                models = {name: snapshot.weights[name] for name in self.state.models}
+                self._closing_has_optimizers = size_of(snapshot.weights) - size_of(models) < 2**20
+                weights = snapshot.weights if self._closing_has_optimizers else models
+                self._closing = _held([weights, state, asdict(position)])
 
     def start_record(self, steps: int, conditions: Any) -> None:
         self._record = {"first": steps, "conditions": conditions, "steps": []}
@@ -173,27 +264,35 @@ class Writer:
             self._closing_record["steps"] += [step][: RECORDED_STEPS - len(self._closing_record["steps"])]
         if self._record is not None:
             self._record["steps"].append(step)
-            if self.ranks.rank == 0 and self.last is not None:
-                self.last.keep_record(self._record)
+            self._keep_record({**self._record, "steps": self._record["steps"][:]})
             if len(self._record["steps"]) == RECORDED_STEPS:
                 self._record = None
         return self._record is not None or (
             self._closing_record is not None and len(self._closing_record["steps"]) < RECORDED_STEPS
         )
 
-    def _warn_of_failure(self, position: Position, error: Exception) -> None:
+    def _keep_record(self, record: dict[str, Any]) -> None:
+        recorded, self._longest_record = self._recorded, record
+        if recorded is None:
+            return
+        if self._pending is None and isinstance(self._fit.home, Path):
+            self._background.finish()  # Shorter records may still be waiting there.
+            recorded().keep_record(record)
+        else:  # Behind a slow upload, only the longest is worth writing.
+            self._background.submit(lambda: recorded().keep_record(record) if record is self._longest_record else None)
+
+    def _warn_of_failure(self, position: Position, error: BaseException) -> None:
         lines = [f"The checkpoint at {position} could not be saved ({type(error).__name__}: {error})."]
         if is_disk_full(error):
             lines.append(f"Free some space on the disk of {self._fit.home}.")
         lines.append("Training goes on, and the next save tries again.")
         lines.append(
-            "There is no good checkpoint yet."
-            if self.last is None
-            else f"The last good one is {self.last.folder / WEIGHTS}."
+            "There is no good checkpoint yet." if self.last is None else f"The last good one is {_shown(self.last)}."
         )
         warn(" ".join(lines))
 
     def _warn_of_nan(self, position: Position) -> None:
+        self.settle()
         has_warned, self.has_diverged = self.has_diverged, True
         if has_warned or self.ranks.rank > 0:
             return
@@ -201,13 +300,16 @@ class Writer:
         if self.last is None:
             message += " There is no good checkpoint yet: start again with a lower learning rate."
         else:
-            message += f" The last good checkpoint is {self.last.folder / WEIGHTS}."
+            message += f" The last good checkpoint is {_shown(self.last)}."
             if self._after_nan is not None:
                 message += f" To go on from it with a lower learning rate:\n  {self._after_nan(str(self.last.folder))}"
         warn(message)
 
     def close(self) -> None:
         "Let other runs have the folder."
+        self.settle()
         for one in (self.shelf, self._closing):
             if one is not None:
                 one.close()
+        if self.last is not None:
+            self.last.drop_copies()

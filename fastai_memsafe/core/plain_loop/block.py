@@ -61,6 +61,7 @@ class Block:
     "The block that `frame` is entering."
 
     def __init__(self, frame: FrameType, parts: Mapping[str, Any], options: SaveOptions) -> None:
+        Ranks(together=True).call_roll("Checkpointer")
         self.variables = Variables(frame)
         self.parts = self.subject = LoopParts(parts, self.variables, Ranks(together=True))
         self.state, self.describe = self.parts.state, self.parts.describe

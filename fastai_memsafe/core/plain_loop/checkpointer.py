@@ -17,6 +17,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..checkpoint.folder import Checkpoint
+from ..checkpoint.location import location_of
 from ..checkpoint.timing import SaveOptions
 from ..loader.arguments import length_of
 from .block import Block, Leave
@@ -42,11 +44,11 @@ class Checkpointer:
 
     def __init__(
         self,
-        folder: str | Path,  # For the checkpoints
+        folder: str | Path,  # For the checkpoints: a path or a URL
         parts: Mapping[str, Any],  # By name: the models, the optimizers, the loaders, and anything else that changes
         every_batches: int | None = None,  # Save after this many steps
         every_minutes: float | None = None,  # Save this often; 10 if no interval is given
-        keep: int = 3,  # How many checkpoints of each run to keep
+        keep: int | None = None,  # How many checkpoints to keep. By default 3, and 1 of a finished run
         resume: bool | str | Path = True,  # False starts afresh. A path is a further folder to look in
         stop_after_minutes: float | None = None,  # Save and leave the block this long after the process started
         ram: RAMMonitor | None = None,  # Runs during the block. Past its `stop_at`, `step` saves and then raises
@@ -60,7 +62,8 @@ class Checkpointer:
             if not isinstance(ram, RAMMonitor):
                 raise TypeError(f'ram must be a monitor, such as RAMMonitor(limit="12GB", stop_at=0.95), not {ram!r}.')
         check_parts(parts)
-        home = Path(folder).expanduser().resolve()
+        location = location_of(folder).resolve()
+        home = location if isinstance(location, Path) else str(location)
         self._options = SaveOptions(
             every_batches, every_minutes, None, home, keep, resume, stop_after_minutes, allow_changes
         )
@@ -68,11 +71,11 @@ class Checkpointer:
         self._block: Block | None = None  # While it runs
         self._exits = ExitStack()
         self._tracker: Tracker | None = None
-        self._outcome: tuple[int, str | None, Path | None] = 0, None, None
+        self._outcome: tuple[int, str | None, Checkpoint | None] = 0, None, None
 
-    def _report(self) -> tuple[int, str | None, Path | None]:
+    def _report(self) -> tuple[int, str | None, Checkpoint | None]:
         block = self._block
-        return self._outcome if block is None else (block.steps, block.saver.stopped, block.saver.last_saved_path)
+        return self._outcome if block is None else (block.steps, block.saver.stopped, block.saver.writer.last)
 
     @property
     def steps(self) -> int:
@@ -87,7 +90,10 @@ class Checkpointer:
     @property
     def last_saved_path(self) -> Path | None:
         "The newest `.pth`. `torch.load` gives the state of each model and optimizer, under its name."
-        return self._report()[2]
+        if self._block is not None:
+            return self._block.saver.last_saved_path
+        last = self._outcome[2]
+        return None if last is None else last.weights_file()
 
     def __enter__(self) -> Checkpointer:
         if self._block is not None:
@@ -121,6 +127,7 @@ class Checkpointer:
         try:
             block.end(error)
         finally:
+            block.saver.writer.settle()
             self._outcome, self._block = self._report(), None
         if self._tracker is not None and block.saver.stopped == "stop_after_minutes":
             self._tracker.note_stop(block.saver.stopped)

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.parts import is_stateful, own_identity
+from ..checkpoint.shelf import copy_file
 from .kinds import derives_from
 from .walk import STATE_ONLY, Node
 from ..system.messages import warn
@@ -49,9 +50,9 @@ def callback_roots(callbacks: Iterable[object], bystanders: Iterable[str]) -> It
 
 # %% ../../../nbs/core/state/callbacks.ipynb #1a35c917
 def best_model_files(paths: Mapping[str, Path]) -> dict[str, Any]:
-    "By name, what writes each one into a checkpoint. A file that has not changed keeps its name, and is written once."
+    "By name, what writes each one into a checkpoint."
     return {
-        f"best-{name}-{path.stat().st_mtime_ns}.pth": partial(copyfile, path)
+        f"best-{name}-{path.stat().st_mtime_ns}.pth": partial(copy_file, path)
         for name, path in paths.items()
         if path.exists()
     }

@@ -25,6 +25,7 @@ from ..order.reach import attributes_of
 from .kinds import Kind, kind_of, kind_of_type, name_of, unwrapped
 from .slots import put
 from .walk import FEW, Walk
+from ..system.shards import local_part
 
 # %% ../../../nbs/core/state/freezing.ipynb #beb61046
 class TooLarge(Exception):
@@ -127,7 +128,7 @@ class Freezer:
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         self._spend(tensor.nbytes if tensor.layout == torch.strided else 0)
-        return self.keep(torch.Tensor.as_subclass(tensor.detach(), torch.Tensor))
+        return self.keep(local_part(tensor))
 
     def _pairs(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         return [(self._frozen(key), self._frozen(value)) for key, value in list(pairs)]

@@ -48,10 +48,13 @@ from fastai_memsafe.core.state.weights import (
 from ..storage.permutation import derive_seed
 from ..system.arguments import MB
 from ..system.ranks import Ranks
+from ..system.shards import local_optimizer
 
 # %% ../../../nbs/core/state/run.ipynb #135de279
 def _optimizer_roots(optimizer: Any, name: str) -> list[Node]:
     in_weights = ("state", "slow_weights", "count") if "opt" in vars(optimizer) else ("state",)
+    if local_optimizer(optimizer) is not optimizer:  # All else in it is made from its groups.
+        return [Node(name, optimizer, STATE_ONLY, only=("param_groups",))]
     inner = inner_optimizer(optimizer)
     roots = [Node(name, optimizer, STATE_ONLY, hidden=in_weights), Node(f"{name}'s class", type(optimizer), OUTER)]
     return roots if inner is optimizer else [Node(f"{name}.opt", inner, STATE_ONLY, hidden=("state",)), *roots]
@@ -168,7 +171,8 @@ class RunState:
         "It shares its tensors with the run."
         changes = self.ledger.changes(passing=passing)
         weights = {name: plain_weights(model) for name, model in self.models.items()}
-        weights |= {name: to_plain(one.state_dict(), reversible=False) for name, one in self.optimizers().items()}
+        for name, optimizer in self.optimizers().items():
+            weights[name] = to_plain(local_optimizer(optimizer).state_dict(), reversible=False)
         own = {
             "changes": vars(changes),
             "models": {name: self._own_state(model) for name, model in self.models.items()},
@@ -246,7 +250,7 @@ class RunState:
                 layer.training = bare(f"{place}.") not in in_eval_mode
         for name, optimizer in self.optimizers().items():
             if name in snapshot.weights and not any(one.name == name for one in self.differences):
-                restore_optimizer(optimizer, snapshot.weights[name])
+                restore_optimizer(local_optimizer(optimizer), snapshot.weights[name])
         self.restore_generators(snapshot)
 
     def restore_generators(self, snapshot: Snapshot) -> None:

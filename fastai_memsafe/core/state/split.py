@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path, PurePath
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -41,10 +41,9 @@ _SAMPLE = 256
 Reader = Callable[[str], np.ndarray]  # Gives the rows in one of a checkpoint's files, by its name
 
 
-def _write_rows(rows: Selection, path: Path) -> None:
-    with open(path, "wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (len(rows),)})
-        file.writelines(as_array(block).astype("<i8").tobytes() for block in rows.blocks())
+def _write_rows(rows: Selection, file: IO[bytes]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (len(rows),)})
+    file.writelines(as_array(block).astype("<i8").tobytes() for block in rows.blocks())
 
 
 def _is_shuffled(rows: Selection) -> bool:
@@ -103,9 +102,9 @@ class Split:
         finally:
             self.take(parts)
 
-    def saved(self) -> tuple[dict[str, Any], dict[str, Callable[[Path], None]]]:
+    def saved(self) -> tuple[dict[str, Any], dict[str, Callable[[IO[bytes]], None]]]:
         "Its state, and by name what writes each file that the state names."
-        files: dict[str, Callable[[Path], None]] = {}
+        files: dict[str, Callable[[IO[bytes]], None]] = {}
 
         def stored(rows: Selection) -> list[int] | str:
             if isinstance(rows, Shuffled):
@@ -174,7 +173,7 @@ class OwnSplit(Split):
             for part, state in zip(parts, states, strict=False):
                 part.take_fitted_state(state)
 
-    def saved(self) -> tuple[dict[str, Any], dict[str, Callable[[Path], None]]]:
+    def saved(self) -> tuple[dict[str, Any], dict[str, Callable[[IO[bytes]], None]]]:
         state, files = super().saved()
         rows = {"rows": len(self.source), "sample": sample_digest(self.source, 32, MB)}
         return {**state, **rows, "fitted": self.fitted_state()}, files

@@ -27,6 +27,7 @@ from .kinds import Kind, arguments_of, derives_from, kind_of, unwrapped
 from .slots import slots_of
 from ..system.arguments import MB
 from ..system.authors import is_users
+from ..system.shards import local_part
 
 # %% ../../../nbs/core/state/walk.ipynb #77c1b5d3
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ _DIGESTED_WHOLE = 32 * MB
 def spread(values: Any, count: int) -> Any:
     "At most about `count` of the numbers in an array or a tensor, from all over it."
     if isinstance(values, torch.Tensor):
-        values = torch.Tensor.as_subclass(values.detach(), torch.Tensor)
+        values = local_part(values)
         values = (values if values.layout == torch.strided else values.to_sparse_coo().coalesce().values()).reshape(-1)
         return values[:: max(1, len(values) // count) | 1]
     return values.flat[:: max(1, values.size // count) | 1]

@@ -8,12 +8,13 @@ from __future__ import annotations
 # %% auto #0
 __all__ = ['Gradients', 'bare', 'plain_weights', 'weights_of', 'restore_buffers', 'restore_weights', 'describe_model',
            'inner_optimizer', 'groups_of', 'describe_optimizer', 'restore_optimizer', 'gradient_state',
-           'restore_gradients', 'is_healthy']
+           'restore_gradients', 'Health']
 
 # %% ../../../nbs/core/state/weights.ipynb #6a7e3957
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from ..checkpoint.parts import Stateful
 from ..checkpoint.plain import map_tensors, to_plain
 from .kinds import arguments_of, name_of, unwrapped
 from .settings import value_setting
+from ..system.shards import is_sharded, local_part, sharded_as
 
 # %% ../../../nbs/core/state/weights.ipynb #f4a2a66b
 def bare(name: str) -> str:
@@ -58,7 +60,8 @@ def restore_buffers(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
 
 
 def restore_weights(model: torch.nn.Module, saved: dict[str, Any]) -> None:
-    names = {bare(name): name for name in model.state_dict(keep_vars=True)}
+    present = model.state_dict(keep_vars=True)
+    names = {bare(name): name for name in present}
     for key in saved.keys() - names.keys():  # A buffer that the run registered as it went, and that is back as a tensor
         place, _, name = key.rpartition(".")
         layer = dict(model.named_modules()).get(place)
@@ -67,6 +70,7 @@ def restore_weights(model: torch.nn.Module, saved: dict[str, Any]) -> None:
     with torch.no_grad():
         restore_buffers(model, saved)
     renamed = type(saved)((names.get(bare(key), key), value) for key, value in saved.items())
+    renamed.update({name: sharded_as(value, present.get(name)) for name, value in renamed.items()})
     if hasattr(saved, "_metadata"):
         renamed._metadata = saved._metadata  # type: ignore[attr-defined]
     model.load_state_dict(renamed)
@@ -130,6 +134,9 @@ def restore_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
     if state is None or len(theirs) != len(groups):
         optimizer.load_state_dict(saved)
         return
+    for weight, number in zip(weights, (number for group in theirs for number in group["params"]), strict=False):
+        if is_sharded(weight) and number in saved["state"]:
+            saved["state"][number] = map_tensors(saved["state"][number], partial(sharded_as, present=weight))
     settings = [{**group, "params": their["params"]} for group, their in zip(groups, theirs, strict=True)]
     optimizer.load_state_dict({**saved, "param_groups": settings})
     # torch has made new containers, which a wrapper would not see, and has cast the state to the weights' type.
@@ -156,7 +163,7 @@ def gradient_state(model: torch.nn.Module) -> Gradients:
     state: Gradients = []
     for parameter in model.parameters():
         gradient = parameter.grad
-        is_zero = gradient is not None and not gradient.is_sparse and _is_zero(gradient)
+        is_zero = gradient is not None and not gradient.is_sparse and _is_zero(local_part(gradient))
         state.append((parameter.requires_grad, 0 if is_zero else gradient))
     return state
 
@@ -169,13 +176,39 @@ def restore_gradients(model: torch.nn.Module, state: Gradients, with_freezing: b
         if gradient is None or trains != parameter.requires_grad:
             parameter.grad = None
         elif isinstance(gradient, torch.Tensor):
-            parameter.grad = gradient.to(parameter.device, parameter.dtype)
+            parameter.grad = sharded_as(gradient.to(parameter.device, parameter.dtype), parameter)
         else:
             parameter.grad = torch.zeros_like(parameter)
 
 # %% ../../../nbs/core/state/weights.ipynb #af5c45dd
-def is_healthy(model: torch.nn.Module) -> bool:
-    "Whether no weight is NaN or infinite. Buffers may hold infinities, as attention masks do."
-    weights = (torch.view_as_real(p.detach()) if p.is_complex() else p.detach() for p in model.parameters())
-    totals = [float(weight.sum(dtype=torch.float32)) for weight in weights if weight.is_floating_point()]
-    return all(map(math.isfinite, totals)) and not any(bool(buffer.isnan().any()) for buffer in model.buffers())
+def _flaws(model: torch.nn.Module) -> dict[str, int]:
+    "How many values are NaN or infinite, for each weight that has any. A buffer may hold infinities, as masks do."
+    flaws: dict[str, int] = {}
+    for name, weight in model.named_parameters():
+        if is_lazy(weight) or weight.is_meta:
+            continue
+        values = torch.view_as_real(local_part(weight)) if weight.is_complex() else local_part(weight)
+        if values.is_floating_point() and not math.isfinite(float(values.sum(dtype=torch.float32))):
+            flaws[name] = int((~values.isfinite()).sum())
+            flaws[f"NaN in {name}"] = int(values.isnan().sum()) if weight.requires_grad else 0
+    for name, buffer in model.named_buffers():
+        if not (is_lazy(buffer) or buffer.is_meta):
+            flaws[name] = int(buffer.isnan().sum())
+    return flaws
+
+
+class Health:
+    "Tells divergence from the constants that models start with. NaN in a weight that trains is never one of those."
+
+    def __init__(self, models: list[torch.nn.Module]) -> None:
+        self._models = models
+        self._constants = [
+            {name: count for name, count in _flaws(model).items() if not name.startswith("NaN in ")} for model in models
+        ]
+
+    def is_good(self) -> bool:
+        return all(
+            count <= constants.get(name, 0)
+            for model, constants in zip(self._models, self._constants, strict=True)
+            for name, count in _flaws(model).items()
+        )

@@ -6,13 +6,14 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SYSTEM_ROOT', 'MemoryLimit', 'MemoryLimits', 'memory_in_use', 'memory_limit', 'oom_counter', 'read_oom_counter',
-           'oom_kill_count', 'usable_cpus', 'rlimits']
+__all__ = ['SYSTEM_ROOT', 'MemoryLimit', 'MemoryLimits', 'spare_memory', 'memory_in_use', 'memory_limit', 'oom_counter',
+           'read_oom_counter', 'oom_kill_count', 'usable_cpus', 'rlimits']
 
 # %% ../../../nbs/core/system/limits.ipynb #4bf76d52
 import math
 import os
 import re
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -90,6 +91,7 @@ class MemoryLimits:
 
     def __init__(self, limit: int | None = None, root: Path | None = None) -> None:
         self.limit = limit
+        _in_force.add(self)
         self.groups = [group for group in _cgroup_folders("memory", root) if _cgroup_size(*group)]
 
     def tightest(self, ram: int, page_tables: int = 0) -> MemoryLimit:
@@ -103,6 +105,16 @@ class MemoryLimits:
                 limits.append(MemoryLimit(max(size - others, min(held, size), 1), f"cgroup v{version} {folder}"))
         limits.append(MemoryLimit(min(machine.total, held + machine.available), "the machine"))
         return min(limits, key=lambda limit: limit.bytes)
+
+
+_in_force: weakref.WeakSet[MemoryLimits] = weakref.WeakSet()
+
+
+def spare_memory() -> int:
+    "What this process can still take, also under the `limit` of any tracker that it has."
+    memory = psutil.Process().memory_info()
+    ram = memory.rss - getattr(memory, "shared", 0)
+    return min(limits.tightest(ram).bytes for limits in [MemoryLimits(), *_in_force]) - ram
 
 
 def memory_in_use(root: Path | None = None) -> int:

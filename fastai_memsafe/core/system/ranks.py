@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['T', 'Ranks']
 
 # %% ../../../nbs/core/system/ranks.ipynb #c016a831
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -49,12 +50,52 @@ class Ranks:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def share(self, value: Any) -> Any:
-        "The first rank's `value`."
+    def collect(self, value: T) -> list[T]:
+        "Every rank's `value` on the first, and nothing on the others."
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, 0, self._group)
+        return values
+
+    def call_roll(self, name: str, patience: float = 600) -> None:
+        """Refuse a `name` that some rank does not have. The first rank waits `patience` seconds for the others.
+
+        It goes through torch's store, since a collective would meet whatever the other ranks are doing.
+        """
+        if self.size == 1:
+            return
+        store = dist.distributed_c10d._get_default_store()
+        call = store.add(f"fastai_memsafe/{name}/{self.rank}", 1)
+        deadline = time.monotonic() + (patience if self.rank == 0 else 600)
+        for rank in range(self.size):
+            while store.add(f"fastai_memsafe/{name}/{rank}", 0) < call:
+                if time.monotonic() > deadline:
+                    raise RuntimeError(
+                        f"Rank {self.rank} has a {name}, and rank {rank} has not come to one. Use it on every rank."
+                    )
+                time.sleep(0.02)
+
+    def share(self, value: Any, source: int = 0) -> Any:
+        "The `value` of the rank `source`."
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, 0, self._group)
+            dist.broadcast_object_list(box, source, self._group)
         return box[0]
+
+    def on_each(self, work: Callable[[], T]) -> T:
+        "This rank's result of `work`. An error on any rank is raised on all, so that none is left waiting."
+        error = None
+        try:
+            result = work()
+        except Exception as caught:
+            error = caught
+        reports = self.gather(error and f"{type(error).__name__}: {error}")
+        if error is not None:
+            raise error
+        for rank, report in enumerate(reports):
+            if report:
+                raise RuntimeError(f"Rank {rank} has failed with {report}")
+        return result
 
     def on_first(self, work: Callable[[], T]) -> T:
         "The result or the error of `work`, on every rank. Only the first does it."

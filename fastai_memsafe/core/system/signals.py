@@ -12,10 +12,11 @@ __all__ = ['HeldSignals']
 import os
 import select
 import signal
+import stat
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -25,16 +26,23 @@ from .last_words import tell_listeners
 def _to_hold() -> list[int]:
     "Ctrl-C and SIGTERM unless they are ignored, and the others only where they would end the process."
     asked = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) not in (None, signal.SIG_IGN)]
-    others = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, name)]
+    others = [
+        getattr(signal, name)
+        for name in ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+        if hasattr(signal, name)
+    ]
     return [*asked, *(number for number in others if signal.getsignal(number) == signal.SIG_DFL)]
 
 
 def _drop_closed_output() -> None:
-    "Once the terminal has gone, printing raises, and would end the step before it is saved."
-    poll = select.poll()
+    "Once the terminal or the reader of a pipe has gone, printing raises, and would end the step before it is saved."
+    poll, is_piped = select.poll(), False
     for descriptor in (1, 2):
-        poll.register(descriptor, select.POLLHUP | select.POLLERR)
-    for descriptor, _ in poll.poll(0):
+        with suppress(OSError):
+            is_piped |= stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+            poll.register(descriptor, select.POLLHUP | select.POLLERR)
+    # A reader such as `tee` has had the same signal, and takes a moment to die.
+    for descriptor, _ in poll.poll(1000 if is_piped else 0):
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), descriptor)
 
@@ -61,7 +69,7 @@ class HeldSignals:
             return
         if self.pending in (0, signal.SIGINT):
             self.pending = number
-        if number == getattr(signal, "SIGHUP", None):
+        if hasattr(select, "poll"):
             _drop_closed_output()
         # If the signal went to the whole group, torch's workers die, and its SIGCHLD handler raises in mid-step.
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):

@@ -14,7 +14,7 @@ import torch
 from doodles import draw
 from fastai.vision import all as fa
 from processes import Child, wait_until
-from resuming import Crash, Strike, crash, finish, learner, outcome, resume, run, saver, trained_by, working_in
+from resuming import At, Crash, Strike, crash, finish, learner, outcome, resume, run, saver, trained_by, working_in
 
 from fastai_memsafe import WorkerError
 from fastai_memsafe.core.checkpoint.folder import list_checkpoints
@@ -28,18 +28,6 @@ def fit(watch, block=None, workers=0, cbs=(), **options):
     learn = learner(block=block, workers=workers)
     learn.fit(2, cbs=[saver(**options), watch, *cbs])
     return outcome(learn)
-
-
-class At(Crash):
-    """Calls `action` after the training step `step`, and is no part of the experiment."""
-
-    def __init__(self, step, action):
-        super().__init__()
-        self.step_and_action = step, action
-
-    def __call__(self, event_name):
-        if event_name == "after_step" and self.learn.train_iter + 1 == self.step_and_action[0]:
-            self.step_and_action[1]()
 
 
 def test_no_flipped_bit_in_any_file_goes_unnoticed():
@@ -57,7 +45,7 @@ def test_no_flipped_bit_in_any_file_goes_unnoticed():
             with pytest.warns(UserWarning, match="is corrupt"):
                 assert not any(one.is_whole() for one in list_checkpoints(HOME))
         path.write_bytes(content)
-    assert checkpoint.is_whole()
+    assert list_checkpoints(HOME)[0].is_whole()
 
 
 @pytest.mark.parametrize("keep", [1, 3])
@@ -69,7 +57,7 @@ def test_saving_goes_on_after_the_folder_is_deleted(keep):
 def test_a_full_disk_costs_a_fit_its_older_checkpoints_and_never_its_last(monkeypatch):
     def disk_that_holds(count):
         def save(content, file, save=real_save):
-            if len(list(HOME.glob("0*"))) >= count:
+            if len(list(HOME.glob("0*/checkpoint.json"))) >= count:
                 raise OSError(errno.ENOSPC, "No space left on device")
             save(content, file)
 

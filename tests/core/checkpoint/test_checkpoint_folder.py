@@ -26,8 +26,9 @@ def saved(home="models/checkpoint"):
     ("options", "expected"),
     [
         ({"every_batches": 4, "keep": 9}, [(0, 4), (1, 2), (1, 6), (2, 4), (3, 0)]),
-        ({"every_batches": 4}, [(1, 6), (2, 4), (3, 0)]),
-        ({"every_epochs": 2}, [(2, 0), (3, 0)]),
+        ({"every_batches": 4, "keep": 3}, [(1, 6), (2, 4), (3, 0)]),
+        ({"every_batches": 4}, [(3, 0)]),
+        ({"every_epochs": 2, "keep": 3}, [(2, 0), (3, 0)]),
         ({}, [(3, 0)]),
     ],
 )
@@ -80,7 +81,7 @@ def test_nan_weights_never_replace_a_good_checkpoint():
 
 
 @pytest.mark.slow
-def test_a_full_disk_warns_and_training_goes_on():
+def test_a_full_disk_warns_in_mid_run_and_raises_at_the_end():
     class FillDisk(fa.Callback):
         def after_step(self):
             if self.train_iter == 2:
@@ -88,7 +89,12 @@ def test_a_full_disk_warns_and_training_goes_on():
 
     def script():
         learn = learner()
-        with pytest.warns(UserWarning, match="could not be saved.*File too large"), learn.no_bar(), learn.no_logging():
+        with (
+            pytest.warns(UserWarning, match="could not be saved.*File too large"),
+            pytest.raises(RuntimeError, match=r"has finished, but could not be saved.*still has its weights"),
+            learn.no_bar(),
+            learn.no_logging(),
+        ):
             learn.fit(1, cbs=[saver(keep=1, resume=False), FillDisk()])
         return len(learn.recorder.losses)
 
@@ -104,16 +110,16 @@ def test_a_state_that_cannot_be_saved_is_named():
 
         def load_state_dict(self, state): ...
 
-    with pytest.warns(UserWarning, match="Odd.*thing: an object cannot go.*no good checkpoint yet") as caught:
-        learner().fit(1, cbs=[saver(), Odd()])
-    assert "disk" not in str(caught[0].message)
+    with pytest.raises(RuntimeError, match=r"does not start.*Odd.*thing: an object cannot go"):
+        learner().fit(1, cbs=[saver(), Odd(), watch := Crash()])
+    assert not watch.batches
 
 
 def test_a_new_run_leaves_earlier_checkpoints_alone():
     learner().fit(1, cbs=saver())
     before = {path: path.read_bytes() for path in Path("models").rglob("*.p*")}
     learner(seed=1).fit(1, cbs=saver(resume=False, keep=1))
-    assert all(path.read_bytes() == content for path, content in before.items()) and len(saved()) == 4
+    assert all(path.read_bytes() == content for path, content in before.items()) and len(saved()) == 2
 
 
 @pytest.mark.slow

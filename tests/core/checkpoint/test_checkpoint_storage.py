@@ -1,0 +1,154 @@
+"""URLs, network mounts and read errors, and runs that must not train unprotected."""
+
+import errno
+import os
+import signal
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+from fastai.vision import all as fa
+from processes import in_child
+from resuming import At, Strike, crash, interrupted, learner, loop, outcome, resume, run, saver, trained_by
+
+from fastai_memsafe.core.checkpoint import location
+from fastai_memsafe.core.checkpoint.home import Home
+from fastai_memsafe.core.checkpoint.timing import process_age
+
+HOME = Path("models/checkpoint")
+
+
+def fit(watch, cbs=(), **options):
+    learn = learner()
+    learn.fit(2, cbs=[saver(**options), watch, *cbs])
+    return outcome(learn)
+
+
+def test_a_url_is_all_that_a_resume_needs():
+    interrupted(url := f"memory://{uuid.uuid4()}/run", 5)
+    first, bias, checkpointer = loop(url)
+    assert os.listdir() == [] and (first, bias) == (4, loop("unbroken")[1])
+    assert torch.load(checkpointer.last_saved_path)["model"]["bias"].tolist() == bias
+    with pytest.raises(ValueError, match="Give the URL as a string"):
+        loop(Path(url))
+
+
+def test_a_run_stops_once_another_has_taken_its_url():
+    url = f"memory://{uuid.uuid4()}/run"
+    with pytest.raises(RuntimeError, match="Another run has begun"):
+        loop(url, each_step=lambda: Home(location.Url(url)))
+
+
+def test_no_folder_is_renamed_and_no_file_linked(monkeypatch):
+    def replace(source, target, usual=os.replace):
+        assert not os.path.isdir(source)
+        usual(source, target)
+
+    monkeypatch.setattr(os, "replace", replace), monkeypatch.setattr(os, "rename", replace)
+    monkeypatch.delattr(os, "link")
+    interrupted("run", 7, keep=1)
+    assert loop("run", keep=1)[0] == 6 and len(list(Path("run").glob("0*"))) == 1
+
+
+def test_only_our_own_leftovers_are_swept():
+    interrupted("run", 3)
+    for name in ("000002/.unfinished", "000002/state.pt", "2024/photo.png"):
+        location.put_text(Path("run", name), "half")
+    assert loop("run")[0] == 2
+    assert not Path("run/000002").exists() and Path("run/2024/photo.png").exists()
+
+
+@pytest.mark.parametrize("name", ["model.pth", "checkpoint.json", "record.json"])
+def test_a_read_error_is_waited_out_or_raised(name, monkeypatch):
+    def failing(place, mode, usual=location._open):
+        if place.name == name and mode == "rb" and next(errors, None):
+            raise OSError(errno.EIO, "Input/output error")
+        return usual(place, mode)
+
+    interrupted("run", 5)
+    monkeypatch.setattr(location, "_open", failing), monkeypatch.setattr(location, "PATIENCE", 0.5)
+    errors = iter(lambda: True, False)
+    with pytest.raises(OSError, match=f"{name} has failed.*Input/output"):
+        loop("run")
+    errors = iter([True, True])
+    assert loop("run")[0] == 4
+
+
+@pytest.mark.parametrize("name", ["state.pt", "checkpoint.json"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")])
+@pytest.mark.filterwarnings("ignore:.*is corrupt")
+def test_damage_costs_one_checkpoint_and_never_starts_the_run_again(name, damage):
+    interrupted("run", 5)
+    damage(Path("run/000002", name))
+    steps = []
+    interrupted("run", 3, each_step=lambda: steps.append(1))
+    assert len(steps) == 1
+    damage(Path("run/000001", name))
+    with pytest.raises(ValueError, match=r"no whole one left.*resume=False"):
+        loop("run")
+    assert loop("run", resume=False)[0] == 0
+
+
+def test_a_missing_resume_folder_is_refused():
+    with pytest.raises(FileNotFoundError, match=r"'last-verison' does not exist"):
+        loop("run", resume="last-verison", each_step=pytest.fail)
+
+
+def test_constant_infinities_and_nans_are_not_divergence():
+    def model():
+        layer = torch.nn.Linear(2, 2)
+        layer.mask = torch.nn.Parameter(torch.tensor([0, -torch.inf]), requires_grad=False)
+        layer.register_buffer("threshold", torch.tensor([torch.nan, 1]))
+        return layer
+
+    assert loop("run", model=model())[2].last_saved_path.exists()
+    with pytest.warns(UserWarning, match="NaN or infinite"):
+        spoilt = model()
+        assert (
+            loop("spoilt", model=spoilt, each_step=lambda: spoilt.threshold.fill_(torch.nan))[2].last_saved_path is None
+        )
+
+
+@pytest.mark.slow
+def test_the_files_of_a_split_are_not_shared():
+    def script(watch):
+        learner(block={"splitter": fa.RandomSplitter()}).fit(2, cbs=[saver(), watch])
+
+    crash(script, 5)
+    next((HOME / "000002").glob("rows-*")).write_text("damaged")
+    with pytest.warns(UserWarning, match="is corrupt"):
+        assert trained_by(script) == ((0, 2), 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT])
+def test_a_signal_that_also_ends_tee_saves(number):
+    def script(strike):
+        signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+        tee = subprocess.Popen(["tee"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        os.dup2(tee.stdin.fileno(), 1)
+
+        def stop():
+            os.killpg(0, number)
+            tee.wait()
+            os.write(1, b"a progress bar")
+
+        fit(strike, every_batches=99, cbs=[At(3, stop)])
+
+    assert run(script, Strike()).code == -number
+    resume(fit, at=(0, 3), steps=9)
+
+
+def test_the_time_limit_counts_from_the_launchers_start(monkeypatch):
+    before = process_age()
+    assert in_child(process_age) >= before
+
+    def as_restarted_rank():
+        os.environ["TORCHELASTIC_RUN_ID"] = "run"
+        monkeypatch.setattr("fastai_memsafe.core.checkpoint.timing._started", time.monotonic())
+        return process_age()
+
+    assert in_child(as_restarted_rank) >= before - 0.1
