@@ -46,7 +46,7 @@ INHERITED = {
 }
 
 # A loader's other methods are for savers, callbacks and adapters.
-OF_A_LOADER = {"state_dict", "load_state_dict", "set_epoch", "set_weights", "skipped"}
+OF_A_LOADER = {"state_dict", "load_state_dict", "set_epoch", "set_weights", "skipped", "pass_time"}
 OF_A_LOADER |= {"new", "items", "sampler", "get_idxs", "one_batch", "decode"}
 
 # A name is taught in the notebook that defines it, unless it is listed here.

@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Numbered', 'Batches', 'Engine']
+__all__ = ['Numbered', 'PassTime', 'Batches', 'Engine']
 
 # %% ../../../nbs/core/loader/engine.ipynb #5f6c7438
-from collections.abc import Generator, Iterator, Sized
+from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,14 +34,30 @@ from ..workers.crew import possible_workers
 from ..workers.faults import WorkerError
 
 # %% ../../../nbs/core/loader/engine.ipynb #6d4d5a19
+class PassTime(NamedTuple):
+    "How one pass has spent its time, from the loop's first request to the latest answer."
+
+    waited: float = 0.0  # Seconds in the loader, with the start of its workers and its batch transforms
+    seconds: float = 0.0  # In all
+
+
 class Batches(Iterator[Any]):
     "One pass over a loader. It begins at its first batch."
 
-    def __init__(self, loader: Sized, batches: Generator[Any, None, None]) -> None:
+    def __init__(self, loader: Engine, batches: Generator[Any, None, None]) -> None:
         self._loader, self._batches = loader, batches
+        self._began: float | None = None
+        self._waited = 0.0
 
     def __next__(self) -> Any:
-        batch = next(self._batches)
+        asked = perf_counter()
+        try:
+            batch = next(self._batches)
+        finally:
+            answered = perf_counter()
+            self._began = asked if self._began is None else self._began
+            self._waited += answered - asked
+            self._loader._pass_time = (self._waited, answered - self._began)
         if type(batch) is Raised:
             raise batch.error
         return batch
@@ -55,7 +72,15 @@ class Batches(Iterator[Any]):
 Numbered = Generator[tuple[int, Any], None, None]  # Batches, each with its number in the epoch
 
 _trimmer = HeapTrimmer()  # Flat data is not enough: a training process also grows through gaps in its heap.
-_PASSING = ("_unfinished", "is_followed", "_running_count", "_listed_ahead", "served_indices", "_idle_crew")
+_PASSING = (
+    "_unfinished",
+    "is_followed",
+    "_running_count",
+    "_listed_ahead",
+    "served_indices",
+    "_idle_crew",
+    "_pass_time",
+)
 
 
 class Engine(Supply):
@@ -63,6 +88,12 @@ class Engine(Supply):
 
     served_indices = np.zeros(0, np.int64)  # The dataset's indices of the rows in the batch that was served last
     _own_rows = 0  # How many of those are this rank's, when ranks score together
+    _pass_time = (0.0, 0.0)
+
+    @property
+    def pass_time(self) -> PassTime:
+        "Of the pass under way, or else the last: the `seconds` that it took, and how many of them the loop `waited`."
+        return PassTime(*self._pass_time)
 
     # What an adapter provides, besides `_workshop`
 
