@@ -19,5 +19,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["fastai_memsafe*"]),
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("distributed", "s3", "benchmark", "dev")},
+    extras_require={
+        extra: settings[f"{extra}_requirements"].split() for extra in ("distributed", "s3", "benchmark", "dev")
+    },
 )

@@ -14,7 +14,6 @@ import sys
 import weakref
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 
 from .identity import Difference, Identity, Setting, agree
 from .location import Location
