@@ -26,11 +26,10 @@ def drawing_iterator(sampler: object) -> Any:
         batches = thing._index_sampler
         return any(one is sampler for one in (batches, *getattr(batches, "__dict__", {}).values()))
 
-    for generation in range(3) if multiprocessing.active_children() else ():  # It is young, unless its workers persist.
-        for thing in gc.get_objects(generation):
-            if is_starting(thing):
-                return thing
-    return None
+    if not multiprocessing.active_children():
+        return None
+    # Each object refers to its class, so this finds them without a list of the whole heap.
+    return next(filter(is_starting, gc.get_referrers(dataloader._MultiProcessingDataLoaderIter)), None)
 
 
 class Served:

@@ -28,7 +28,10 @@ def test_epochs_are_a_chain_of_permutations(n, share, seed):
     assert n < 20 or drawn[:n] != drawn[n : 2 * n]
 
 
-def test_ten_billion_items_take_no_memory():
+@pytest.mark.parametrize("children", [[], ["a worker of some other loader"]])
+def test_ten_billion_items_take_no_memory(children, monkeypatch):
+    monkeypatch.setattr("multiprocessing.active_children", lambda: children)
+    _a_programs_own_objects = [[] for _ in range(600_000 * len(children))]
     tracemalloc.start()
     first = list(islice(Sampler(range(10**10), 10**10, seed=0), 1000))
     peak = tracemalloc.get_traced_memory()[1]
