@@ -16,6 +16,7 @@ from fastai.learner import Learner
 from .loop import LoopCallback, Run, is_real_fit
 from .saved_fit import SavedFit
 from ..compat import Body, callbacks_of
+from ..core.checkpoint.folder import Checkpoint
 from ..core.checkpoint.saver import Saver
 from ..core.checkpoint.timing import SaveOptions
 
@@ -34,7 +35,7 @@ class PeriodicSaveCallback(LoopCallback):
     _stateattrs = ("_fit", "_saver", "_outcome")
     _fit: SavedFit | None = None
     _saver: Saver | None = None  # While a fit runs. It holds the learner, and all that the walker has met.
-    _outcome: tuple[str | None, Path | None] = None, None
+    _outcome: tuple[str | None, Checkpoint | None] = None, None
 
     def __init__(
         self,
@@ -57,7 +58,10 @@ class PeriodicSaveCallback(LoopCallback):
     @property
     def last_saved_path(self) -> Path | None:
         "The newest `.pth`, which fastai's own `load_model` opens."
-        return self._saver.last_saved_path if self._saver else self._outcome[1]
+        if self._saver is not None:
+            return self._saver.last_saved_path
+        last = self._outcome[1]
+        return None if last is None else last.weights_file()
 
     @property
     def stopped(self) -> str | None:
@@ -102,7 +106,7 @@ class PeriodicSaveCallback(LoopCallback):
             fit, self._fit = self._fit, None
             if fit is not None:
                 fit.saver.close()
-                self._outcome, self._saver = (self.stopped, self.last_saved_path), None
+                self._outcome, self._saver = (self.stopped, fit.saver.writer.last), None
         # Raised here, since fastai would present one from `after_fit` as a fault in this callback.
         if fit is not None and fit.saver.timer.error is not None:
             error, fit.saver.timer.error = fit.saver.timer.error, None

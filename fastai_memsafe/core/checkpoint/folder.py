@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['CHECKPOINT_VERSION', 'WEIGHTS', 'STATE', 'ABOUT', 'CLOSING', 'RECORD', 'TRAINED', 'FROZEN', 'UNFINISHED', 'ELSEWHERE',
-           'DamagedError', 'about_checksum', 'Checkpoint', 'all_damaged', 'numbered', 'read_about', 'list_checkpoints']
+__all__ = ['CHECKPOINT_VERSION', 'WEIGHTS', 'STATE', 'ABOUT', 'CLOSING', 'RECORD', 'TRAINED', 'FROZEN', 'WITHOUT', 'UNFINISHED',
+           'ELSEWHERE', 'DamagedError', 'about_checksum', 'Checkpoint', 'all_damaged', 'numbered', 'read_about',
+           'list_checkpoints']
 
 # %% ../../../nbs/core/checkpoint/folder.ipynb #38bafce4
 import json
@@ -39,6 +40,7 @@ CLOSING = "closing.pt"  # Of a finished fit: the state from just before its last
 RECORD = "record.json"  # The steps that followed. It is written after the checkpoint, and has a checksum of its own.
 TRAINED = "trained.pt"  # In the place of the weights, where the frozen ones are stored beside the checkpoints
 FROZEN = "frozen"  # The manifest's entry for those
+WITHOUT = "without"  # Its entry for the optimizers whose state a full disk has cost
 UNFINISHED = ".unfinished"  # Marks a folder of ours while it is being written or deleted
 ELSEWHERE = "choose another `fname` (for a Checkpointer, another `folder`)"
 _ABOUT_KEYS = {"version", "fit", "earlier_fits", "identity", "position", "finished", "saved_at"}
@@ -120,9 +122,10 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        "Of its files. Version 1 did not list them."
+        "Of the files that it needs. Version 1 did not list them."
         listed = self.about.get("files") or names_in(self.folder)
-        return [name for name in listed if name not in (ABOUT, RECORD)]
+        needless = [ABOUT, RECORD, *([CLOSING] if CLOSING in listed and self.record() is None else [])]
+        return [name for name in listed if name not in needless]
 
     def fetch(self, name: str) -> Path:
         "A checked copy of one of its files, which lasts until `drop_copies`."

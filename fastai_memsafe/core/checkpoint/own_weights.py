@@ -9,13 +9,17 @@ from __future__ import annotations
 __all__ = ['Keys', 'own_weights', 'take_own', 'joined']
 
 # %% ../../../nbs/core/checkpoint/own_weights.ipynb #b2d58271
+import mmap
+import os
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from .digests import digest
 from .plain import map_tensors
+from ..system.files import explain_full_disk, scratch_file, scratch_folder
 from ..system.ranks import Ranks
 from ..system.shards import is_sharded
 
@@ -64,20 +68,41 @@ def own_weights(weights: Mapping[str, Any], apart: Mapping[str, Any], ranks: Ran
 
 def take_own(weights: dict[str, Any], own: list[tuple[Keys, Any]]) -> None:
     for (*way, last), value in own:
-        if (way or [last])[0] in weights:
+        if weights.get((way or [last])[0]) is not None:
             holder = weights
             for key in way:
                 holder = holder[key]
             holder[last] = value
 
 
+def _mapped(size: int) -> mmap.mmap:
+    "Room in a temporary file. It is reserved, so that a full disk is an error now, and not a SIGBUS later."
+    with explain_full_disk(scratch_folder()), scratch_file() as file:
+        file.truncate(size)
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        return mmap.mmap(file.fileno(), size)
+
+
+def _padded_size(tensor: torch.Tensor) -> int:
+    return (tensor.numel() * tensor.element_size() // 64 + 1) * 64
+
+
 def joined(weights: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
-    "All ranks call it. The first gets each sharded tensor whole, in its RAM, and the others hold one at a time."
+    "All ranks call it. The first gets the sharded tensors whole, in a mapped file, so RAM holds only one at a time."
+    sizes: list[int] = []
+    map_tensors(weights, lambda tensor: sizes.append(_padded_size(tensor)) if is_sharded(tensor) else None)
+    if not sizes:
+        return weights
+    room = ranks.on_each(lambda: _mapped(sum(sizes)) if ranks.rank == 0 else None)
+    offsets = accumulate(sizes, initial=0)
 
     def whole(tensor: Any) -> torch.Tensor | None:
         if not is_sharded(tensor):
             return tensor
-        full = tensor.full_tensor()
-        return full.cpu() if ranks.rank == 0 else None
+        full, offset = tensor.full_tensor(), next(offsets)
+        if room is None or not full.numel():
+            return None if room is None else full.cpu()
+        return torch.frombuffer(room, dtype=full.dtype, count=full.numel(), offset=offset).view(full.shape).copy_(full)
 
     return map_tensors(weights, whole)

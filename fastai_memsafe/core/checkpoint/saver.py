@@ -21,7 +21,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .choice import Advice, Match, OtherRunError, Search
-from .folder import CHECKPOINT_VERSION, CLOSING, Checkpoint, all_damaged
+from .folder import CHECKPOINT_VERSION, CLOSING, WITHOUT, Checkpoint, all_damaged
 from .identity import Identity, agree, identity_from, listed
 from .lineage import Fit, Lineage, current_cell, this_script
 from .location import Location, location_of
@@ -176,7 +176,7 @@ class Saver:
     def _open_shelf(self) -> None:
         resume = self.options.resume
         elsewhere = location_of(resume) if isinstance(resume, (str, Path)) else None
-        self.writer.shelf = Shelf(self.home, self.options.keep, elsewhere)
+        self.writer.shelf = Shelf(self.home, self.options.keep, elsewhere, list(self.loop.state.optimizers()))
 
     def _look(self) -> _Found:
         resume, search, shelf, new_id = self.options.resume, self._search, self.writer.shelf, uuid.uuid4().hex[:12]
@@ -341,8 +341,11 @@ class Saver:
             self.writer.shelf.copy_in(match.checkpoint, identity={"hard": fit.identity.hard, "soft": fit.identity.soft})
         self.phase = Phase.FINISHED
         self._mark_finished()
+        lacks = (
+            ", without the optimizer's state, which a full disk has cost" if WITHOUT in match.checkpoint.about else ""
+        )
         self.say(
-            f"This fit has already finished, so its weights are loaded from {match.checkpoint.folder}. "
+            f"This fit has already finished, so its weights are loaded from {match.checkpoint.folder}{lacks}. "
             f"{self.advice.further}To train anew, {self.advice.afresh}."
         )
 

@@ -23,10 +23,15 @@ import torch
 
 from fastai_memsafe.core.checkpoint.folder import (
     ABOUT,
+    CHECKPOINT_VERSION,
+    CLOSING,
     FROZEN,
+    RECORD,
     TRAINED,
     WEIGHTS,
+    WITHOUT,
     Checkpoint,
+    DamagedError,
     list_checkpoints,
     numbered,
 )
@@ -99,8 +104,10 @@ def mark_awaited(home: Location, fit: str, is_awaited: bool) -> None:
 class Shelf:
     "The checkpoints of one fit in `home`. It also looks in `elsewhere`, and holds the folder's lock until `close`."
 
-    def __init__(self, home: Location, keep: int | None, elsewhere: Location | None = None) -> None:
-        self.home, self.keep = home, keep
+    def __init__(
+        self, home: Location, keep: int | None, elsewhere: Location | None = None, optimizers: Collection[str] = ()
+    ) -> None:
+        self.home, self.keep, self.optimizers = home, keep, optimizers
         self.folder = Home(home)
         self.damaged: list[Location] = []  # The newest folders, if their manifests cannot say whose they are
         try:
@@ -159,9 +166,8 @@ class Shelf:
                 if not is_disk_full(error):
                     raise
                 self._sweep_frozen(about["fit"])
-                if len(self.kept) < 2:
+                if not self._make_room(about.get("earlier_fits", [])):
                     raise
-                self.folder.remove(self.kept.pop(0))
         if self.kept and _supersedes(new, self.kept[-1]):
             self.folder.remove(self.kept.pop())
         self.kept.append(new)
@@ -169,6 +175,48 @@ class Shelf:
             self.folder.remove(self.kept.pop(0))
         self._sweep_frozen(new.fit)
         return new
+
+    def _make_room(self, earlier_fits: Sequence[str]) -> bool:
+        "Give up the one thing that is missed least. False if nothing can go."
+        for fit in earlier_fits:
+            its_own = [one for one in self.found if one.fit == fit]
+            has_successor = bool(self.kept) or fit != earlier_fits[-1]
+            if its_own and its_own[-1].is_finished and self._shrink(its_own, has_successor):
+                return True
+        if len(self.kept) < 2:
+            return False
+        self.folder.remove(self.kept.pop(0))
+        return True
+
+    def _shrink(self, checkpoints: list[Checkpoint], has_successor: bool) -> bool:
+        "Those of a finished fit. It needs its optimizers' state until a later fit has been saved."
+        *older, final = checkpoints
+        if older:
+            for one in older:
+                self._forget(one)
+            self._sweep_frozen(final.fit)
+            return True
+        if CLOSING in names_in(final.folder):
+            delete(final.folder / RECORD)  # Without that, nothing asks for the other.
+            delete(final.folder / CLOSING)
+            return True
+        if not has_successor or WITHOUT in final.about or final.version < CHECKPOINT_VERSION:
+            return False
+        try:
+            weights = final.load(WEIGHTS) | dict.fromkeys(self.optimizers)
+            files = {name: partial(copy_file, final.fetch(name)) for name in final.names}
+            files[WEIGHTS] = partial(write_tensors, weights)
+            self.found.append(self.folder.add({**final.about, WITHOUT: list(self.optimizers)}, files))
+        except (OSError, DamagedError):
+            return False
+        finally:
+            final.drop_copies()
+        self._forget(final)
+        return True
+
+    def _forget(self, checkpoint: Checkpoint) -> None:
+        self.found.remove(checkpoint)
+        self.folder.remove(checkpoint)
 
     def _add(self, about: dict[str, Any], files: dict[str, Any], more: Attachments, keys: list[Key]) -> Checkpoint:
         if self._frozen is not None and not set(self._frozen[1]["files"]) <= set(names_in(self.home)):

@@ -137,7 +137,8 @@ class Writer:
             self.ranks.on_each(lambda: to_plain(self.state.capture().own) and None)
             self.ranks.on_first(lambda: self.shelf and self.shelf.folder.try_writing())
         except Exception as error:
-            raise RuntimeError(
+            kind = next((one for one in (TypeError, OSError) if isinstance(error, one)), RuntimeError)
+            raise kind(
                 f"This run cannot be saved in {self._fit.home}, so it does not start ({type(error).__name__}: {error})."
             ) from error
 

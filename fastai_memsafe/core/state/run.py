@@ -249,7 +249,7 @@ class RunState:
             for place, layer in model.named_modules():
                 layer.training = bare(f"{place}.") not in in_eval_mode
         for name, optimizer in self.optimizers().items():
-            if name in snapshot.weights and not any(one.name == name for one in self.differences):
+            if snapshot.weights.get(name) is not None and not any(one.name == name for one in self.differences):
                 restore_optimizer(local_optimizer(optimizer), snapshot.weights[name])
         self.restore_generators(snapshot)
 

@@ -14,9 +14,24 @@ import torch
 from doodles import draw
 from fastai.vision import all as fa
 from processes import Child, wait_until
-from resuming import At, Crash, Strike, crash, finish, learner, outcome, resume, run, saver, trained_by, working_in
+from resuming import (
+    At,
+    Crash,
+    Strike,
+    crash,
+    crash_elsewhere,
+    finish,
+    learner,
+    outcome,
+    resume,
+    run,
+    saver,
+    trained_by,
+    working_in,
+)
 
 from fastai_memsafe import WorkerError
+from fastai_memsafe.core.checkpoint import home
 from fastai_memsafe.core.checkpoint.folder import list_checkpoints
 
 HOME = Path("models/checkpoint")
@@ -69,6 +84,32 @@ def test_a_full_disk_costs_a_fit_its_older_checkpoints_and_never_its_last(monkey
     monkeypatch.setattr(torch, "save", real_save)
     assert "batch 4" in str(caught[0].message) and len(list(HOME.glob("0*"))) == 1
     assert trained_by(fit) == ((1, 2), 4)
+
+
+def test_on_a_full_disk_an_earlier_fit_shrinks_to_its_weights_before_this_one_gives_up_anything(monkeypatch):
+    def stages(watch):
+        learn = learner()
+        learn.fit(1, cbs=saver())
+        between = outcome(learn)["weights"]
+        learn.fit(2, 0.01, cbs=[saver(), watch])
+        return between, outcome(learn)["weights"]
+
+    def put(place, write, usual=home.put):
+        there = list_checkpoints(HOME) if place.name == "state.pt" else []
+        is_second_fits = place.name == "state.pt" and torch.load(place.parent / "model.pth")["opt"] is not None
+        if is_second_fits and sum(bool(one.about["earlier_fits"]) for one in there) == 2 and first_fits_optimizer():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return usual(place, write)
+
+    def first_fits_optimizer():
+        return next(one for one in list_checkpoints(HOME) if one.is_finished).load("model.pth")["opt"]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(home, "put", put)
+        crash_elsewhere(stages, 7)
+    assert sorted(one.about["steps"] for one in list_checkpoints(HOME) if not one.is_finished) == [2, 4, 6]
+    assert first_fits_optimizer() is None and not list(HOME.glob("*/closing.pt"))
+    assert resume(stages, at=(1, 0), steps=6, folder=".") == finish(stages, folder="unbroken")
 
 
 def test_earlier_runs_that_crowd_the_disk_are_warned_of_once(monkeypatch):

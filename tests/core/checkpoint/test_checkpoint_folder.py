@@ -110,7 +110,7 @@ def test_a_state_that_cannot_be_saved_is_named():
 
         def load_state_dict(self, state): ...
 
-    with pytest.raises(RuntimeError, match=r"does not start.*Odd.*thing: an object cannot go"):
+    with pytest.raises(TypeError, match=r"does not start.*Odd.*thing: an object cannot go"):
         learner().fit(1, cbs=[saver(), Odd(), watch := Crash()])
     assert not watch.batches
 
