@@ -50,7 +50,8 @@ def _shared_test_items(items: Any) -> Any:
 
 
 _NO_LIST = (
-    "A row's list of labels is missing. If it has no labels, give it an empty list or empty text. "
+    "A row's list of labels is missing. If it has no labels, give it an empty list or empty text, as with "
+    '`rows.assign(tags=lambda rows: rows["tags"].fillna(""))` for the empty cells of a file. '
     'Otherwise leave it out, or pass on_bad_item="skip".'
 )
 

@@ -226,4 +226,4 @@ def test_an_unfinished_fit_on_a_file_whose_empty_cells_were_text(capsys):
     assert fit_on_a_file_with_empty_cells(steps := Steps()) == pytest.approx(
         [0.119636, 0.597946, -1.134227, -0.986126], abs=1e-5
     )
-    assert "empty cells of text" in capsys.readouterr().out and steps.count == 3
+    assert "Resuming at" in capsys.readouterr().out and steps.count == 3

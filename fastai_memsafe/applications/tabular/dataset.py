@@ -23,9 +23,10 @@ from fastcore.basics import GetAttr
 from fastcore.foundation import L
 from fasttransform import Pipeline
 
-from .columns import Dtypes
+from .columns import Dtypes, dtype_of, shrunk_dtypes
 from .encoding import Encoder, Records, encode
 from .procs import fastai_table, proc_name
+from .splits import RowSet
 from ...core.checkpoint.digests import digest
 from ...core.frame import SharedFrame
 from ...core.loader.origins import SplitRows
@@ -118,6 +119,23 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
     def take_fitted_state(self, state: dict[str, Any]) -> None:
         self.encoder.take_figures(state["figures"])
 
+    def refit(self) -> None:
+        "Learn the classes again, from the training rows as they are now."
+        assert self.encoded is not None
+        frame, roles = self.encoded.frame, self.encoder.roles
+        named = [label for label in frame if label in (*roles.cat_names, *roles.y_names)]
+        texts = [label for label in named if not pd.api.types.is_numeric_dtype(dtype_of(frame, label))]
+        kept = {label: dtype for label, dtype in self.encoded.dtypes.items() if label not in texts}
+        self.encoded.dtypes = dtypes = kept | shrunk_dtypes(frame, [], texts)
+        self.encoder.refit(frame, dtypes, RowSet(len(frame), RowSet(len(frame), self.splits[0]).others()))
+
+    def _class_maps(self) -> list[Any]:
+        return [*getattr(self.procs, "classes", {}).values(), getattr(self.procs, "vocab", ())]
+
+    def class_counts(self) -> list[int]:
+        "Of each categorical column, and of the target."
+        return [len(classes) for classes in self._class_maps()]
+
     def new(self, rows: pd.DataFrame | SharedFrame, process: bool = True) -> SafeTabular:
         "Other rows, with the same procs."
         encoded = EncodedFrame(SharedFrame(rows), {}, self.encoder, process)
@@ -128,8 +146,7 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
 
     def identity(self) -> dict[str, str]:
         "What makes this another experiment on the same rows, whatever the split."
-        roles = self.encoder.roles
-        maps = [*getattr(self.procs, "classes", {}).values(), getattr(self.procs, "vocab", ())]
+        roles, maps = self.encoder.roles, self._class_maps()
         return {
             "table columns": f"{roles.cat_names} and {roles.cont_names}, to predict {roles.y_names}",
             "procs": ", ".join(map(_describe_proc, self.procs.fs)) or "none",

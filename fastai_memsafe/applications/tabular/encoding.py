@@ -101,6 +101,12 @@ class Encoder:
             self.steps.append(step)
             self.roles = step.roles_after()
 
+    def refit(self, frame: SharedFrame, dtypes: Dtypes, valid: RowSet) -> None:
+        "Learn the classes from other training rows. The figures stay."
+        for number, step in enumerate(self.steps):
+            step.learn_classes(partial(self._training, frame, dtypes, valid, self.steps[:number]))
+        self.changes += 1
+
     def figures(self) -> list[dict[Label, float]]:
         "The fill values and the statistics."
         dicts = (getattr(step.proc, name) for step in self.steps for name in step.figures)

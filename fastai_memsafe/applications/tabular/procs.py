@@ -63,6 +63,9 @@ class Step:
     def fit(self, training: TrainingBlocks) -> None:
         "Give the proc what its own set-up would."
 
+    def learn_classes(self, training: TrainingBlocks) -> None:
+        "Once more, if `fit` took any from the rows."
+
     def roles_after(self) -> Roles:
         "The roles with the columns that the fitted proc adds."
         return self.roles
@@ -254,12 +257,18 @@ class _Lookup:
 
 class CategorifyStep(Step):
     def fit(self, training: TrainingBlocks) -> None:
+        self.proc.classes = {}
+        self.learn_classes(training)
+
+    def learn_classes(self, training: TrainingBlocks) -> None:
         labels = self.roles.cat_names
         columns = next(training(labels))
         # The classes of a categorical are its categories, which any block shows.
         plain = [label for label in labels if not isinstance(columns[label].dtype, pd.CategoricalDtype)]
         columns.update(_distinct_values(training, plain) if plain else {})
-        self.proc.classes = {label: CategoryMap(series_of(columns[label]), add_na=True) for label in labels}
+        # In place, since a collaborative model holds this dict
+        self.proc.classes.update({label: CategoryMap(series_of(columns[label]), add_na=True) for label in labels})
+        vars(self).pop("_lookups", None)
 
     @cached_property
     def _lookups(self) -> dict[Label, _Lookup]:
@@ -273,6 +282,14 @@ class CategorifyStep(Step):
 
 
 class CategorizeStep(Step):
+    _has_learnt = False
+
+    def learn_classes(self, training: TrainingBlocks) -> None:
+        if self._has_learnt:
+            self.proc.vocab = None
+            vars(self).pop("_lookup", None)
+            self.fit(training)
+
     def fit(self, training: TrainingBlocks) -> None:
         proc = self.proc
         if not self.roles.y_names:
@@ -281,7 +298,7 @@ class CategorizeStep(Step):
             (labels,) = _distinct_values(training, [self.roles.y_names[0]]).values()
             if isinstance(labels, pd.Categorical):
                 labels = labels.remove_unused_categories()
-            proc.vocab = CategoryMap(series_of(labels))
+            proc.vocab, self._has_learnt = CategoryMap(series_of(labels)), True
         else:
             proc.vocab = CategoryMap(proc.vocab, sort=False, add_na=proc.add_na)
         proc.c = len(proc.vocab)

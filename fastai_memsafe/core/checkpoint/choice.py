@@ -12,7 +12,7 @@ __all__ = ['Advice', 'OtherRunError', 'Match', 'Search']
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from .folder import CHECKPOINT_VERSION, Checkpoint, all_damaged
+from .folder import Checkpoint, all_damaged
 from .identity import Difference, listed
 
 # %% ../../../nbs/core/checkpoint/choice.ipynb #a4977197
@@ -31,10 +31,6 @@ _HINTS = {
     "data": "If the rows are shuffled or sampled before the split, give that a seed, such as `random_state=42`.",
     "vocabulary": "A random split can leave rare classes out of it. Seed the split, or list the classes in `vocab=`.",
 }
-_AFTER_AN_UPGRADE = (
-    "An earlier fastai_memsafe saved it, which read empty cells and split some tables in another way. If you have "
-    "changed nothing, CHANGELOG.md has the step that gives the same rows again."
-)
 
 
 class OtherRunError(ValueError):
@@ -48,6 +44,7 @@ class Match:
     excused: list[Difference] = field(
         default_factory=list
     )  # Those that an interrupted fit made itself, in this process
+    upgrade_steps: str | None = None  # If a new release may be all that has changed
 
     @property
     def has_other_shapes(self) -> bool:
@@ -66,8 +63,7 @@ class Match:
         ]
         names = {difference.name.partition(": ")[0] for difference in self.differences}
         hints = [hint for name, hint in _HINTS.items() if name in names][:1]
-        is_older = self.checkpoint.version < CHECKPOINT_VERSION
-        lines += [_AFTER_AN_UPGRADE] if hints and is_older else hints
+        lines += [self.upgrade_steps] if self.upgrade_steps else hints
         if advice.with_changes and self.has_other_shapes:
             lines.append("Its weights have other shapes, so not even allow_changes=True can go on from them.")
         elif advice.with_changes:
@@ -198,7 +194,7 @@ class Search:
     def _may_go_on(self, match: Match) -> bool:
         if not match.distance[0] or (self.allow_changes and not match.has_other_shapes):
             return True
-        if self.allow_changes or not self.may_abandon(match.checkpoint):
+        if self.allow_changes or match.upgrade_steps or not self.may_abandon(match.checkpoint):
             raise match.refusal(self.advice)
         self.passed_over = match
         return False

@@ -12,7 +12,7 @@ __all__ = ['CLOSING_STEPS', 'Phase', 'Loop', 'Saver']
 import signal
 import uuid
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -32,7 +32,7 @@ from .shelf import Shelf, mark_awaited
 from .snapshot import Position, Snapshot, load_snapshot
 from .timing import SaveOptions, Stop, Timer
 from .writer import HeldSnapshot, Writer
-from ..migrations.checkpoint_settings import differences_from_old
+from ..migrations.checkpoint_rows import match_with_old, take_older_rows
 from ..migrations.checkpoint_states import current_snapshot
 from ..state.run import RunState
 from ..state.split import OwnSplit
@@ -106,6 +106,7 @@ class Saver:
         self._refusal: OtherRunError | None = None
         self._steps_before_stop: int | None = None  # Once a stop has been saved
         self._stop_report = ""
+        self._older_rows = ExitStack()  # Closing it gives an older run's loaders today's rows again.
 
     def say(self, message: str) -> None:
         if self.ranks.rank == 0:
@@ -151,10 +152,7 @@ class Saver:
 
         def compare(checkpoint: Checkpoint, changed: Collection[str], is_open: bool) -> Match:
             if checkpoint.version < CHECKPOINT_VERSION:
-                return Match(
-                    checkpoint,
-                    differences_from_old(checkpoint.about, self._identity, self.loop.subject, self.ranks.size),
-                )
+                return match_with_old(checkpoint, self._identity, self.loop.state, self.loop.subject)
             differences = self._identity.differences_from(identity_from(checkpoint.about["identity"]), changed, is_open)
             # A fit of the checkpoint's run may have made a difference itself, before it was stopped in this process.
             its_run = [fit for fit in stopped if checkpoint.fit in (*fit.earlier, fit.id)]
@@ -276,6 +274,8 @@ class Saver:
         state.differences = match.differences
         state.take_start({one.name: one.was for one in match.excused})
         self._take_over_split(checkpoint, snapshot.shared.get("split"))
+        assert self.fit is not None
+        self._older_rows = take_older_rows(checkpoint, self.fit, state, self.loop.describe, self.say)
         if not checkpoint.is_finished:
             self.say(f"Resuming at {snapshot.position}, from {checkpoint.folder}.")
         if self._proof is None:
@@ -402,6 +402,7 @@ class Saver:
         "Put everything back as it was before a resume that has not been proved."
         assert self._start is not None and self.fit is not None
         self._start.restore()
+        self._older_rows.close()
         self._stop_observing()
         self.lineage.interrupted = None
         if self.fit.id not in self._search.interrupted:
@@ -549,7 +550,7 @@ class Saver:
         with suppress(Exception):  # Such as a device that has failed. The fit's own error matters more.
             at_start, now = fit.identity.values(), self.loop.describe(is_now=True).values()
             # An earlier fit of the same learner may have had other layers frozen.
-            fit.moved = {
+            fit.moved |= {
                 name: value
                 for name, value in now.items()
                 if not agree(at_start.get(name), value) or name.endswith("frozen layers")

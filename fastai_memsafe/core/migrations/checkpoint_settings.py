@@ -11,7 +11,6 @@ __all__ = ['kind_of_subject', 'differences_from_old']
 # %% ../../../nbs/core/migrations/checkpoint_settings.ipynb #26b37e7d
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -170,24 +169,6 @@ def _name_today(name: str, version: int) -> str:
     return _NAMES.get(name, name.replace("optimizer: ", "opt: "))
 
 
-def _texts_with_empty_cells(subject: Any) -> dict[str, str]:
-    'Of the rows as they were read then, when an empty cell of text was `""`, and not missing.'
-    split = getattr(getattr(subject, "run", None), "split", None)
-    frame: Any = split.source if isinstance(split, OwnSplit) else None
-    if not hasattr(frame, "assign_by_block"):
-        return {}
-    from pandas.api.types import is_string_dtype  # A frame has imported pandas.
-
-    texts = [label for label, dtype in frame.dtypes.items() if isinstance(label, str) and is_string_dtype(dtype)]
-    with_gaps = [label for label in texts if len(frame.dropna(subset=[label])) < len(frame)]
-    filling = {label: partial(_filled, label) for label in with_gaps}
-    return describe_dataset(frame.assign_by_block(**filling)).hard if filling else {}
-
-
-def _filled(label: str, rows: Any) -> Any:
-    return rows[label].fillna("")
-
-
 def differences_from_old(about: dict[str, Any], identity: Identity, subject: Any, processes: int) -> list[Difference]:
     version, saved = about["version"], about["identity"]
     ours: dict[str, Any]
@@ -209,10 +190,4 @@ def differences_from_old(about: dict[str, Any], identity: Identity, subject: Any
             now = f"{now.partition(' rows')[0]} rows (unseeded)"
         if now is not None and now != was:
             found.append(Difference(_name_today(name, version), was, now, name in hard))
-    if version == 2 and any(one.name.startswith("data") for one in found):
-        as_then = _texts_with_empty_cells(subject)
-        same = [one for one in found if as_then.get(one.name) == hard.get(one.name, False)]
-        found = [one for one in found if one not in same]
-        if same:
-            found.append(Difference("empty cells of text", '""', "missing", False))
     return found

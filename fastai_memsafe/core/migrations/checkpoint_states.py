@@ -24,6 +24,13 @@ from ..state.run import RunState
 from ..state.weights import bare, groups_of, inner_optimizer
 
 # %% ../../../nbs/core/migrations/checkpoint_states.ipynb #87b2ad12
+_SIZES = {
+    torch.nn.Embedding: ("num_embeddings", "embedding_dim"),
+    torch.nn.Linear: ("out_features", "in_features"),
+    torch.nn.BatchNorm1d: ("num_features",),
+}
+
+
 class _Changes:
     "Collects today's changes, for the things of `run`."
 
@@ -65,6 +72,15 @@ class _Changes:
     def layers(self, model: Any, attributes: dict[str, dict[str, Any]]) -> None:
         for place, layer in model.named_modules() if attributes else ():
             self.slots(layer, attributes.get(place, {}))
+
+    def sizes(self, model: torch.nn.Module, weights: dict[str, Any]) -> None:
+        "Of the layers that had other classes to embed."
+        for place, layer in model.named_modules():
+            saved = weights.get(bare(f"{place}.weight"))
+            for kind, names in _SIZES.items():
+                if isinstance(layer, kind) and saved is not None and vars(layer)[names[0]]:
+                    sizes = zip(names, saved.shape, strict=False)
+                    self.slots(layer, {name: size for name, size in sizes if size != getattr(layer, name)})
 
     def groups(self, optimizer: Any, saved: dict[str, Any]) -> None:
         inner = inner_optimizer(optimizer)
@@ -232,6 +248,8 @@ def current_snapshot(old: Snapshot, run: RunState, subject: Any) -> Snapshot:
     changes = _Changes(run)
     for name, optimizer in run.optimizers().items():
         changes.groups(optimizer, old.weights.get(name, {}))
+    for name, model in run.models.items():
+        changes.sizes(model, old.weights.get(name, {}))
     convert = {"fastai 2": _of_fit, "fastai 1": _of_fastai_1_fit, "loop": _of_loop}[kind_of_subject(subject)]
     shared, own = convert(old, subject, changes)
     generators = old.own["generators"]

@@ -59,6 +59,17 @@ def restore_buffers(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
                 layer._buffers[name] = buffer.copy_(value) if is_alike else value.to(buffer.device, copy=True)
 
 
+def _take_shapes(model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
+    "A run may have resized a parameter. It stays the same object, which the optimizer holds."
+    for name, weight in model.named_parameters():
+        value = saved.get(bare(name))
+        if value is not None and not is_lazy(weight) and not is_sharded(weight) and weight.shape != value.shape:
+            resized, weight.grad = weight.new_empty(value.shape), None
+            # Only another type makes autograd forget the old shape.
+            weight.data = weight.new_empty(0, dtype=torch.half if weight.dtype == torch.float else torch.float)
+            weight.data = resized
+
+
 def restore_weights(model: torch.nn.Module, saved: dict[str, Any]) -> None:
     present = model.state_dict(keep_vars=True)
     names = {bare(name): name for name in present}
@@ -67,6 +78,7 @@ def restore_weights(model: torch.nn.Module, saved: dict[str, Any]) -> None:
         layer = dict(model.named_modules()).get(place)
         if layer is not None and isinstance(vars(layer).get(name), torch.Tensor):
             layer.register_buffer(name, vars(layer).pop(name))
+    _take_shapes(model, saved)
     with torch.no_grad():
         restore_buffers(model, saved)
     renamed = type(saved)((names.get(bare(key), key), value) for key, value in saved.items())
