@@ -10,6 +10,7 @@ __all__ = ['regroup_losses', 'with_upkeep']
 
 # %% ../../nbs/data/upkeep.ipynb #c44b976b
 from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fastai.learner import Learner, Recorder
 
 from ..compat import callbacks_of
 from ..core.loader.engine import Numbered
-from ..core.system.heap import HeapFreeze
+from ..core.system.heap import frozen_heap
 
 # %% ../../nbs/data/upkeep.ipynb #ac0b567e
 def regroup_losses(recorder: Recorder, count: int) -> None:
@@ -32,14 +33,9 @@ _LOSSES_IN_A_GROUP = 64
 
 def with_upkeep(batches: Numbered, learn: Learner | None, has_workers: bool) -> Iterator[Any]:
     "The `batches` of one pass that `learn` reads, with the chores between them."
-    freeze = HeapFreeze(is_wanted=has_workers and learn is not None)
-    try:
+    with frozen_heap() if has_workers and learn is not None else nullcontext(), closing(batches):
         for number, batch in batches:
             yield batch
-            freeze.between_batches()
             if (number + 1) % _LOSSES_IN_A_GROUP == 0 and learn is not None and learn.training:
                 for recorder in callbacks_of(learn, Recorder):
                     regroup_losses(recorder, _LOSSES_IN_A_GROUP)
-    finally:
-        batches.close()
-        freeze.end()

@@ -154,12 +154,11 @@ class Cycle:
         self.itself = self
 
 
-def in_third_batch(action, long_epoch_seconds=0):
-    heap.LONG_EPOCH_SECONDS = long_epoch_seconds
+def in_first_batch(action):
     rows = [(torch.ones(1), torch.ones(1))] * 10
     learn = Learner(DataLoaders(SafeDL(rows, 1, num_workers=1), []), torch.nn.Linear(1, 1), torch.nn.MSELoss())
     gc.collect()
-    learn.fit(1, cbs=Callback(after_step=lambda callback: callback.iter == 2 and action()))
+    learn.fit(1, cbs=Callback(after_step=lambda callback: callback.iter == 0 and action()))
 
 
 def cause_a_full_collection():
@@ -168,24 +167,27 @@ def cause_a_full_collection():
         kept.extend([] for _ in range(1000))
 
 
-def test_a_full_collection_in_a_long_epoch_copies_no_shared_objects():
-    def copied_mb(long_epoch_seconds):
+def test_a_full_collection_at_the_start_of_an_epoch_copies_no_shared_objects():
+    def copied_mb(is_thawed):
         readings = []
 
         def collect():
+            if is_thawed:
+                gc.unfreeze()
             readings.append(tree_memory(os.getpid())["ram"])
             cause_a_full_collection()
             readings.append(tree_memory(os.getpid())["ram"])
 
-        in_third_batch(collect, long_epoch_seconds)
+        in_first_batch(collect)
         return readings[1] - readings[0]
 
-    assert in_child(copied_mb, 0) < in_child(copied_mb, 3600) - 40
+    assert in_child(copied_mb, False) < in_child(copied_mb, True) - 40
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt, CancelFitException])
 def test_new_garbage_goes_during_a_long_epoch_and_old_garbage_after_it(error):
     def run():
+        heap.COLLECT_AFTER_SECONDS = 0
         held = [Cycle()]
         old = weakref.ref(held[0])
 
@@ -198,7 +200,7 @@ def test_new_garbage_goes_during_a_long_epoch_and_old_garbage_after_it(error):
                 raise error
 
         try:
-            in_third_batch(drop)
+            in_first_batch(drop)
         except KeyboardInterrupt as interrupt:
             held.append(interrupt)  # As a notebook keeps it, with its frames
         assert old() is None and gc.get_freeze_count() < 1000
@@ -206,12 +208,26 @@ def test_new_garbage_goes_during_a_long_epoch_and_old_garbage_after_it(error):
     in_child(run)
 
 
+def test_old_garbage_goes_after_many_short_epochs():
+    def run():
+        now = [0]
+        heap.time, heap._frozen_seconds = SimpleNamespace(monotonic=lambda: now[0]), 0
+        model, is_alive = Cycle(), []
+        for epoch in range(3):
+            with heap.frozen_heap():
+                now[0] += 0.4 * heap.COLLECT_AFTER_SECONDS
+                model = model if epoch else weakref.ref(model)
+            is_alive.append(model() is not None)
+        assert is_alive[0] and not is_alive[-1]
+
+    in_child(run)
+
+
 def test_a_plain_loop_and_the_users_own_freeze_are_left_alone():
     def run():
-        heap.LONG_EPOCH_SECONDS = 0
         assert all(gc.get_freeze_count() < 1000 for _ in SafeDL(range(4), 1, num_workers=1))
         gc.freeze()
-        in_third_batch(int)
+        in_first_batch(int)
         assert gc.get_freeze_count() > 100_000
 
     in_child(run)

@@ -6,36 +6,30 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Layout', 'has_offsets', 'Extent', 'StoredArray']
+__all__ = ['Layout', 'has_offsets', 'StoredArray']
 
 # %% ../../../nbs/core/storage/arrays.ipynb #e223c1ac
 from collections import deque
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .pages import LARGE_STORE, PAGE, DiskWatch, StoreFile, spread
+from .pages import LARGE_STORE, PAGE, DiskWatch, Extent, StoreFile, spread
 from ..system.arguments import MB
 
 # %% ../../../nbs/core/storage/arrays.ipynb #edae9b18
 Layout = dict[str, Any]  # An array's entry in the footer
 _Places = TypeVar("_Places", int, np.ndarray)
 _LONG_VALUE = 64  # Bytes. For shorter ones, a system call each costs too much for the page tables that it saves.
-_FEW = 8  # So few rows gain nothing from being asked for together.
+_FEW = 8  # So few rows gain nothing from being asked for together, or from the mapping.
 
 
 def has_offsets(kind: pa.DataType) -> bool:
     return pa.types.is_large_string(kind) or pa.types.is_large_binary(kind) or pa.types.is_large_list(kind)
-
-
-class Extent(NamedTuple):
-    "Where a buffer lies in the file."
-
-    start: int
-    size: int
 
 # %% ../../../nbs/core/storage/arrays.ipynb #551b27a8
 class _Node:
@@ -49,6 +43,11 @@ class _Node:
         self.offsets = self.extents[1] if has_offsets(kind) else None
         self.data = None if pa.types.is_nested(kind) else self.extents[-1]
         self.size: int = sum(extent.size for extent in self.extents if extent) + sum(c.size for c in self.children)
+
+    def all_extents(self) -> Iterator[Extent]:
+        yield from filter(None, self.extents)
+        for child in self.children:
+            yield from child.all_extents()
 
     def mapped(self, content: pa.Buffer) -> pa.Array:
         buffers = [None if extent is None else content.slice(*extent) for extent in self.extents]
@@ -87,15 +86,20 @@ class _Node:
         for child in self.children:
             child.verify(start, stop)
 
-    def _bytes(self, starts: np.ndarray, stops: np.ndarray, is_cold: bool) -> np.ndarray:
+    def _cells(self, extent: Extent, starts: np.ndarray, width: int, is_cold: bool) -> np.ndarray:
+        if len(starts) > _FEW and self.file.may_map(extent):
+            return self.file.read_cells(starts, width, is_cold).view(np.uint8)
+        return np.frombuffer(self.file.read(starts, starts + width, is_cold), np.uint8)
+
+    def _bytes(self, extent: Extent, starts: np.ndarray, stops: np.ndarray, is_cold: bool) -> np.ndarray:
         width = int(stops[0] - starts[0])
         if 0 < width <= 16 and (stops - starts == width).all():
-            return self.file.read_cells(starts, width, is_cold).view(np.uint8)
+            return self._cells(extent, starts, width, is_cold)
         return np.frombuffer(self.file.read(starts, stops, is_cold), np.uint8)
 
     def _bits(self, extent: Extent, starts: np.ndarray, stops: np.ndarray, is_cold: bool) -> np.ndarray:
         first, end = starts // 8, (stops + 7) // 8
-        bits = np.unpackbits(self._bytes(extent.start + first, extent.start + end, is_cold), bitorder="little")
+        bits = np.unpackbits(self._bytes(extent, extent.start + first, extent.start + end, is_cold), bitorder="little")
         shift = 8 * (np.cumsum(end - first) - end)
         return np.packbits(bits[spread(starts + shift, stops + shift)], bitorder="little")
 
@@ -103,7 +107,7 @@ class _Node:
         self, extent: Extent, starts: np.ndarray, stops: np.ndarray, is_cold: bool
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "The length of each entry, and the range of content that each range of entries holds."
-        offsets = self._bytes(extent.start + 8 * starts, extent.start + 8 * stops + 8, is_cold).view(np.int64)
+        offsets = self._bytes(extent, extent.start + 8 * starts, extent.start + 8 * stops + 8, is_cold).view(np.int64)
         if len(offsets) == 2 * len(starts) and (stops > starts).all():
             firsts, lasts = offsets[::2], offsets[1::2]
             lengths = lasts - firsts
@@ -124,7 +128,7 @@ class _Node:
         if self.data and pa.types.is_boolean(self.type):
             buffers.append(self._bits(self.data, starts, stops, is_cold))
         elif self.data:
-            buffers.append(self._bytes(*self._data_bytes(self.data, starts, stops), is_cold))
+            buffers.append(self._bytes(self.data, *self._data_bytes(self.data, starts, stops), is_cold))
         children = [child.copy(starts, stops, is_cold) for child in self.children]
         arrow_buffers = [None if buffer is None else pa.py_buffer(buffer) for buffer in buffers]
         return pa.Array.from_buffers(self.type, length, arrow_buffers, children=children or None)
@@ -133,11 +137,11 @@ class _Node:
         "`copy` of single entries. Text and bytes without gaps, the usual long values, take fewer steps."
         if self.validity or not (self.offsets and self.data):
             return self.copy(rows, rows + 1, is_cold)
-        bounds = self.file.read_cells(self.offsets.start + 8 * rows, 16, is_cold).view(np.int64)
+        bounds = self._cells(self.offsets, self.offsets.start + 8 * rows, 16, is_cold).view(np.int64)
         lengths = bounds[1::2] - bounds[::2]
         if not self.file.is_trusted:
             self._check_offsets(bounds, lengths)
-        bounds += self.data.start
+        bounds = bounds + self.data.start
         offsets = np.zeros(len(rows) + 1, np.int64)
         lengths.cumsum(out=offsets[1:])
         content = self.file.read(bounds[::2], bounds[1::2], is_cold)
@@ -162,12 +166,16 @@ class StoredArray:
         self._file = file
         self._root = _Node(file, kind, layout)
         self.row_size = self._root.size / max(self._root.length, 1)
-        self._spares_page_tables = file.is_large and self.row_size >= _LONG_VALUE
         self._verified_at = -1  # The file's `changes` when all of the array was verified
         self._rows_copied = 0
         self._disk = DiskWatch()
         self._asked: deque[np.ndarray] = deque(maxlen=2)  # The rows of this batch and the next, if the disk was told
         self.was_cold = False  # Whether the last rows came from the disk, so that `ask_for` would help
+
+    @cached_property
+    def _spares_page_tables(self) -> bool:
+        is_long = self._file.is_large and self.row_size >= _LONG_VALUE
+        return is_long or not all(map(self._file.may_map, self._root.all_extents()))
 
     @cached_property
     def _in_order(self) -> pa.Array:
@@ -209,15 +217,20 @@ class StoredArray:
     def take(self, positions: np.ndarray) -> pa.Array:
         "The rows at `positions`."
         self._file.check_unchanged()
-        is_cold = len(positions) > _FEW and self._needs_asking(positions)
-        if is_cold or self._spares_page_tables or not self._is_verified():
-            rows = self._copy(positions, is_cold)
-        elif len(positions) == 1:
-            rows = self._at_random.slice(int(positions[0]), 1)
+        if len(positions) <= _FEW:
+            rows = self._take(positions, is_cold=False)
         else:
-            rows = pc.call_function("array_take", [self._at_random, pa.array(positions)])  # `take`, less its wrappers
+            with self._disk:
+                rows = self._take(positions, self._needs_asking(positions))
         self._file.check_unchanged()
         return rows
+
+    def _take(self, positions: np.ndarray, is_cold: bool) -> pa.Array:
+        if is_cold or self._spares_page_tables or not self._is_verified():
+            return self._copy(positions, is_cold)
+        if len(positions) == 1:
+            return self._at_random.slice(int(positions[0]), 1)
+        return pc.call_function("array_take", [self._at_random, pa.array(positions)])  # `take`, less its wrappers
 
     def _copy(self, positions: np.ndarray, is_cold: bool) -> pa.Array:
         if not len(positions):
@@ -237,5 +250,6 @@ class StoredArray:
         if len(positions):
             self._file.check_unchanged()
             starts = positions.astype(np.int64, copy=False)
-            self._root.ask_for(starts, starts + 1)
+            with self._disk:
+                self._root.ask_for(starts, starts + 1)
             self._asked.append(starts.copy())

@@ -43,7 +43,8 @@ class _NumberGroup:
         self._cells_read += len(starts)
         if self._cells_read > file.size // PAGE and not file.is_large:  # By now one pass is the cheaper way.
             file.verify_all()
-        numbers = file.read_cells(starts, self.dtype.itemsize, self._disk.is_cold(len(starts) + 1))
+        with self._disk:
+            numbers = file.read_cells(starts, self.dtype.itemsize, self._disk.is_cold(len(starts) + 1))
         file.check_unchanged()
         return numbers.view(self.dtype)
 

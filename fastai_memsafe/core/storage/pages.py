@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['STORE_VERSION', 'MAGIC', 'HEAD', 'TAIL', 'PAGE', 'LARGE_STORE', 'StoreError', 'first_bytes', 'page_checksums',
-           'spread', 'DiskWatch', 'StoreFile']
+__all__ = ['STORE_VERSION', 'MAGIC', 'HEAD', 'TAIL', 'PAGE', 'LARGE_STORE', 'MOST_MAPPED', 'StoreError', 'Extent', 'first_bytes',
+           'page_checksums', 'spread', 'DiskWatch', 'StoreFile']
 
 # %% ../../../nbs/core/storage/pages.ipynb #d8a6cec1
 import json
@@ -17,9 +17,10 @@ import struct
 import sys
 import weakref
 import zlib
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -39,12 +40,20 @@ HEAD = struct.Struct("<8sQ")  # magic, version
 TAIL = struct.Struct("<QI8s")  # the footer's length and CRC-32, magic
 PAGE = 4096  # The bytes under one checksum
 LARGE_STORE = 4 * GB  # To map more than this costs each process over 8 MB of page tables.
+MOST_MAPPED = 8 * GB  # Of one file, however short its values
 _SMALL_STORE = 64 * MB  # A spawned worker can be sent a copy of this, in place of the open file.
 _PAGES_AT_ONCE = 1024
 
 
 class StoreError(ValueError):
     "A store is damaged, or was changed while it was open. Trying again, or skipping a row, does not help."
+
+
+class Extent(NamedTuple):
+    "Where a buffer lies in the file."
+
+    start: int
+    size: int
 
 
 def first_bytes(descriptor: int) -> bytes:
@@ -79,6 +88,12 @@ def _pages_under(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray
     return np.concatenate([first, last]) if widest else first
 
 
+def _distinct(pages: np.ndarray) -> np.ndarray:
+    "As `np.unique`, which is several times slower."
+    pages = np.sort(pages)
+    return pages[np.append(True, pages[1:] != pages[:-1])]
+
+
 def _runs(pages: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     "The byte ranges of sorted `pages`, with neighbours joined."
     breaks = np.flatnonzero(np.diff(pages) > 1)
@@ -86,10 +101,16 @@ def _runs(pages: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 # %% ../../../nbs/core/storage/pages.ipynb #9154dffd
 class DiskWatch:
-    "Tells whether reads have been going to the disk."
+    "Tells whether the reads inside its `with` blocks have been going to the disk."
 
     def __init__(self) -> None:
-        self._pages = self._pages_read()
+        self._pages = self._at_entry = 0
+
+    def __enter__(self) -> None:
+        self._at_entry = self._pages_read()
+
+    def __exit__(self, *_: object) -> None:
+        self._pages += self._pages_read() - self._at_entry
 
     @staticmethod
     def _pages_read() -> int:
@@ -100,9 +121,8 @@ class DiskWatch:
 
     def is_cold(self, values: int) -> bool:
         "Whether, since the last call, the disk gave a page for one in sixteen of so many `values`."
-        before = self._pages
-        self._pages = self._pages_read()
-        return 16 * (self._pages - before) >= values
+        pages, self._pages = self._pages, 0
+        return 16 * pages >= values
 
 # %% ../../../nbs/core/storage/pages.ipynb #93e124f6
 class StoreFile:
@@ -122,6 +142,8 @@ class StoreFile:
         self.is_large = self.size > LARGE_STORE
         self.in_order = mapped_file(descriptor, self.size)
         self.at_random = mapped_file(descriptor, self.size, at_random=True)
+        self._mapped: set[Extent] = set()
+        self._room_to_map = MOST_MAPPED
         self._tail = self._read(self.size - TAIL.size, self.size)
         self.footer = self._read_footer()
         self.body_size = self._checked_size()
@@ -135,6 +157,13 @@ class StoreFile:
     def is_open(self) -> bool:
         "Whether `descriptor` can still be used."
         return self._close.alive
+
+    def may_map(self, extent: Extent) -> bool:
+        "Whether this process can afford page tables for all of a buffer. Those that are read first get them."
+        if extent not in self._mapped and extent.size <= self._room_to_map:
+            self._mapped.add(extent)
+            self._room_to_map -= extent.size
+        return extent in self._mapped
 
     def _checked_size(self) -> int:
         "How many bytes have checksums."
@@ -203,12 +232,15 @@ class StoreFile:
     def _read(self, start: int, stop: int) -> bytes:
         return self._read_ranges(np.array([start]), np.array([stop]))
 
+    def _pieces(self, starts: list[int], lengths: Iterable[int]) -> Iterator[bytes | memoryview]:
+        if hasattr(os, "pread") and self.is_open:
+            return map(os.pread, repeat(self.descriptor), lengths, starts)
+        content = memoryview(self.at_random)  # A temporary file, or Windows, which lets nobody truncate a mapped one
+        return (content[start : start + length] for start, length in zip(starts, lengths, strict=False))
+
     def _read_ranges(self, starts: np.ndarray, stops: np.ndarray) -> bytes:
         lengths = stops - starts
-        if hasattr(os, "pread") and self.is_open:
-            content = b"".join(map(os.pread, repeat(self.descriptor), lengths.tolist(), starts.tolist()))
-        else:  # A temporary file, or Windows, which lets nobody truncate a mapped one
-            content = b"".join(map(memoryview(self.at_random).__getitem__, map(slice, starts.tolist(), stops.tolist())))
+        content = b"".join(self._pieces(starts.tolist(), lengths.tolist()))
         if len(content) != lengths.sum():
             raise self._overwritten()
         return content
@@ -217,8 +249,13 @@ class StoreFile:
         "Have the disk start on all these ranges, without waiting for it."
         pages = np.sort(_pages_under(starts, stops, mmap.PAGESIZE))
         pages = pages[pages * mmap.PAGESIZE < self.size]
-        if len(pages):
-            starts, stops = _runs(pages, mmap.PAGESIZE)
+        if not len(pages):
+            return
+        starts, stops = _runs(pages, mmap.PAGESIZE)
+        if sys.platform == "linux" and self.is_open:  # The cheaper call
+            for start, length in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
+                os.posix_fadvise(self.descriptor, start, length, os.POSIX_FADV_WILLNEED)
+        else:
             start_reading(self.at_random, starts.tolist(), (stops - starts).tolist())
 
     def _verify_pages(self, pages: np.ndarray) -> None:
@@ -226,14 +263,12 @@ class StoreFile:
         pages = pages[(self._verified[pages >> 3] >> (pages & 7)) & 1 == 0]
         if not len(pages):
             return
-        pages = np.unique(pages)
-        for first in range(0, len(pages), _PAGES_AT_ONCE):
-            some = pages[first : first + _PAGES_AT_ONCE]
-            starts, stops = _runs(some, PAGE)
-            if (page_checksums(memoryview(self._read_ranges(starts, stops))) != self._checksums[some]).any():
-                self.check_unchanged()
-                raise self.damaged()
-            np.bitwise_or.at(self._verified, some >> 3, (1 << (some & 7)).astype(np.uint8))
+        pages = _distinct(pages)
+        found = np.fromiter(map(xxh3_64_intdigest, self._pieces((pages * PAGE).tolist(), repeat(PAGE))), np.uint64)
+        if (found != self._checksums[pages]).any():
+            self.check_unchanged()
+            raise self.damaged()
+        np.bitwise_or.at(self._verified, pages >> 3, (1 << (pages & 7)).astype(np.uint8))
 
     def verify(self, start: int, stop: int) -> None:
         "Raise if the bytes from `start` to `stop` are not those that were written."

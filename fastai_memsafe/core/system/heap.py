@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['LONG_EPOCH_SECONDS', 'allocated_bytes', 'trim_heap', 'trim_count', 'HeapTrimmer', 'HeapFreeze']
+__all__ = ['COLLECT_AFTER_SECONDS', 'allocated_bytes', 'trim_heap', 'trim_count', 'HeapTrimmer', 'frozen_heap']
 
 # %% ../../../nbs/core/system/heap.ipynb #a807e434
 import ctypes
@@ -16,7 +16,8 @@ import mmap
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 import pyarrow as pa
@@ -77,27 +78,28 @@ class HeapTrimmer:
         self._due = now + max(0.1, 20 * (time.monotonic() - now))
 
 # %% ../../../nbs/core/system/heap.ipynb #6d1f27b9
-LONG_EPOCH_SECONDS = 30.0  # Long enough that the collection at its end costs about 1%
+COLLECT_AFTER_SECONDS = 30.0  # So long that a full collection costs about 1%
 _FROZEN_BY_PYTHON = 10_000  # Python 3.12 freezes a few hundred objects by itself.
+_frozen_seconds = 0.0  # Since our last collection
 
 
-class HeapFreeze:
-    "Make one when workers are forked, call `between_batches` while they run, and `end` once they are gone."
-
-    def __init__(self, is_wanted: bool = True) -> None:
-        self._due = time.monotonic() + LONG_EPOCH_SECONDS if is_wanted else math.inf
-        self._frozen_in: int | None = None  # A process id: a forked child must not thaw what it inherited.
-
-    def between_batches(self) -> None:
-        if time.monotonic() < self._due:
-            return
-        self._due = math.inf
-        if gc.isenabled() and gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # Or else the user is in charge.
-            self._frozen_in = os.getpid()
-            gc.freeze()
-
-    def end(self) -> None:
-        if self._frozen_in == os.getpid():
-            self._frozen_in = None
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    "Keep the collector away from all objects that exist. Fork workers inside this block, and end them there."
+    global _frozen_seconds
+    if not gc.isenabled() or gc.get_freeze_count() >= _FROZEN_BY_PYTHON:  # The user, or an outer block, is in charge.
+        yield
+        return
+    pid, started = os.getpid(), time.monotonic()
+    gc.collect(1)  # Young garbage is cheap to find now, and would thaw as old.
+    try:
+        gc.freeze()
+        yield
+    finally:
+        if os.getpid() == pid:  # A forked child must not thaw what it inherited.
             gc.unfreeze()
-            gc.collect()  # Now it copies nothing, and the next epoch starts with none due.
+            # Each freeze sets the collector's counts back, so it may never get to a full collection by itself.
+            _frozen_seconds += time.monotonic() - started
+            if _frozen_seconds >= COLLECT_AFTER_SECONDS:
+                _frozen_seconds = 0.0
+                gc.collect()

@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -67,11 +68,12 @@ nested_values = st.none() | st.fixed_dictionaries(
 )
 
 
-@given(st.lists(nested_values, min_size=1, max_size=25), st.data())
-def test_rows_read_with_care_are_the_same_rows(values, data):
+@given(st.lists(nested_values, min_size=1, max_size=25), st.sampled_from([0, 2**30]), st.data())
+def test_rows_read_with_care_are_the_same_rows(values, most_mapped, data):
     positions = data.draw(st.lists(st.integers(0, len(values) - 1), max_size=30))
     write_batches(pa.schema({"a": NESTED}), [pa.table({"a": pa.array(values, NESTED)})], "store")
-    unverified = parts_of(SharedFrame.open("store")).table.column("a").arrow(np.array(positions, np.int64))
+    with patch.object(pages, "MOST_MAPPED", most_mapped):
+        unverified = parts_of(SharedFrame.open("store")).table.column("a").arrow(np.array(positions, np.int64))
     unverified.validate(full=True)
     assert unverified.to_pylist() == [values[i] for i in positions]
 
@@ -93,8 +95,9 @@ def test_any_flipped_bit_is_named_or_harmless():
     assert refused > 60
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_only_the_pages_that_are_read_are_verified(is_large, request):
+@pytest.mark.parametrize(("is_large", "most_mapped"), [(False, 2**30), (True, 2**30), (True, 0)])
+def test_only_the_pages_that_are_read_are_verified(is_large, most_mapped, request, monkeypatch):
+    monkeypatch.setattr(pages, "MOST_MAPPED", most_mapped)
     if is_large:
         request.getfixturevalue("every_store_is_large")
     df = notes(30_000)
@@ -198,6 +201,19 @@ def test_the_long_values_of_a_large_store_are_not_mapped(every_store_is_large):
     assert mapped_kb("rows.frame") < 8000  # Of 20,000. The kernel may map 2 MB at a time.
 
 
+def test_short_values_are_mapped_only_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr(pages, "MOST_MAPPED", 9_000_000)
+    numbers = np.arange(1_000_000)
+    df = pd.DataFrame({"a": numbers, "b": numbers / 2, "c": pd.array(numbers, "Int64"), "d": -numbers})
+    df.loc[::3, "c"] = None
+    SharedFrame(df).save("rows.frame")
+    frame = SharedFrame.open("rows.frame")
+    for positions in np.random.default_rng(0).integers(0, len(df), (5, 2000)):
+        pd.testing.assert_frame_equal(frame.iloc[positions].to_pandas(), df.iloc[positions])
+    pd.testing.assert_frame_equal(frame[["b", "c", "d"]].to_pandas(), df[["b", "c", "d"]])
+    assert 4000 < mapped_kb("rows.frame") < 20_000  # Of 32,000. The kernel may map 2 MB at a time.
+
+
 def test_a_cold_store_gives_the_same_batches_and_is_asked_ahead(monkeypatch):
     SharedFrame(notes()).save("rows.frame")
     dls = [loader(SharedFrame.open("rows.frame")) for _ in range(2)]
@@ -222,13 +238,15 @@ def test_reads_from_the_disk_are_noticed():
     with open("file", "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        watch, before = pages.DiskWatch(), psutil.Process().io_counters().read_bytes
-        file.read()
+        watch, other, before = pages.DiskWatch(), pages.DiskWatch(), psutil.Process().io_counters().read_bytes
+        with watch:
+            file.read()
         if psutil.Process().io_counters().read_bytes == before:
             pytest.skip("this folder is not on a disk")
         assert watch.is_cold(256)
-        os.pread(file.fileno(), 2**20, 0)
-        assert not watch.is_cold(256)
+        with watch, other:
+            os.pread(file.fileno(), 2**20, 0)
+        assert not watch.is_cold(256) and not other.is_cold(256)
 
 
 def digests_in_pieces(table, step):
