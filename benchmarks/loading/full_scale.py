@@ -2,6 +2,9 @@
 
 Every row is converted, and every row is read and trained on. The transform and the model do as little as they can,
 since they would take most of the time, and add nothing to the RAM.
+
+What differs between machines is made as bad as it can be: the pass starts with a cold page cache, and a full garbage
+collection falls on its first batch.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from fastai.vision.all import CategoryBlock, ColReader, DataBlock, Learner, TransformBlock
+from fastai.vision.all import Callback, CategoryBlock, ColReader, DataBlock, Learner, TransformBlock
 
 from benchmarks.storage.stores import evict
 from benchmarks.support.measure import mark, report, watch, workspace
@@ -47,6 +50,16 @@ def _squared_error(guesses: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return (guesses - labels.as_subclass(torch.Tensor)).square().mean()
 
 
+class _EarlyCollection(Callback):
+    def after_batch(self) -> None:
+        if self.training and self.iter == 0:
+            gc.collect()
+
+
+def _store_in(folder: str | Path) -> str:
+    return str(max(Path(folder, "cache").rglob("*"), key=lambda path: path.stat().st_size))
+
+
 def whole_pass(pattern: str, folder: str) -> None:
     mark("imported")
     torch.set_num_threads(1)
@@ -60,7 +73,8 @@ def whole_pass(pattern: str, folder: str) -> None:
     )
     dls = safe_dataloaders(dblock, rows, bs=BS, num_workers=WORKERS, path=folder)
     learn = Learner(dls, _Scale(1, 1), loss_func=_squared_error)
-    learn.fit_one_cycle(1, cbs=[RAMTrackerCallback(), PeriodicSaveCallback(every_minutes=1)])
+    evict(_store_in(folder))
+    learn.fit_one_cycle(1, cbs=[_EarlyCollection(), RAMTrackerCallback(), PeriodicSaveCallback(every_minutes=1)])
     _trim()
     mark("trained", batches=len(learn.recorder.losses))
     learn.recorder.losses = learn.recorder.lrs = learn.recorder.hps = None
@@ -108,6 +122,8 @@ def _measure_pass(n: int, folder: Path) -> Peaks:
         f"{n:,} rows: peak extra RAM plus page tables",
         f"{peak['extra'] + page_tables:.0f} MB, of which page tables {page_tables:.0f} MB "
         f"and fastai's records {records:.0f} MB",
+        "150 MB",
+        peak["extra"] + page_tables <= 150,
     )
     report(f"{n:,} rows: mapped files, which can be reclaimed", f"{peak['mapped']:,.0f} MB")
     return Peaks(peak["extra"] - records, page_tables)
@@ -126,9 +142,7 @@ def main(quick: bool = False, large: int = 50_000_000) -> None:
             "at most +50 MB",
             growth <= 50,
         )
-        projected = baseline.page_tables + of_tables * (10**9 - small) / (large - small)
-        report("Page tables at a billion rows", f"{projected:,.0f} MB, projected along that line and not measured")
-        store = str(max((folder / "cache").rglob("*"), key=lambda path: path.stat().st_size))
+        store = _store_in(folder)
         torch.set_num_threads(1)
         _reopen(store, "warm")
         evict(store)

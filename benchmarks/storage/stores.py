@@ -1,4 +1,4 @@
-"""Shuffled reads from a cold and a warm store, their page tables, and rows of a wide table."""
+"""Shuffled reads from a warm store, their page tables, and rows of a wide table."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-import psutil
 import torch
 
 from benchmarks.support.measure import mark, report, watch, workspace
@@ -24,7 +23,6 @@ from benchmarks.support.rows import dataframe
 from fastai_memsafe import SharedFrame
 
 BS = 256
-COLD_BATCHES = 40  # So few that, as in a store larger than RAM, hardly a page of text is met twice
 PIXELS = 32_332
 
 
@@ -35,19 +33,8 @@ def evict(path: str) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _train_loader(path: str, seed: int = 0, workers: int = 0) -> Any:
-    return our_loaders(SharedFrame.open(path), bs=BS, num_workers=workers, seed=seed).train
-
-
-def _cold_round(path: str, seed: int) -> tuple[float, float]:
-    """Rows a second, and pages read for a row."""
-    evict(path)
-    batches, me = iter(_train_loader(path, seed)), psutil.Process()
-    next(batches)
-    started, read = time.perf_counter(), me.io_counters().read_bytes
-    rows = sum(len(y) for _, y in islice(batches, COLD_BATCHES))
-    seconds = time.perf_counter() - started
-    return rows / seconds, (me.io_counters().read_bytes - read) / 4096 / rows
+def _train_loader(path: str) -> Any:
+    return our_loaders(SharedFrame.open(path), bs=BS, num_workers=0, seed=0).train
 
 
 def _cpu_seconds(run: Callable[[], Any]) -> float:
@@ -62,14 +49,6 @@ def _warm_rates(path: str) -> tuple[float, float]:
     first = len(dl) * BS / _cpu_seconds(lambda: deque(dl, maxlen=0))
     batches, count = iter(dl), len(dl) // 25
     return first, count * BS / min(_cpu_seconds(lambda: deque(islice(batches, count), maxlen=0)) for _ in range(12))
-
-
-def _measure_cold(path: str) -> None:
-    rates, pages = zip(*(_cold_round(path, seed) for seed in range(3)), strict=True)
-    mark("cold", rate=statistics.median(rates), pages=statistics.median(pages))
-    with open(path, "rb") as file:
-        while file.read(2**22):
-            pass
 
 
 def _measure_warm(name: str, path: str) -> None:
@@ -103,7 +82,7 @@ def _wide_seconds(n_pixels: int) -> dict[str, float]:
     return seconds
 
 
-def _as_if_large() -> AbstractContextManager[int]:
+def as_if_large() -> AbstractContextManager[int]:
     """Read the store as one over 4 GB is read. A smaller one would soon be all in the page cache."""
     return patch("fastai_memsafe.core.storage.pages.LARGE_STORE", 0)
 
@@ -113,8 +92,7 @@ def measure(folder: str, n: int, n_pixels: int) -> None:
     mark("imported")
     path = f"{folder}/rows.frame"
     SharedFrame(dataframe(n)[["drawing", "word"]]).save(path)
-    with _as_if_large():
-        _measure_cold(path)
+    with as_if_large():
         _measure_warm("large store", path)
     _measure_warm("store", path)
     mark("wide", **_wide_seconds(n_pixels))
@@ -142,10 +120,6 @@ def main(quick: bool = False) -> None:
         report(f"{n:,} rows: warm, {when}", f"{mapped:,.0f} rows a CPU second")
         ratio = large / mapped
         report("The same, read as a store over 4 GB is", f"{ratio:.2f}x that speed", "0.8x", ratio >= 0.8)
-    report(
-        "Large and cold, shuffled, no workers",
-        f"{marks['cold']['rate']:,.0f} rows a second at {marks['cold']['pages']:.1f} pages a row",
-    )
     report(
         "Page tables for that store, in each process",
         f"{_page_tables(marks, 'large store')} read so, {_page_tables(marks, 'store')} when mapped",

@@ -6,12 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['running', 'running_learner', 'context_of', 'Followed', 'follow_fastai']
+__all__ = ['running', 'until_the_stage_ends', 'running_learner', 'context_of', 'Followed', 'follow_fastai']
 
 # %% ../../nbs/data/following.ipynb #16235e27
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module
@@ -27,16 +27,21 @@ from ..core.system.ranks import Ranks
 
 # %% ../../nbs/data/following.ipynb #ab3aa76a
 _learner: ContextVar[Learner | None] = ContextVar("learner", default=None)
+_stage: ContextVar[ExitStack] = ContextVar("stage")
 
 
 @contextmanager
 def running(learn: Learner) -> Iterator[None]:
     "Inside the block, loaders are read by `learn`."
-    token = _learner.set(learn)
-    try:
+    with ExitStack() as stage:
+        stage.callback(_learner.reset, _learner.set(learn))
+        stage.callback(_stage.reset, _stage.set(stage))
         yield
-    finally:
-        _learner.reset(token)
+
+
+def until_the_stage_ends(block: AbstractContextManager[object]) -> None:
+    "Enter `block`, and leave it with the innermost `running`. A pass's iterator may last far longer, in a traceback."
+    _stage.get().enter_context(block)
 
 
 def running_learner() -> Learner | None:

@@ -10,7 +10,7 @@ __all__ = ['regroup_losses', 'with_upkeep']
 
 # %% ../../nbs/data/upkeep.ipynb #c44b976b
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from fastai.learner import Learner, Recorder
 from ..compat import callbacks_of
 from ..core.loader.engine import Numbered
 from ..core.system.heap import frozen_heap
+from .following import until_the_stage_ends
 
 # %% ../../nbs/data/upkeep.ipynb #ac0b567e
 def regroup_losses(recorder: Recorder, count: int) -> None:
@@ -33,7 +34,9 @@ _LOSSES_IN_A_GROUP = 64
 
 def with_upkeep(batches: Numbered, learn: Learner | None, has_workers: bool) -> Iterator[Any]:
     "The `batches` of one pass that `learn` reads, with the chores between them."
-    with frozen_heap() if has_workers and learn is not None else nullcontext(), closing(batches):
+    if has_workers and learn is not None:
+        until_the_stage_ends(frozen_heap())
+    with closing(batches):
         for number, batch in batches:
             yield batch
             if (number + 1) % _LOSSES_IN_A_GROUP == 0 and learn is not None and learn.training:

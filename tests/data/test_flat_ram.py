@@ -208,6 +208,24 @@ def test_new_garbage_goes_during_a_long_epoch_and_old_garbage_after_it(error):
     in_child(run)
 
 
+def test_the_heap_thaws_although_the_iterator_of_a_pass_is_kept():
+    def run():
+        rows, kept = [(torch.ones(1), torch.ones(1))] * 10, []
+        learn = Learner(DataLoaders(SafeDL(rows, 1, num_workers=1), []), torch.nn.Linear(1, 1), torch.nn.MSELoss())
+
+        def one_batch_only():
+            kept.append(iter(learn.dl))
+            next(kept[0])
+            assert gc.get_freeze_count() > 100_000
+            raise CancelFitException
+
+        learn.all_batches = one_batch_only
+        learn.fit(1)
+        assert kept and gc.get_freeze_count() < 1000
+
+    in_child(run)
+
+
 def test_old_garbage_goes_after_many_short_epochs():
     def run():
         now = [0]

@@ -126,7 +126,7 @@ class _Buffers:
         else:
             self._spill_held(buffer)
             self._to_spill(buffer, content)
-            if self._direct is None and self._spill.tell() > 8 * MB:
+            if self._direct is None and (len(content) >= MB or self._spill.tell() > 8 * MB):
                 largest = max(self._all, key=lambda each: each.size)
                 self._direct_digest = self._to_body(largest)
                 self._direct = largest

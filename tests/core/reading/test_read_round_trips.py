@@ -7,6 +7,7 @@ import json
 from contextlib import ExitStack
 from unittest.mock import patch
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
@@ -21,6 +22,8 @@ from fastai_memsafe.core.reading import json_values
 from fastai_memsafe.core.reading import text_window as text_blocks
 from fastai_memsafe.core.reading.delimited import blocks, quotes
 from fastai_memsafe.core.reading.delimited import files as read_csv_files
+from fastai_memsafe.core.reading.delimited.dialect import Dialect
+from fastai_memsafe.core.reading.delimited.records import parse_records
 from fastai_memsafe.core.storage.digests import column_digests
 
 WESTERN = st.text(st.sampled_from([*"ab1 ,;\t|\"'\r\n\\.-", "é"]), max_size=8)
@@ -99,10 +102,31 @@ def test_the_csv_parsers_agree(table, random):
     content = as_csv(table, ending=random.choice(["\n", "\r\n", "\r", "\n\n"])) + random.choice(["", "\n"])
     told = {"dtypes": dict.fromkeys(table, str), "quoting": csv.QUOTE_MINIMAL}
     quick = read(content, **told)
-    with patch.object(blocks, "_MOST_COLUMNS", 0):
-        assert read(content, **told) == quick
+    for long_cell in (0, 10**9):
+        with patch.object(blocks, "_LONG_CELL", long_cell):
+            assert read(content, **told) == quick
     with patch.object(read_csv_files, "parse_tidy", return_value=None):
         assert read(content, **told) == quick
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONE])
+@pytest.mark.parametrize("long_cell", [0, 10**9])
+def test_a_block_that_passes_for_tidy_has_the_cells_of_the_csv_module(quoting, long_cell, monkeypatch):
+    monkeypatch.setattr(blocks, "_LONG_CELL", long_cell)
+    rng, options, tidy = np.random.default_rng(0), {"delimiter": ",", "quoting": quoting, "strict": True}, 0
+    cells = ["", " ", "é", "x" * 61, '""', '"a,b"', '"a""b"', '""""', '"a\r\nb"', f'"{"," * 70}"'] * 5
+    cells += ['"', 'a"b', '"a"b', ' "a"', ",", "\n"]
+    for width in rng.integers(1, 4, 400).tolist():
+        lines = [",".join(rng.choice(cells, width)) + rng.choice(["\n", "\r\n", "\r", "\n\n"]) for _ in range(3)]
+        data = "".join([*lines, rng.choice(cells)]).encode()
+        dialect = Dialect(list("abc"[:width]), "", options, 0)
+        if (rows := blocks.parse_tidy(data, len(data), dialect, list(range(width)))) and rows.n:
+            records, _, problem = parse_records(data, rows.length, options)
+            found = [list(row) for row in zip(*(column.to_pylist() for column in rows.columns), strict=True)]
+            assert found == [record.cells for record in records] and problem is None, data
+            assert rows.lines in (None, text_blocks.count_lines(data, rows.length))
+            tidy += 1
+    assert tidy > 30
 
 
 @settings(max_examples=80)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import shutil
 import threading
 from functools import partial
@@ -136,6 +137,30 @@ def test_as_in_pandas(content, options, block):
     expected = {"a": ["x§y"], "b": [1]} if "§" in content else by_pandas(content, engine=engine, **options)
     with blocks_of(block if "#" not in content else 2**20):
         assert read(content, **options) == expected
+
+
+@pytest.mark.parametrize("sep", ["::", "~~", "\x01"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("1", "Boats (1995)", "Drama|Comedy|Sea"), ("2", "Rain (1990)", "Drama")],
+        [("1", "Boats (1995)", "Drama|Comedy|Sea")],
+        [("1", "Red, Green, and Blue", "Art")],
+        [("1", "Red, Green, and Blue", "Art"), *[("2", "Rain", "Drama")] * 100],
+    ],
+)
+def test_a_separator_inside_the_cells_is_not_taken_for_the_files(rows, sep):
+    content, names = "".join(sep.join(row) + "\n" for row in rows), ["id", "title", "genres"]
+    with pytest.raises(ValueError, match=re.escape(f"Pass sep={sep!r}")):
+        read(content, names=names)
+    assert read(content, names=names, sep=sep)["genres"] == [row[2] for row in rows]
+
+
+def test_cells_may_hold_what_separates_those_of_other_files():
+    names = ["test", "result"]
+    assert read("a.py::b,passed\n" * 10, names=names)["test"] == ["a.py::b"] * 10
+    assert read("a.py::b,passed\nc.py,failed\n", names=names)["test"] == ["a.py::b", "c.py"]
+    assert read("a.py::b,passed\n", names=names, sep=",")["test"] == ["a.py::b"]
 
 
 def test_comments_that_are_as_wide_as_the_table_are_refused_until_settled():

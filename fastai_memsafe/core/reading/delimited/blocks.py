@@ -17,12 +17,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..cells.parsing import offsets_of, without_empty
+from ..cells.parsing import offsets_of
 from .dialect import Dialect
+from .masks import between, just_after, masks_of, positions_in
 from ..text_window import arrays_of, arrow_copy
 
 # %% ../../../../nbs/core/reading/delimited/blocks.ipynb #eb81d1d0
 _MOST_COLUMNS = 2000  # Arrow's parser sets aside room for hundreds of rows in each, which is too much for more.
+_LONG_CELL = 16  # Bytes, on average. Cutting costs by the cell, and parsing by the byte.
 
 
 class Rows(NamedTuple):
@@ -34,34 +36,68 @@ class Rows(NamedTuple):
     lines: int | None = None
 
 
-def _is_one_of(codes: np.ndarray, characters: bytes) -> np.ndarray:
-    table = np.zeros(256, bool)
-    table[list(characters)] = True
-    return table.take(codes)
+class _Breaks(NamedTuple):
+    "Masks of what ends a cell, and what the quotes of the block do."
+
+    separators: np.ndarray
+    line_ends: np.ndarray
+    has_quotes: bool = False
+    has_doubled_quotes: bool = False
+    has_cells_over_lines: bool = False
 
 
-def _enclose_cells(codes: np.ndarray, quotes: np.ndarray, separator: str) -> bool:
-    "Whether each opening quote starts a cell and each closing one ends it. A doubled quote closes and opens."
-    neighbours = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
-    return bool(_is_one_of(codes.take(neighbours, mode="clip"), f'{separator}\r\n"'.encode()).all())
+def _find_breaks(data: bytes, end: int, dialect: Dialect) -> _Breaks | None:
+    "`None` unless each opening quote starts a cell and each closing one ends it. A doubled quote closes and opens."
+    quotes, separators, feeds, returns = masks_of(data, end, f'"{dialect.separator}\n\r')
+    line_ends = feeds | returns
+    if not dialect.has_quoting or not quotes.any():
+        return _Breaks(separators, line_ends)
+    inside, others = between(quotes), ~(quotes | separators | line_ends)
+    outside = ~inside
+    after_closing = just_after(quotes & outside)
+    if (quotes & inside & just_after(others)).any() or (after_closing & others).any():
+        return None
+    has_doubled_quotes, has_cells_over_lines = bool((after_closing & quotes).any()), bool((line_ends & inside).any())
+    return _Breaks(separators & outside, line_ends & outside, True, has_doubled_quotes, has_cells_over_lines)
 
 
 def _has_blank_row(data: bytes, rows: pa.Array, separator: str) -> bool:
     "Arrow skips empty lines, but not those of spaces and separators. Most rows are settled by their first byte."
+    may_start_blank = np.zeros(256, bool)
+    may_start_blank[list(separator.encode() + b" \t\v\f\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3")] = True
     firsts = np.frombuffer(data, np.uint8).take(offsets_of(rows)[:-1])
-    suspects = np.flatnonzero(_is_one_of(firsts, separator.encode() + b" \t\v\f\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3"))
+    suspects = np.flatnonzero(may_start_blank.take(firsts))
     blank = rf"^[\s\pZ\v\x1c-\x1f\x85\x{ord(separator):02x}]*$"
     return bool(len(suspects) and pc.match_substring_regex(rows.take(suspects), blank).true_count)
 
 
-def _split(rows: pa.Array, dialect: Dialect, chosen: list[int]) -> tuple[list[pa.Array], int] | None:
-    "The chosen columns of `rows`, which have no quotes, and their length."
-    rows, width = without_empty(pc.ascii_rtrim(rows, "\r\n")).drop_null(), len(dialect.names)
-    cells, n = pc.split_pattern(rows, dialect.separator), len(rows)
-    if not n or (cells.value_lengths().to_numpy() != width).any():
+def _cut(
+    data: bytes, breaks: _Breaks, row_ends: np.ndarray, dialect: Dialect, chosen: list[int]
+) -> tuple[list[pa.Array], int] | None:
+    "The chosen columns of the rows that stop at `row_ends`, and their length."
+    codes, width = np.frombuffer(data, np.uint8), len(dialect.names)
+    if np.count_nonzero(breaks.separators[: row_ends[-1] // 64].view(np.uint8)) > width * len(row_ends):
+        return None  # Far too many cells, whose places would take much RAM
+    ends = positions_in((breaks.separators | breaks.line_ends)[: row_ends[-1] // 64 + 1])
+    ends = ends[: np.searchsorted(ends, row_ends[-1]) + 1]
+    starts, ends_row = np.append(0, ends[:-1] + 1), codes.take(ends) != ord(dialect.separator)
+    is_empty_line = ends_row & (starts == ends) & np.append(True, ends_row[:-1])  # As is the second half of a CRLF
+    if is_empty_line.any():
+        starts, ends, ends_row = starts[~is_empty_line], ends[~is_empty_line], ends_row[~is_empty_line]
+    n = int(np.count_nonzero(ends_row))
+    if not n or n * width != len(ends) or not ends_row[width - 1 :: width].all():
         return None
-    by_column = cells.values.take((np.array(chosen, int)[:, None] + width * np.arange(n)).ravel())
-    return [by_column.slice(start, n) for start in range(0, len(by_column), n)], n
+    if breaks.has_quotes:
+        is_quoted = codes.take(starts) == ord('"')
+        starts, ends = starts + is_quoted, ends - is_quoted
+    # An array over the block itself, whose entries are in turn a cell and what lies between two cells
+    offsets = np.column_stack([starts, ends])
+    pieces = pa.Array.from_buffers(pa.large_string(), offsets.size - 1, [None, *map(pa.py_buffer, (offsets, data))])
+    by_column = np.array(chosen, np.int64)[:, None] + width * np.arange(n)
+    cells = pc.take(pieces, 2 * by_column.ravel(), boundscheck=False)
+    if breaks.has_doubled_quotes:
+        cells = pc.replace_substring(cells, '""', '"')
+    return [cells.slice(start, n) for start in range(0, len(cells), n)], n
 
 
 def _parse(
@@ -89,25 +125,18 @@ def parse_tidy(data: bytes, end: int, dialect: Dialect, chosen: list[int]) -> Ro
     "The whole rows in `data[:end]`. `None` if they are not tidy."
     if not end or data.startswith(codecs.BOM_UTF8) or b"\0" in data:
         return None
-    codes, has_returns = np.frombuffer(data, np.uint8, end), b"\r" in data
-    row_ends = np.flatnonzero((codes == 10) | (codes == 13) if has_returns else codes == 10)
-    lines = None if has_returns else len(row_ends)
-    if has_quotes := dialect.has_quoting and b'"' in data:
-        quotes = np.flatnonzero(codes == ord('"'))
-        if not _enclose_cells(codes, quotes, dialect.separator):
-            return None
-        if (is_in_cell := np.searchsorted(quotes, row_ends) % 2 == 1).any():
-            if not dialect.are_quotes_settled:
-                return None
-            row_ends, lines = row_ends[~is_in_cell], None
-    if not len(row_ends):
+    breaks = _find_breaks(data, max(data.rfind(b"\n", 0, end), data.rfind(b"\r", 0, end)) + 1, dialect)
+    if breaks is None or (breaks.has_cells_over_lines and not dialect.are_quotes_settled):
+        return None
+    if not len(row_ends := positions_in(breaks.line_ends)):
         return Rows([], 0, 0)
     length, buffers = int(row_ends[-1]) + 1, [None, pa.py_buffer(np.append(0, row_ends + 1)), pa.py_buffer(data)]
-    rows = pa.Array.from_buffers(pa.large_string(), len(row_ends), buffers)
-    if _has_blank_row(data, rows, dialect.separator):
+    if _has_blank_row(data, pa.Array.from_buffers(pa.large_string(), len(row_ends), buffers), dialect.separator):
         return None
-    if len(dialect.names) <= _MOST_COLUMNS:
-        found = _parse(arrow_copy(data, length), dialect, chosen, has_quotes)
+    width, has_returns = len(dialect.names), b"\r" in data
+    if width > _MOST_COLUMNS or length >= _LONG_CELL * width * len(row_ends):
+        found = _cut(data, breaks, row_ends, dialect, chosen)
     else:
-        found = None if has_quotes else _split(rows, dialect, chosen)
+        found = _parse(arrow_copy(data, length), dialect, chosen, breaks.has_quotes)
+    lines = None if has_returns or breaks.has_cells_over_lines else len(row_ends)
     return None if found is None else Rows(*found, length, lines)

@@ -32,6 +32,7 @@ from ..text_window import Text
 from ...system.messages import warn
 
 # %% ../../../../nbs/core/reading/delimited/dialect.ipynb #a653b1f0
+_FILLED = re.compile(rb"\S")
 _STAND_IN = "\x02"  # For a separator of several bytes, since the parsers take only one
 
 
@@ -232,11 +233,29 @@ def _check_rows_are_split(text: Text, rows: list[Record], width: int) -> None:
         )
 
 
+_OTHER_SEPARATOR = re.compile(rb"([:;|~^#@$])\1+|[\x01\x1f]")  # Such as `::`, which we never choose by ourselves
+
+
+def _check_no_other_separator(text: Text, reading: _Reading, width: int) -> None:
+    "Without a header, a few titles with commas or genres with `|` can pass for the cells of a file that `::` splits."
+    records = reading.records
+    is_beyond_chance = reading.separator in ",\t" and _count_fitting(records, width) == len(records) >= 10
+    if text.source.options.sep or width == 1 or is_beyond_chance:
+        return
+    lines = [text.data[record.start : record.end] for record in records]
+    for other in dict.fromkeys(found[0] for found in _OTHER_SEPARATOR.finditer(lines[0])):
+        if reading.separator.encode() not in other and all(line.count(other) == width - 1 for line in lines):
+            raise ValueError(
+                f"{text.where(records[0].start)}: {other.decode()!r} splits the first rows into {width} cells, one "
+                f"for each name. Pass sep={other.decode()!r}, or else the separator that is meant."
+            )
+
+
 def read_header(text: Text) -> Dialect | None:
     "Work out the dialect, and move `text` to the first row of data. `None` for an empty file."
-    while not text.ended and not text.data[: text.last_line_end()].strip():
+    while not text.ended and not _FILLED.search(text.data, 0, text.last_line_end()):
         text.grow("Check that this is a CSV file.")
-    if not text.data.strip():
+    if not _FILLED.search(text.data):
         return None
     told, wanted = text.source.options, text.source.needed
     if told.as_pandas:
@@ -250,6 +269,7 @@ def read_header(text: Text) -> Dialect | None:
     samples = _samples(text, separators)
     if given_names:
         reading = _reading_without_header(text, samples, len(given_names))
+        _check_no_other_separator(text, reading, len(given_names))
     else:
         reading = _choose_reading(text, samples, wanted)
         _check_names(text, reading, wanted)

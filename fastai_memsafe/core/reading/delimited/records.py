@@ -21,7 +21,7 @@ import numpy as np
 from ..text_window import MAX_ROW_BYTES
 
 # %% ../../../../nbs/core/reading/delimited/records.ipynb #7cbbf89c
-_FIELD_LIMIT_LOCK = threading.Lock()  # The limit is global, and rows are read ahead on a second thread.
+_FIELD_LIMIT_LOCK = threading.Lock()  # The limit is global, and threads may read files at once.
 _NUL = "\ud800"  # Python 3.10 refuses a zero byte, so it goes as a character that no text has.
 _LINE_END = re.compile(rb"\r\n?|\n")
 
