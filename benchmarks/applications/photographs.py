@@ -33,7 +33,7 @@ from fastai_memsafe import safe_dataloaders
 BATCH = 32
 MIN_SCALE = 0.35
 # A file's size, the model's, the images in a timed pass, and the targets against stock and against torchvision
-CASES = [((64, 64), 64, 1024, 3, 0.9), ((500, 375), 224, 96, 1.25, 1), ((1600, 1200), 224, 32, 1.25, 1.5)]
+CASES = [((64, 64), 64, 1024, 3, 1.5), ((500, 375), 224, 96, 1.25, 1), ((1600, 1200), 224, 32, 1.25, 1.5)]
 
 
 def write_photographs(folder: Path, size: tuple[int, int], count: int) -> list[Path]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
+import torch
 from fastai.tabular import all as fa
 
-from benchmarks.support.measure import mark, report, watch, workspace
+from benchmarks.support.measure import mark, report, report_batches, watch, workspace
 from fastai_memsafe import SafeTabularDataLoaders, SharedFrame
 
 CLASSES = {"colour": 8, "city": 300, "product": 5000, "weekday": 7, "shop": 1000, "customer": 20_000}
@@ -75,9 +77,30 @@ def measure(path: Path, is_stock: bool) -> dict[str, float]:
     }
 
 
+class BareGather:
+    """The least that a shuffled batch takes: the encoded rows are three arrays in RAM, and each is indexed."""
+
+    def __init__(self, dl: fa.TfmdDL) -> None:
+        self.arrays, self.bs = [part.numpy() for part in dl.new(bs=dl.n, shuffle=False).one_batch()], dl.bs
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
+        order = np.random.permutation(len(self.arrays[0]))
+        for start in range(0, len(order) - self.bs + 1, self.bs):
+            rows = order[start : start + self.bs]
+            yield tuple(torch.from_numpy(array.take(rows, axis=0)) for array in self.arrays)
+
+
+def small_batches(path: Path, n: int) -> None:
+    write_table(path, n)
+    procs, names = [fa.Categorify, fa.FillMissing, fa.Normalize], {"cat_names": list(CLASSES), "y_names": "label"}
+    dl = SafeTabularDataLoaders.from_df(SharedFrame.from_files(path), procs=procs, bs=64, seed=0, **names).train
+    report_batches(f"Tabular: a batch of 64 out of {n:,} rows", dl, BareGather(dl), "a bare gather", at_most=4)
+
+
 def main(quick: bool) -> None:
     small, large = (5_000, 50_000) if quick else (3_000_000, 30_000_000)
     with workspace(0.1 if quick else 9) as folder:
+        small_batches(folder / "small.pq", 5_000 if quick else 200_000)
         path = folder / "rows.parquet"
         write_table(path, small)
         stock, ours = measure(path, is_stock=True), measure(path, is_stock=False)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -108,3 +108,19 @@ def median_ratio(numerators: list[float], denominators: list[float]) -> float:
 def report(measure: str, result: str, target: str = "", met: bool | None = None) -> None:
     verdict = "" if met is None else "met" if met else "MISSED"
     print(f"| {measure} | {result} | {target} | {verdict} |", flush=True)
+
+
+def report_batches(measure: str, ours: Iterable[Any], peer: Iterable[Any], peer_name: str, at_most: float) -> None:
+    """The CPU time of a batch in whole passes over two loaders without workers, which take turns."""
+
+    def microseconds(loader: Iterable[Any]) -> float:
+        started = time.process_time()
+        count = sum(1 for _ in loader)
+        return (time.process_time() - started) / count * 1e6
+
+    own, theirs = zip(*[(microseconds(ours), microseconds(peer)) for _ in range(10)][1:], strict=True)
+    ratio = median_ratio(list(own), list(theirs))
+    result = (
+        f"{statistics.median(own):,.0f} µs of CPU; {ratio:.2f} of {peer_name} ({statistics.median(theirs):,.0f} µs)"
+    )
+    report(measure, result, f"at most {at_most:g}", ratio <= at_most)

@@ -131,7 +131,7 @@ _TORCH_RESAMPLES = {Image.Resampling.BILINEAR.value: "bilinear", Image.Resamplin
 def _decoded_by_torchvision(data: bytes) -> np.ndarray:
     # The function round this operator warns at every call that it is deprecated.
     rgb, upright = 3, False
-    channels = torch.ops.image.decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8), rgb, upright)
+    channels = torch.ops.image.decode_jpeg.default(torch.frombuffer(bytearray(data), dtype=torch.uint8), rgb, upright)
     return channels.numpy().transpose(1, 2, 0)
 
 
@@ -151,6 +151,8 @@ def _scale_for(window: Window, size: tuple[int, int]) -> int:
         return 1
     width, height = window.resize_to
     spare = min((window.right - window.left) // width, (window.bottom - window.top) // height)
+    if spare < 2:
+        return 1
     if window.pad_mode == "reflection" and window.sticks_out(*size):
         spare //= 2  # A reflection doubles the error of rounding the edge.
     return next(scale for scale in (8, 4, 2, 1) if scale <= max(spare, 1))
@@ -171,7 +173,8 @@ def _resized(pixels: np.ndarray, size: tuple[int, int], resample: int) -> np.nda
     if pixels.shape[2] == 1 or resample not in _TORCH_RESAMPLES or not pixels.size:  # PIL is faster on one channel.
         return as_pixels(as_image(pixels).resize(size, resample))
     # torch's fast kernel wants the channels last, and no space between the rows.
-    channels = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None].transpose(0, 3, 1, 2))
+    pixels = pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
+    channels = torch.from_numpy(pixels[None].transpose(0, 3, 1, 2))
     resized = torch.nn.functional.interpolate(channels, size[::-1], mode=_TORCH_RESAMPLES[resample], antialias=True)
     return resized.numpy()[0].transpose(1, 2, 0)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Picture', 'Pixels', 'ClassNumber', 'has_images', 'obstacle_for_images', 'ImageRoute']
 
 # %% ../../../nbs/applications/images/route.ipynb #78acde10
+import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,8 @@ import fastai
 import numpy as np
 import torch
 from fastai.data.core import TfmdDL, TfmdLists
-from fastai.data.transforms import ToTensor
+from fastai.data.transforms import ToTensor, parent_label
+from fastai.imports import noop
 from fastai.torch_core import TensorCategory
 from fastai.vision import core as vision
 from fastai.vision.augment import CropPad, RandomCrop, RandomResizedCrop, RandTransform, Resize
@@ -46,6 +48,7 @@ from fastai_memsafe.compat import (
     is_stock,
     mode_opened_as,
     tensor_class_of,
+    wrapped_function,
 )
 from ...core.system.messages import warn
 from ...data.batches.steps import Route, Step, class_numbers, is_active, resolved, resolved_steps
@@ -81,6 +84,8 @@ class Picture:
             return Picture(self.cls, image.crop_pad(sz, tl, orig_sz, pad_mode, resample, resize_to), self.mode)
         left, top = ((own_width - width) // 2, (own_height - height) // 2) if tl is None else tl
         size = None if resize_to is None else (resize_to[0], resize_to[1])
+        if (left, top, width, height) == (0, 0, own_width, own_height) and size in (None, (width, height)):
+            return self  # It is as it should be.
         self.windows.append(Window(left, top, left + width, top + height, pad_mode, size, resample))
         self.size = fastuple(size or (width, height))
         return self
@@ -127,7 +132,7 @@ _NOT_YET_TENSORS = (Pixels, ClassNumber)
 def _stacked(column: Sequence[Any]) -> torch.Tensor | None:
     "The batch of one element, if it is class numbers, or pictures that fit together."
     if all(type(x) is ClassNumber for x in column):
-        return torch.tensor([x.number for x in column]).as_subclass(TensorCategory)
+        return torch.from_numpy(np.array([x.number for x in column], np.int64)).as_subclass(TensorCategory)
     first = column[0]
     if not all(type(x) is Pixels and x.cls is first.cls and x.array.shape == first.array.shape for x in column):
         return None
@@ -139,14 +144,25 @@ def _stacked(column: Sequence[Any]) -> torch.Tensor | None:
     return torch.from_numpy(batch).as_subclass(tensor_class_of(first.cls))
 
 # %% ../../../nbs/applications/images/route.ipynb #8406645d
+_SMALL_FILE = 2**16
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+
+
 def _jpeg_in(source: object) -> Jpeg | None:
     if isinstance(source, bytes):
         return plain_jpeg(source)
     if not isinstance(source, (str, Path)):
         return None
-    with open(source, "rb", buffering=0) as file:
-        start = file.read(len(JPEG_START))
-        return plain_jpeg(start + file.readall()) if start == JPEG_START else None
+    descriptor = os.open(source, _READING)  # Twice as fast as `open` for a small file
+    try:
+        parts = [os.read(descriptor, _SMALL_FILE)]
+        while parts[0].startswith(JPEG_START) and (more := os.read(descriptor, _SMALL_FILE * len(parts) ** 2)):
+            parts.append(more)
+    except IsADirectoryError:  # fastai's error names it.
+        return None
+    finally:
+        os.close(descriptor)
+    return plain_jpeg(b"".join(parts))
 
 
 def _instructions(function: object) -> tuple[object, ...]:
@@ -173,6 +189,11 @@ def _opening(cls: type, create: Step) -> Step:
         return create(source) if jpeg is None else Picture(cls, jpeg, mode, create)
 
     return step
+
+
+def _folder_name(path: str) -> str:
+    "`parent_label` of a `Path` with this text."
+    return os.path.basename(os.path.dirname(path))
 
 
 def _numbering(numbers: Mapping[Any, int], categorize: Step) -> Step:
@@ -218,9 +239,23 @@ def _noting(tfm: Any, split_idx: int | None) -> Step:
     return step
 
 
-def _rendering(to_tensor: ToTensor, is_fast: bool) -> Step:
+def _is_small_jpeg(picture: Picture) -> bool:
+    return type(picture.source) is Jpeg and len(picture.source.data) < _SMALL_FILE
+
+
+def _rendering(to_tensor: ToTensor, is_fast: bool, leaves_small: bool = False) -> Step:
     others = resolved(to_tensor)
-    return lambda sample: tuple([x.pixels(is_fast) if type(x) is Picture else others(x) for x in sample])
+
+    def on_element(x: Any) -> Any:
+        if type(x) is not Picture:
+            return others(x)
+        return x if leaves_small and _is_small_jpeg(x) else x.pixels(is_fast)
+
+    return lambda sample: tuple(map(on_element, sample))
+
+
+def _rendering_the_rest(is_fast: bool) -> Step:
+    return lambda sample: tuple([x.pixels(is_fast) if type(x) is Picture else x for x in sample])
 
 # %% ../../../nbs/applications/images/route.ipynb #067763a4
 _KNOWN = (Resize, RandomResizedCrop, RandomCrop, CropPad, PointScaler)
@@ -308,6 +343,9 @@ class ImageRoute(Route):
         super().__init__(dl)
         # A crop is sized by the first element, so that one must stay first when labels are taken out.
         self.elements_are_apart &= _gives_images(dl.dataset.tls[0])
+        if sum(map(_is_to_tensor, dl.after_item.fs)) == 1 and _is_to_tensor(dl.after_item.fs[-1]):
+            # Small files are decoded one after the other, which keeps the decoder in the CPU's cache.
+            self.finish = _rendering_the_rest(dl.fast_images)
 
     def element_steps(self, tfms: Sequence[Any], split_idx: int | None) -> list[Step]:
         steps = resolved_steps(tfms, split_idx)
@@ -320,13 +358,21 @@ class ImageRoute(Route):
             steps[-1] = _numbering(numbers, steps[-1])
         return steps
 
+    def steps_on_path_texts(self, tfms: Sequence[Any], split_idx: int | None) -> list[Step] | None:
+        tfms = [tfm for tfm in tfms if wrapped_function(tfm) is not noop]
+        if not tfms or not dispatches_as_usual(tfms[0]) or not is_active(tfms[0], split_idx):
+            return None
+        if wrapped_function(tfms[0]) is parent_label:
+            return [_folder_name, *self.element_steps(tfms[1:], split_idx)]
+        return self.element_steps(tfms, split_idx) if _class_opened_by(tfms[0]) else None
+
     def after_item(self) -> list[Step]:
         tfms, split_idx = list(self.dl.after_item.fs), self.dl.after_item.split_idx
         last = next(place for place, tfm in enumerate(tfms) if _is_to_tensor(tfm))
         steps: list[Step] = [_with_pictures]
         for tfm in tfms[:last]:
             steps += [_noting(tfm, split_idx)] if _is_known(tfm) else resolved_steps([tfm], split_idx)
-        steps.append(_rendering(tfms[last], self.dl.fast_images))
+        steps.append(_rendering(tfms[last], self.dl.fast_images, leaves_small=self.finish is not None))
         on_tensors = resolved_steps(tfms[last + 1 :], split_idx)
         return [*steps, _with_tensors, *on_tensors] if on_tensors else steps
 

@@ -44,6 +44,8 @@ from ...data.loader import SafeDL
 class RecordMaker(BatchMaker):
     "A batch of a table, straight from its records."
 
+    is_pure = True
+
     def __init__(self, dataset: SafeTabular) -> None:
         self.dataset = dataset
         self.views = [parts_of(dataset.records().view.iloc[dataset.rows])]

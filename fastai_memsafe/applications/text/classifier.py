@@ -20,14 +20,18 @@ from fastai.text.data import Pad_Chunk, SortedDL
 from fastcore.foundation import L
 
 from .lengths import MeasuringDL
+from .padding import PaddingMaker, only_pads
+from .stored_texts import StoredTexts, reading_of
 from .tokens import length_column, token_column
 from ...core.frame import SharedFrame
 from ...core.loader.context import Context
+from ...core.loader.makers import BatchMaker
 from ...core.order.orders import Order
 from ...core.storage.access import gather_numpy
 from ...core.storage.permutation import Permutation, derive_seed
 from ...core.storage.selection import Listed, Positions, Selection, as_array
 from ...core.system.messages import warn
+from ...data.batches.fast_path import DataBlockMaker
 from ...data.registry import stands_in_for
 
 # %% ../../../nbs/applications/text/classifier.ipynb #81c4790b
@@ -149,6 +153,15 @@ class SafeSortedDL(MeasuringDL):
             return self.res.take
         stored = _stored_lengths(self.dataset) if self.sort_func is None else None
         return stored or self._once(("sorted by", self.sort_func), partial(self._measure, self._sort_key)).take
+
+    def _batch_maker(self) -> BatchMaker:
+        maker = super()._batch_maker()
+        reading = reading_of(self.dataset) if isinstance(maker, DataBlockMaker) and maker.views else None
+        if reading is None or reading.label is None or not only_pads(self):
+            return maker
+        texts = self._once(reading, partial(StoredTexts, self.dataset.items, reading), may_skip=False)
+        texts.follow_vocabulary()
+        return PaddingMaker(self, texts)
 
     def _order(self, context: Context) -> Order:
         return ByLength(super()._order(context), self._lengths, self._step_rows(context) if self.shuffle else None)

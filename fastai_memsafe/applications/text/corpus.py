@@ -6,44 +6,26 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Pieces', 'Texts', 'text_at', 'DatasetTexts', 'StoredTexts', 'stored_texts', 'Stream', 'Corpus']
+__all__ = ['Texts', 'text_at', 'DatasetTexts', 'Stream', 'Corpus']
 
 # %% ../../../nbs/applications/text/corpus.ipynb #9154b9ea
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import torch
-from fastai.data.core import Datasets, TfmdLists
-from fastai.imports import noop
-from fastai.text.core import Tokenizer
-from fastai.text.data import Numericalize, TensorText, reverse_text
 
-from .tokens import TOKENS, Chunks, with_tokens
-from ...compat import is_stock, wrapped_function
-from ...core.frame import SharedFrame
-from ...core.storage.access import arrow_blocks
+from .stored_texts import Pieces
+from ...core.storage.pages import spread
 from ...core.storage.selection import Listed, Selection, Shuffled, Span, as_array
-from ...core.storage.shared_list import SharedList
-from ...core.storage.view import column_of, parts_of
 from ...core.workers.failures import Current
-from ...data.batches.fast_path import column_given_by
 
 # %% ../../../nbs/applications/text/corpus.ipynb #4b69ba80
-class Pieces(NamedTuple):
-    "Stretches of texts. Each array has an entry for each stretch."
-
-    texts: np.ndarray  # Indices of the dataset
-    starts: np.ndarray
-    stops: np.ndarray
-    lengths: np.ndarray  # Of the whole texts
-
-
 class Texts(Protocol):
-    lengths: np.ndarray  # The tokens in each text
+    @property
+    def lengths(self) -> np.ndarray:
+        "The tokens in each text."
 
     def read(self, pieces: Pieces, current: Current) -> torch.Tensor:
         "The token ids of `pieces`, end to end."
@@ -54,7 +36,7 @@ def text_at(dataset: Any, index: int) -> Any:
     return item[0] if isinstance(item, tuple) else item
 
 
-class DatasetTexts(Texts):
+class DatasetTexts:
     def __init__(self, dataset: Any, lengths: np.ndarray, cache: int | None) -> None:
         self.dataset, self.lengths, self.cache = dataset, lengths, cache
 
@@ -74,71 +56,13 @@ class DatasetTexts(Texts):
             stretches.append(stretch if isinstance(stretch, torch.Tensor) else torch.tensor(list(stretch)))
         return torch.cat(stretches)
 
-# %% ../../../nbs/applications/text/corpus.ipynb #ef368ced
-_WHOLE_TEXTS = 100_000  # Up to this many tokens, it is quicker to fetch the texts together than to slice each.
-
-
-class StoredTexts(Texts):
-    def __init__(self, frame: SharedFrame, label: Any, ids: Mapping[str, int], backwards: bool) -> None:
-        self.rows, self.column = parts_of(frame).rows, column_of(frame, label)
-        self.ids, self.backwards = ids, backwards
-        self.lengths = Listed.from_blocks(cells.value_lengths().to_numpy() for cells in arrow_blocks(frame, label)).rows
-
-    def read(self, pieces: Pieces, current: Current) -> torch.Tensor:
-        rows = as_array(self.rows.take(pieces.texts))
-        if pieces.lengths.sum() <= _WHOLE_TEXTS:
-            cells = self.column.arrow(rows)
-        else:
-            cells = [self.column.arrow(range(row, row + 1))[0] for row in rows.tolist()]
-        sizes = pieces.stops - pieces.starts
-        starts = pieces.lengths - pieces.stops if self.backwards else pieces.starts
-        stretches = [
-            cell.values.slice(start, size)
-            for cell, start, size in zip(cells, starts.tolist(), sizes.tolist(), strict=True)
-        ]
-        if self.backwards:
-            stretches.reverse()  # So that reversing the whole puts them back in order, each backwards
-        tokens = pa.concat_arrays(stretches).to_numpy(zero_copy_only=False)
-        ids = [self.ids.get(token, 0) for token in (tokens[::-1] if self.backwards else tokens)]
-        return torch.tensor(ids, dtype=torch.int64).as_subclass(TensorText)
-
-# %% ../../../nbs/applications/text/corpus.ipynb #ea13303a
-def _tokens_of_files(files: SharedList, tokenizer: Tokenizer, n_workers: int) -> SharedFrame:
-    "`Tokenizer.from_folder` keeps a file of tokens for each text. Those are read once, into a store."
-    chunks = Chunks(len(files), lambda rows: [tokenizer(path) for path in files[rows.start : rows.stop]], 30_000)
-    no_columns = SharedFrame(pd.DataFrame(index=pd.RangeIndex(len(files))))
-    return with_tokens(no_columns, chunks, noop, "text", n_workers=n_workers)[0]
-
-
-def stored_texts(dataset: Any, n_workers: int) -> StoredTexts | None:
-    "The dataset's texts, if it only reads tokens and numbers them, as a `TextBlock` does."
-    tl = dataset.tls[0] if is_stock(dataset, Datasets, "__getitem__") else dataset
-    if not is_stock(tl, TfmdLists, "__getitem__"):
-        return None
-    tfms = [tfm for tfm in tl.tfms.fs if wrapped_function(tfm) is not noop]
-    backwards = bool(tfms) and wrapped_function(tfms[-1]) is reverse_text
-    if backwards:
-        tfms.pop()
-    if [type(tfm) for tfm in tfms[-2:]] != [Tokenizer, Numericalize]:
-        return None
-    *getters, tokenizer, numericalize = tfms
-    if not getters and tokenizer.mode == "folder" and isinstance(tl.items, SharedList):
-        return StoredTexts(_tokens_of_files(tl.items, tokenizer, n_workers), "text", numericalize.o2i, backwards)
-    label = column_given_by(getters[0], tl.items) if len(getters) == 1 else None
-    if label is None:
-        return None
-    column = column_of(tl.items, label)
-    if column.type != TOKENS or column.null_count:
-        return None
-    return StoredTexts(tl.items, label, numericalize.o2i, backwards)
-
 # %% ../../../nbs/applications/text/corpus.ipynb #3ba999a2
 class Stream:
     "The tokens of `texts`, with the texts in the order `order`."
 
     def __init__(self, texts: Texts, order: Selection) -> None:
         self.texts, self.order = texts, order
-        self.starts = Listed.from_blocks(self._running_lengths()).rows
+        self._starts = Listed.from_blocks(self._running_lengths())
 
     def _running_lengths(self) -> Iterator[np.ndarray]:
         total = 0
@@ -148,20 +72,21 @@ class Stream:
             total = int(ends[-1])
             yield ends
 
-    def _pieces(self, starts: np.ndarray, stops: np.ndarray) -> Pieces:
-        firsts = np.searchsorted(self.starts, starts, side="right") - 1
-        lasts = np.searchsorted(self.starts, stops, side="left")
-        places = np.concatenate([np.arange(first, last) for first, last in zip(firsts, lasts, strict=True)])
-        text_starts = self.starts[places]
-        lengths = self.starts[places + 1] - text_starts
-        piece_starts = np.maximum(np.repeat(starts, lasts - firsts) - text_starts, 0)
-        piece_stops = np.minimum(np.repeat(stops, lasts - firsts) - text_starts, lengths)
+    def pieces(self, starts: np.ndarray, stops: np.ndarray) -> Pieces:
+        "The stretches of texts that fill the stream from each of `starts` to its stop."
+        edges = self._starts.rows
+        firsts, ends = edges.searchsorted(starts, side="right") - 1, edges.searchsorted(stops)
+        places, counts = spread(firsts, ends), ends - firsts
+        text_starts = edges[places]
+        lengths = edges[places + 1] - text_starts
+        piece_starts = np.maximum(starts.repeat(counts) - text_starts, 0)
+        piece_stops = np.minimum(stops.repeat(counts) - text_starts, lengths)
         pieces = Pieces(as_array(self.order.take(places)), piece_starts, piece_stops, lengths)
-        return Pieces(*(array[lengths > 0] for array in pieces))
+        return pieces if lengths.all() else Pieces(*(array[lengths > 0] for array in pieces))
 
     def windows(self, starts: np.ndarray, stops: np.ndarray, current: Current) -> tuple[torch.Tensor, ...]:
         "The tokens from each of `starts` to its stop."
-        return self.texts.read(self._pieces(starts, stops), current).split((stops - starts).tolist())
+        return self.texts.read(self.pieces(starts, stops), current).split((stops - starts).tolist())
 
 # %% ../../../nbs/applications/text/corpus.ipynb #44ed0338
 class Corpus:
@@ -177,7 +102,9 @@ class Corpus:
         stream = self._streams.pop(seed, None)
         if stream is None:
             n = len(self.texts.lengths)
-            stream = Stream(self.texts, Span(range(n)) if seed is None else Shuffled(n, seed, 0, n))
+            # A shuffle is written out, since computing it for a few texts would be most of a batch's cost.
+            order = Span(range(n)) if seed is None else Listed.from_blocks(Shuffled(n, seed, 0, n).blocks())
+            stream = Stream(self.texts, order)
         self._streams[seed] = stream
         if len(self._streams) > 3:
             del self._streams[next(iter(self._streams))]

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Strips', 'InWindows', 'WindowMaker', 'SafeLMDL']
+__all__ = ['Strips', 'InWindows', 'WindowMaker', 'WholeBatchMaker', 'SafeLMDL']
 
 # %% ../../../nbs/applications/text/language.ipynb #e710b7e7
 from collections.abc import Mapping, Sequence
@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.text.data import LMDataLoader, LMTensorText
+from fastai.text.data import LMDataLoader, LMTensorText, TensorText
 
-from .corpus import Corpus, DatasetTexts, Stream, stored_texts, text_at
+from .corpus import Corpus, DatasetTexts, Stream, text_at
 from .lengths import MeasuringDL
+from .stored_texts import StoredTexts, only_stacks, reading_of
 from ...compat import is_stock
 from ...core.loader.context import Context
 from ...core.loader.makers import BatchMaker, Made
@@ -60,8 +61,8 @@ class Strips:
     def prepare(self, shuffle: int) -> Stream:
         return self.corpus.stream(shuffle if shuffle > _UNSHUFFLED else None)
 
-    def samples(self, indices: np.ndarray, current: Current) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        "The input and the target of each of these windows, which are of one pass."
+    def locate(self, indices: np.ndarray) -> tuple[Stream, np.ndarray, np.ndarray]:
+        "The stream of these windows, which are of one pass, and where each starts and stops, its last target included."
         self.check_is_filled()
         shuffles, places = np.divmod(indices, _PLACES)
         if places.max() >= self.n_windows:
@@ -70,7 +71,12 @@ class Strips:
         offsets = steps * self.seq_len
         starts = slots * self.length + offsets
         stops = starts + np.minimum(self.seq_len, self.length - offsets) + 1
-        windows = self.prepare(int(shuffles[0])).windows(starts, stops, current)
+        return self.prepare(int(shuffles[0])), starts, stops
+
+    def samples(self, indices: np.ndarray, current: Current) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        "The input and the target of each of these windows."
+        stream, starts, stops = self.locate(indices)
+        windows = stream.windows(starts, stops, current)
         return [(window[:-1].as_subclass(LMTensorText), window[1:]) for window in windows]
 
 # %% ../../../nbs/applications/text/language.ipynb #befd783e
@@ -119,6 +125,25 @@ class WindowMaker(BatchMaker):
         current[0] = NO_ITEM
         return self.dl.do_batch([self.dl.after_item(sample) for sample in windows]), []
 
+
+class WholeBatchMaker(WindowMaker):
+    "For stored texts whose windows are only stacked: a batch is one gather."
+
+    is_pure = True
+
+    def __init__(self, dl: SafeLMDL, strips: Strips, texts: StoredTexts) -> None:
+        super().__init__(dl, strips)
+        self.texts = texts
+
+    def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
+        stream, starts, stops = self.strips.locate(as_array(indices))
+        sizes = stops - starts
+        if (sizes != sizes[0]).any():  # fastai has the message for windows that do not fit together.
+            return super().make(indices, positions, current)
+        windows = self.texts.ids(stream.pieces(starts, stops)).reshape(len(sizes), -1)
+        inputs, targets = torch.from_numpy(windows[:, :-1].copy()), torch.from_numpy(windows[:, 1:].copy())
+        return (inputs.as_subclass(LMTensorText), targets.as_subclass(TensorText)), []
+
 # %% ../../../nbs/applications/text/language.ipynb #bd506d08
 class _TokenIds(Sequence):
     def __init__(self, dataset: Any) -> None:
@@ -161,9 +186,8 @@ class SafeLMDL(MeasuringDL):
         super().__init__(dataset, whole_number(bs, "bs"), *args, **kwargs)
 
     def _find_corpus(self) -> Corpus:
-        stored = stored_texts(self.dataset, self.fake_l.num_workers) if self.lens is None else None
-        if stored is not None:
-            return Corpus(stored)
+        if self.lens is None and (reading := reading_of(self.dataset)):
+            return Corpus(StoredTexts(self.dataset.items, reading, self.fake_l.num_workers))
         lengths = self._measure(lambda index: len(self.items[index])) if self.lens is None else self.lens
         return Corpus(DatasetTexts(self.dataset, lengths, self.cache))
 
@@ -192,9 +216,19 @@ class SafeLMDL(MeasuringDL):
         return InWindows(self._strips(), self.shuffle, whole_passes=self._epoch_size(context) is None)
 
     def _batch_maker(self) -> BatchMaker:
+        strips = self._strips()
+        texts = strips.corpus.texts
+        if isinstance(texts, StoredTexts):
+            texts.follow_vocabulary()
         if not is_stock(self, SafeLMDL, "do_item", "create_item"):
             return PlainMaker(self)
-        return WindowMaker(self, self._strips())
+        if (
+            isinstance(texts, StoredTexts)
+            and only_stacks(self, [LMTensorText, TensorText])
+            and not self.before_batch.fs
+        ):
+            return WholeBatchMaker(self, strips, texts)
+        return WindowMaker(self, strips)
 
     def epoch_rows(self, context: Context) -> int:
         return self._count(context) * self._step_rows(context)  # No slot may fall behind the others.

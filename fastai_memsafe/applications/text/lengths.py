@@ -64,14 +64,15 @@ class MeasuringDL(SafeDL):
     def _findings(self) -> dict[Hashable, tuple[object, Any]]:
         return self.__dict__.setdefault("_found", {})
 
-    def _once(self, name: Hashable, find: Callable[[], T]) -> T:
+    def _once(self, name: Hashable, find: Callable[[], T], may_skip: bool = True) -> T:
         "What `find` gives. It is called again when the rows change, as when a resume brings back its split."
         parts = split_parts(self.dataset)
         rows = parts[0].items if parts else self.dataset
         findings = self._findings()
-        if any(found_in is not rows for found_in, _ in findings.values()):
-            findings.clear()
-            self._skipped.clear()  # They would mean other rows.
+        if name in findings and findings[name][0] is not rows:
+            del findings[name]
+            if may_skip:
+                self._skipped.clear()  # Those that it skipped would mean other rows.
         if name not in findings:
             findings[name] = rows, find()
         return findings[name][1]

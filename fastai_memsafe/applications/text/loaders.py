@@ -22,7 +22,14 @@ from fastai.text.core import Tokenizer, WordTokenizer
 from fastai.text.data import TextBlock, TextDataLoaders
 from fasttransform import Pipeline
 
-from .tokens import Chunks, read_text_file, rules_and_tokenizer, with_tokens
+from .token_store import token_counts
+from fastai_memsafe.applications.text.tokens import (
+    Chunks,
+    read_text_file,
+    rules_and_tokenizer,
+    store_tokens,
+    with_tokens,
+)
 from ...core.frame import SharedFrame
 from ...data.datablock import block_loaders, safe_dataloaders, split_rows
 from ...data.loader import SafeDL
@@ -42,9 +49,9 @@ def _tokenized_files(
 
     texts = Chunks(len(files), read)
     tokenizer = Tokenizer(WordTokenizer() if tok is None else tok)
-    tokenize = rules_and_tokenizer(tokenizer, texts)
-    tokenized, tokenizer.counter = with_tokens(files, texts, tokenize, "text", n_workers=n_workers)
-    return tokenized.iloc[positions], tokenizer
+    tokens = store_tokens(texts, rules_and_tokenizer(tokenizer, texts), n_workers)
+    tokenizer.counter = token_counts(tokens)
+    return with_tokens(files, tokens, "text").iloc[positions], tokenizer
 
 # %% ../../../nbs/applications/text/loaders.ipynb #6661be2a
 class SafeTextDataLoaders(TextDataLoaders):

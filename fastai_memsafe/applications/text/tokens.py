@@ -6,12 +6,11 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['TOKENS', 'UnreadableText', 'read_text_file', 'Chunks', 'token_column', 'length_column', 'with_tokens',
+__all__ = ['UnreadableText', 'read_text_file', 'Chunks', 'token_column', 'length_column', 'store_tokens', 'with_tokens',
            'rules_and_tokenizer', 'tokenized_rows']
 
 # %% ../../../nbs/applications/text/tokens.ipynb #e9300ea0
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -25,9 +24,12 @@ from fastcore.basics import compose, defaults
 from fastcore.foundation import L
 from fastprogress.fastprogress import progress_bar
 
+from .token_cache import cached_tokens
+from .token_key import key_of
+from .token_store import TOKENS, token_counts, write_tokens
 from ...core.frame import SharedFrame
-from ...core.storage.columns import Spec
-from ...core.storage.store import StoreWriter
+from ...core.storage.columns import Column
+from ...core.storage.store import Store
 from ...core.storage.table import Table
 from ...core.storage.view import parts_of, view_of
 from ...core.workers.crew import default_worker_count
@@ -73,10 +75,14 @@ class Chunks:
         length: int = 200_000,  # Of the texts in a chunk together. A token takes some 100 bytes as a Python object.
     ) -> None:
         self.count, self.read = count, read
-        sample = [len(read(range(row, row + 1))[0]) for row in range(0, count, max(1, count // 16))]
+        sample = [len(text) for text in self.sample(16)]
         typical = max(1, sum(sample) // max(1, len(sample)))
         self.size = max(1, min(1024, length // typical))
         self.numbers = range(-(-count // self.size))
+
+    def sample(self, count: int) -> Iterator[str]:
+        "About `count` texts, from all over."
+        return (self.read(range(row, row + 1))[0] for row in range(0, self.count, max(1, self.count // count)))
 
     def chunk(self, number: int) -> list[str]:
         return self.read(range(self.count)[number * self.size : (number + 1) * self.size])
@@ -88,9 +94,6 @@ class Chunks:
         return chain.from_iterable(map(self.chunk, self.numbers))
 
 # %% ../../../nbs/applications/text/tokens.ipynb #f9ad9eea
-TOKENS = pa.large_list(pa.large_string())
-
-
 @dataclass
 class _Tokenizing:
     "A job for the worker pool."
@@ -101,13 +104,12 @@ class _Tokenizing:
     def start_worker(self) -> None:
         pass
 
-    def make(self, number: int, left_out: Sequence[int], current: Current) -> tuple[pa.Array, Counter[str]] | Exception:
+    def make(self, number: int, left_out: Sequence[int], current: Current) -> pa.Array | Exception:
         try:
             texts = self.texts.chunk(number)
         except UnreadableText as error:
             return error
-        tokens = [list(text) for text in self.tokenize(texts)]
-        return pa.array(tokens, TOKENS), Counter(chain.from_iterable(tokens))
+        return pa.array([list(text) for text in self.tokenize(texts)], TOKENS)
 
 
 def token_column(tokenizer: Tokenizer) -> str:
@@ -118,37 +120,38 @@ def length_column(tokens: str) -> str:
     return f"{tokens}_length"
 
 # %% ../../../nbs/applications/text/tokens.ipynb #5dced36e
-def with_tokens(
-    frame: SharedFrame,
-    texts: Chunks,  # One for each row
-    tokenize: Callable[[list[str]], Any],  # From texts to the tokens of each
-    name: str,  # The label of the new column
-    drop: Sequence[Hashable] = (),
-    n_workers: int | None = None,
-) -> tuple[SharedFrame, Counter[str]]:
-    "`frame` with a column of tokens and one of their lengths, and how often each token occurs."
-    counts: Counter[str] = Counter()
-    workers = default_worker_count() if n_workers is None else n_workers
+def _tokenized_chunks(
+    texts: Chunks, tokenize: Callable[[list[str]], Any], n_workers: int | None
+) -> Generator[pa.Array, None, None]:
+    "The tokens of each chunk of `texts`, in order."
     is_long = len(texts.numbers) > 1
-    if not is_long:
-        workers = 0
+    workers = 0 if not is_long else default_worker_count() if n_workers is None else n_workers
+    job = _Tokenizing(texts, tokenize)
+    with closing(supervised_batches(job, texts.numbers, Judge({}, 0, str), workers, 3600, None)) as chunks:
+        for made in progress_bar(chunks, total=len(texts.numbers), leave=False) if is_long else chunks:
+            if isinstance(made, Exception):
+                raise made
+            yield made
 
-    def write_tokens(writer: StoreWriter) -> dict[Any, Spec]:
-        tokens, lengths = writer.new_array(TOKENS), writer.new_array(pa.int64())
-        job = _Tokenizing(texts, tokenize)
-        with closing(supervised_batches(job, texts.numbers, Judge({}, 0, str), workers, 3600, None)) as chunks:
-            for made in progress_bar(chunks, total=len(texts.numbers), leave=False) if is_long else chunks:
-                if isinstance(made, Exception):
-                    raise made
-                chunk, chunk_counts = made
-                writer.arrays[tokens].append(chunk)
-                writer.arrays[lengths].append(chunk.value_lengths())
-                counts.update(chunk_counts)
-        return {name: {"kind": "arrow", "array": tokens}, length_column(name): {"kind": "arrow", "array": lengths}}
 
+def store_tokens(
+    texts: Chunks,
+    tokenize: Callable[[list[str]], Any],
+    n_workers: int | None = None,
+    path: Path | None = None,  # By default the store is temporary
+    note: object = None,
+) -> Store:
+    "A store of the tokens of `texts`."
+    with closing(_tokenized_chunks(texts, tokenize, n_workers)) as chunks:
+        return write_tokens(chunks, path, note)
+
+
+def with_tokens(frame: SharedFrame, tokens: Store, name: str, drop: Sequence[Hashable] = ()) -> SharedFrame:
+    "`frame` with the column `name` of `tokens`, and one of their lengths."
     table, rows, labels = parts_of(frame)
-    kept = [label for label in labels if label not in (*drop, name, length_column(name))]
-    return view_of(SharedFrame, Table(table.copy(rows, kept, None, write_tokens))), counts
+    added: dict[Hashable, Column] = dict(zip((name, length_column(name)), Table(tokens).columns.values(), strict=True))
+    kept = [label for label in labels if label not in (*drop, *added)]
+    return view_of(SharedFrame, Table(table.copy(rows, kept, None)).with_columns(added))
 
 # %% ../../../nbs/applications/text/tokens.ipynb #4d125d3f
 def _tokenized(tok: Any, before: Callable[[str], str], after: Callable[[str], str], texts: list[str]) -> list[Any]:
@@ -175,10 +178,16 @@ def tokenized_rows(tokenizer: Tokenizer, frame: SharedFrame) -> SharedFrame:
     mark_fields = len(labels) > 1 if options.get("mark_fields") is None else options["mark_fields"]
     texts = Chunks(len(frame), partial(_joined_columns, frame[labels], mark_fields))
     tokenize = rules_and_tokenizer(tokenizer, texts)
-    tokenized, counts = with_tokens(frame, texts, tokenize, token_column(tokenizer), labels, options.get("n_workers"))
+
+    def find_key() -> str | None:
+        key = key_of(tokenizer.tok, list(L(tokenizer.rules)), list(defaults.text_postproc_rules), bool(mark_fields))
+        # A few tokens are a second net, for an `identity` that was not kept up to date.
+        return key and key_of(key, [list(tokens) for tokens in tokenize([text[:500] for text in texts.sample(8)])])
+
+    tokens = cached_tokens(frame[labels], find_key, partial(store_tokens, texts, tokenize, options.get("n_workers")))
     if tokenizer.counter is None:
-        tokenizer.counter = counts
-    return tokenized
+        tokenizer.counter = token_counts(tokens)
+    return with_tokens(frame, tokens, token_column(tokenizer), labels)
 
 
 @prepare_rows.register(Tokenizer)

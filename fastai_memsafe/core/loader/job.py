@@ -12,7 +12,7 @@ __all__ = ['HOOK_SEEDS', 'Workshop', 'Rows', 'Ticket', 'Reply', 'LoaderJob']
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .holdings import Holdings
+from .holdings import Holdings, holdings_of
 from .makers import BatchMaker, DatasetMaker, Made
 from ..order.owned import fingerprint
 from ..order.randomness import own_randomness, seed_generators
@@ -57,7 +57,7 @@ HOOK_SEEDS = "hook seeds"  # In place of a ticket, asks which generators the hoo
 class LoaderJob:
     def __init__(self, workshop: Workshop) -> None:
         self.workshop, self.maker = workshop, workshop.maker()
-        self._generators, self.descriptors = workshop.holdings()
+        self._generators, self.descriptors = holdings_of([], None) if self.maker.is_pure else workshop.holdings()
         self._is_in_worker = self._has_looked_again = False
         self._hook_seeds: dict[str, int] = {}
         self._disk = DiskWatch()

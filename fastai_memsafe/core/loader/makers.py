@@ -28,6 +28,7 @@ class BatchMaker(Protocol):
     "The seam for ways to make a batch."
 
     views: Sequence[ViewParts] = ()  # What it reads, row for row with the dataset
+    is_pure: bool = False  # True if it runs no code of the user's and draws nothing, so that its batches need no seed
 
     def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
         "The batch of the dataset's `indices`. `positions` says where each of `views` keeps them in its table."

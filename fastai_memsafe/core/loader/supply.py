@@ -137,7 +137,8 @@ class Supply(Epochs):
         done: frozenset[int] = frozenset(),
     ) -> Generator[tuple[int, Result | Raised], None, None]:
         "The number of each batch of `source` that is not `done`, and what the job makes of it."
-        feed = TicketFeed(source, job.maker.views, seeds.batches, rank, self._skipped, done, self._key_refusal(job))
+        seed = None if job.maker.is_pure else seeds.batches
+        feed = TicketFeed(source, job.maker.views, seed, rank, self._skipped, done, self._key_refusal(job))
         # An item that loads in this process proves nothing about a worker, which cannot use CUDA, say.
         witnesses = Witnesses(self.n, _experiences.setdefault(self, defaultdict(Experience))[n_workers > 0, self.n])
         task, judge = Task(job, job.descriptors), self._judge(feed, witnesses)

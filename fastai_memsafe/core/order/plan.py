@@ -86,6 +86,8 @@ class BatchPlan:
         return self._share(number)[2]
 
     def indices(self, number: int) -> Positions:
+        if self.world_size == 1:
+            return self.order.take(self._step(number))
         whole, own, padding = self._share(number)
         if not padding:
             return self.order.take(own)

@@ -34,7 +34,7 @@ _VERIFIED_AT_ONCE = GB  # That takes about a second. A larger store's pages are 
 
 
 def is_cache_file(path: str) -> bool:
-    return bool(re.fullmatch(r"rows-[0-9a-f]{20}\.(frame|lock)", os.path.basename(path)))
+    return bool(re.fullmatch(r"(rows|tokens-[0-9a-f]{20})-[0-9a-f]{20}\.(frame|lock)", os.path.basename(path)))
 
 
 def check_cache_argument(cache: object) -> None:
@@ -122,12 +122,13 @@ def cached_store(
     sources: list[Any],  # JSON that changes when the files do, such as the `fingerprint` of each
     barriers: Barriers,  # Those to the files
     convert: Callable[[Path, object], Store],  # Writes the store at a path, with a note
+    prefix: str = "rows",  # Of the file's name
 ) -> Store:
     "The store for `request`, converted now only if its `sources` have changed."
     folder = Path(folder).expanduser()
     # The name is the same in every version, so that a new conversion replaces an old one.
     key = hashlib.sha256(json.dumps([1, request]).encode()).hexdigest()[:20]
-    path = folder / f"rows-{key}.frame"
+    path = folder / f"{prefix}-{key}.frame"
     if (store := open_if_fresh(path, request, sources)) is not None:
         if not path.is_symlink():
             restrict(path, barriers)  # The sources may have become private since.

@@ -9,7 +9,7 @@ from __future__ import annotations
 __all__ = ['label_to_json', 'table_meta', 'write_dataframe', 'write_batches', 'copy_column', 'RowIndex', 'Table']
 
 # %% ../../../nbs/core/storage/table.ipynb #a0dbd982
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -192,17 +192,10 @@ class Table:
         "This table with an index that counts its rows."
         return _assembled(self.store, self.n, self.columns, RowIndex([None], [], Span(range(self.n))))
 
-    def copy(
-        self,
-        rows: Selection,
-        labels: Sequence[Hashable],
-        path: str | Path | None,
-        write_more: Callable[[StoreWriter], dict[Any, Spec]] | None = None,  # Adds columns, and gives their specs
-    ) -> Store:
+    def copy(self, rows: Selection, labels: Sequence[Hashable], path: str | Path | None) -> Store:
         "A new store with only `rows` and the columns `labels`."
         with writing_store(path) as writer:
             specs = {label: copy_column(writer, [(self.columns[label], rows)]) for label in labels}
-            specs.update(write_more(writer) if write_more else {})
             meta = table_meta(len(rows), specs, list(specs.values()))
             meta["index"] = self.row_index.through(rows).write(writer)
             writer.meta = {**self.store.meta, **meta, "note": None}

@@ -31,7 +31,8 @@ from ...core.loader.makers import BatchMaker, Made
 from ...core.loader.origins import SplitRows
 from ...core.storage.rows import Block, Row
 from ...core.storage.selection import Positions, as_array
-from ...core.storage.view import View, items_in, parts_of
+from ...core.storage.shared_list import SharedList
+from ...core.storage.view import View, column_of, items_in, parts_of
 from ...core.system.messages import warn
 from ...core.workers.buffers import stacked
 from ...core.workers.failures import NO_ITEM, Current
@@ -60,13 +61,21 @@ def _as_series(item: Any) -> Any:
     return item.to_series() if isinstance(item, Row) else item
 
 
+def _lists_paths(items: View) -> bool:
+    return isinstance(items, SharedList) and column_of(items, "item").kind == "path"
+
+
 class _Element:
     def __init__(self, tl: Any, route: Route, is_shared: bool) -> None:
         self.items, tfms = tl.items, list(tl.tfms.fs)
         self.column = column_given_by(tfms[0], self.items) if tfms and is_shared else None
         if self.column is not None:
             del tfms[0]
-        self.steps = route.element_steps(tfms, tl.tfms.split_idx)
+        on_texts = (
+            route.steps_on_path_texts(tfms, tl.tfms.split_idx) if is_shared and _lists_paths(self.items) else None
+        )
+        self.reads_texts = on_texts is not None
+        self.steps = on_texts or route.element_steps(tfms, tl.tfms.split_idx)
         self.ids = class_numbers(tfms[0]) if self.column is not None and len(tfms) == len(self.steps) == 1 else None
         if self.column is None and vars(tl).get("wants_series"):
             self.steps.insert(0, _as_series)
@@ -74,6 +83,8 @@ class _Element:
             self.steps.insert(0, L(self.items, use_list=None).__getitem__)
 
     def inputs(self, block: Block) -> list[Any]:
+        if self.reads_texts:
+            return column_of(self.items, "item").arrow(block.positions).to_numpy(zero_copy_only=False).tolist()
         return items_in(self.items, block) if self.column is None else block[self.column]
 
     def label_ids(self, block: Block) -> np.ndarray | None:
@@ -91,11 +102,11 @@ _Work = tuple[list[Step], list[Any]]  # An element's steps, and its input for ea
 
 
 class DataBlockMaker(BatchMaker):
-    "Makes the batches of a loader that reads `Datasets` in the usual way."
+    "Makes the batches of a loader that reads `Datasets` in the usual way, or only the elements that `tls` give."
 
-    def __init__(self, dl: TfmdDL, route: Route) -> None:
+    def __init__(self, dl: TfmdDL, route: Route, tls: Sequence[TfmdLists] | None = None) -> None:
         self.dl, self.route, is_shared = dl, route, _has_shared_rows(dl)
-        self.elements = [_Element(tl, route, is_shared) for tl in dl.dataset.tls]
+        self.elements = [_Element(tl, route, is_shared) for tl in (dl.dataset.tls if tls is None else tls)]
         self.views = [parts_of(element.items) for element in self.elements] if is_shared else []
         self.after_item = route.after_item()
 
@@ -117,6 +128,8 @@ class DataBlockMaker(BatchMaker):
 
     def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
         labels, others = self._read(indices, positions)
+        if not others:
+            return tuple(map(_categories, labels.values())) if len(indices) else None, []
         is_lone = self.route.elements_are_apart and self.route.takes_lone_elements and len(others) == 1
         if is_lone:
             steps, inputs = others[0]
@@ -124,25 +137,29 @@ class DataBlockMaker(BatchMaker):
         else:
             gather = partial(_gather, others)
             samples, dropped = _run([gather, *self.after_item], range(len(indices)), indices, current, drop_none=True)
+        if self.route.finish is not None:
+            samples, _ = _run([self.route.finish], samples, _without(as_array(indices), dropped), current)
         current[0] = NO_ITEM
         if not samples:
             return None, dropped
-        if is_lone:
-            batch = self._stacked(samples)
-        elif others:
-            batch = self.route.joined(samples)
-        else:
-            batch = ()
+        batch = self._stacked(samples) if is_lone else self.route.joined(samples)
         for place, ids in labels.items():
-            column = torch.from_numpy(np.delete(ids, dropped) if dropped else ids).as_subclass(TensorCategory)
-            batch = (*batch[:place], column, *batch[place:])
+            batch = (*batch[:place], _categories(_without(ids, dropped)), *batch[place:])
         return batch, dropped
 
     def _stacked(self, values: list[Any]) -> tuple[Any, ...]:
         if type(values[0]) is torch.Tensor:
             with suppress(RuntimeError, TypeError):  # fastai has the better message for tensors that do not fit.
                 return (stacked(values),)
-        return self.dl.do_batch(list(zip(values)))
+        return self.route.joined(list(zip(values)))
+
+
+def _without(values: np.ndarray, places: list[int]) -> np.ndarray:
+    return np.delete(values, places) if places else values
+
+
+def _categories(ids: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(ids).as_subclass(TensorCategory)
 
 
 def _gather(elements: list[_Work], place: int) -> tuple[Any, ...]:

@@ -77,6 +77,7 @@ class Route:
     "The steps from a loader's items to its batches."
 
     takes_lone_elements = True  # Whether `after_item` does the same to an element as to a sample of one
+    finish: Step | None = None  # A last step that draws and skips nothing, taken once all samples have had the others
 
     def __init__(self, dl: TfmdDL) -> None:
         self.dl = dl
@@ -93,6 +94,10 @@ class Route:
     def element_steps(self, tfms: Sequence[Any], split_idx: int | None) -> list[Step]:
         "What makes one element of a sample."
         return resolved_steps(tfms, split_idx)
+
+    def steps_on_path_texts(self, tfms: Sequence[Any], split_idx: int | None) -> list[Step] | None:
+        "What makes the same element from the text of a `Path`, which saves building one. None if `tfms` need it."
+        return None
 
     def after_item(self) -> list[Step]:
         return resolved_steps(self.dl.after_item.fs, self.dl.after_item.split_idx)

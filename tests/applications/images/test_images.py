@@ -172,6 +172,26 @@ def test_odd_files_match_stock(cls):
     assert differences.abs().mean((1, 2, 3)).max() < 12
 
 
+@pytest.mark.parametrize("get_y", [fa.parent_label, lambda path: path.suffix])
+def test_a_list_of_paths_matches_stock(get_y):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (500, 600, 3), np.uint8))
+    files = {
+        "b/../top.jpg": photo(9, 9),
+        "a/long.jpg": noise,
+        "b/deep er/é.png": photo(7, 9),
+        "./a//c.jpg": photo(8, 8),
+    }
+    paths = [*map(Path, files), Path("top.jpg").absolute()]
+    for path, image in zip(paths, files.values(), strict=False):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(path, quality=95)
+    assert paths[1].stat().st_size > 2**18  # It takes several reads.
+    blocks, both = (fa.ImageBlock, fa.CategoryBlock), lambda items: [list(range(len(items)))] * 2
+    dblock = fa.DataBlock(blocks, get_y=get_y, splitter=both, item_tfms=fa.Resize(8))
+    ours, stock = (make(dblock, paths, bs=5, num_workers=0) for make in (safe_dataloaders, fa.DataBlock.dataloaders))
+    assert takes_the_route(ours.valid) and epoch_of(ours.valid) == epoch_of(stock.valid)
+
+
 def test_arrays_in_other_modes_stay_with_fastai():
     rng = np.random.default_rng(0)
     for shape, dtype in (((9, 7, 4), np.uint8), ((9, 7), np.float32), ((9, 7), np.uint8)):

@@ -55,9 +55,8 @@ def test_each_slot_continues_its_text(lengths, bs, seq_len, seed):
 
 
 @pytest.mark.usefixtures("forking")
-@pytest.mark.parametrize("backwards, whole_texts", [(False, 100_000), (True, 100_000), (False, 0), (True, 0)])
-def test_a_frame_matches_stock_and_is_read_from_the_store(backwards, whole_texts, monkeypatch):
-    monkeypatch.setattr(language_corpus, "_WHOLE_TEXTS", whole_texts)
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_frame_matches_stock_and_is_read_from_the_store(backwards, monkeypatch):
     stock = text.TextDataLoaders.from_df(queries(30), backwards=backwards, **OPTIONS)
     monkeypatch.delattr("fastai.text.core.parallel_tokenize")  # It fails with some versions of fastcore.
     monkeypatch.delattr(language_corpus.DatasetTexts, "__init__")
