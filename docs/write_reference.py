@@ -33,6 +33,7 @@ SECTIONS = {
     ("Saving and resuming", "resume.md"): ["PeriodicSaveCallback"],
     ("Plain PyTorch", "pytorch.md"): ["SafeDataLoader", "Checkpointer"],
     ("RAM", "memory.md"): ["RAMTrackerCallback", "RAMMonitor", "RAMLimitError", "diagnose", "postmortem"],
+    ("Runs", "runs.md"): ["list_runs"],
 }
 
 # fastai's own docstrings would speak of its loaders, so these methods are only named.

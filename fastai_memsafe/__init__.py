@@ -36,6 +36,7 @@ _CORE = {
     "RAMLimitError": "core.memory.tracker",
     "diagnose": "core.memory.diagnose",
     "postmortem": "core.memory.postmortem",
+    "list_runs": "core.runs.listing",
 }
 # name: (its module, what fastai 1 users take instead)
 _FASTAI_2 = {

@@ -49,6 +49,7 @@ website:
         contents:
           - docs/resume.md
           - docs/storage.md
+          - docs/runs.md
           - docs/memory.md
           - docs/distributed.md
           - docs/kaggle.md
@@ -77,6 +78,7 @@ website:
           - {text: RAMMonitor, href: core/memory/monitor.ipynb}
           - {text: diagnose, href: core/memory/diagnose.ipynb}
           - {text: postmortem, href: core/memory/postmortem.ipynb}
+          - {text: list_runs, href: core/runs/listing.ipynb}
       - docs/reference.md
       - docs/reference-fastai1.md
       - section: The project
@@ -88,7 +90,7 @@ website:
           - docs/contributing.md
       - section: Source
         contents:
-          - {section: Top level, contents: [package.ipynb, compat.ipynb, demo.ipynb]}
+          - {section: Top level, contents: [package.ipynb, compat.ipynb, main.ipynb, demo.ipynb]}
           - {section: core, contents: core/*.ipynb}
           - {section: core.system, contents: core/system/*.ipynb}
           - {section: core.storage, contents: core/storage/*.ipynb}
@@ -102,6 +104,7 @@ website:
           - {section: core.state, contents: core/state/*.ipynb}
           - {section: core.checkpoint, contents: core/checkpoint/*.ipynb}
           - {section: core.plain_loop, contents: core/plain_loop/*.ipynb}
+          - {section: core.runs, contents: core/runs/*.ipynb}
           - {section: core.memory, contents: core/memory/*.ipynb}
           - {section: core.migrations, contents: core/migrations/*.ipynb}
           - {section: data, contents: data/*.ipynb}

@@ -73,6 +73,8 @@ class SavedFit:
         self.saver.writer.more_files = lambda: best_model_files(
             {name: path for name, (_, path) in best_models(learn).items()}
         )
+        self.saver.reporter.plan_and_scores = self.subject.scores.progress
+        self.saver.reporter.training_loader = lambda: learn.dl
         self._first_logs = csv_state(learn)
         self._stages: list[str] = []
         self._own_stage: str | None = None  # "train" or "validate", while the fit's own batches are running

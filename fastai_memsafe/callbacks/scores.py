@@ -15,6 +15,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from ..core.checkpoint.plain import PackedSeries
+from ..core.runs.note import Progress, as_score, latest_and_best
 
 # %% ../../nbs/callbacks/scores.ipynb #7cfe4885
 _TOTALS = ("total", "count", "val", "preds", "targs", "inter", "union")
@@ -36,6 +37,18 @@ class Scores:
 
     def note_epoch(self) -> None:
         self.table.append([_cell(value) for value in self.learn.recorder.log])
+
+    def progress(self) -> Progress:
+        "The fit's plan and scores, with the loss of training as it is now."
+        learn, recorder = self.learn, self.learn.recorder
+        names = [name if name not in ("epoch", "time", "ram_mb") else None for name in recorder.metric_names]
+        rows = [{name: cell for name, cell in zip(names, row, strict=False) if name} for row in self.table]
+        latest, best = latest_and_best(rows)
+        if recorder.losses and (loss := as_score(recorder.losses[-1])) is not None:
+            latest["train_loss"] = loss
+        planned_steps = learn.n_epoch * len(learn.dls.train)
+        done = self.table[-1][0] + 1 if self.table else 0
+        return Progress(epoch=done, epochs=learn.n_epoch, planned_steps=planned_steps, metrics=latest, best=best)
 
     def _metrics(self) -> list[Any]:
         "Those that add up while it trains."

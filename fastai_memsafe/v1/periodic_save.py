@@ -24,6 +24,7 @@ from ..core.checkpoint.lineage import lineage_of
 from ..core.checkpoint.saver import CLOSING_STEPS, Phase, Saver
 from ..core.checkpoint.snapshot import Position, Snapshot
 from ..core.checkpoint.timing import SaveOptions
+from ..core.runs.note import Progress, latest_and_best
 from ..core.state.bookmark import Opening
 from ..core.state.callbacks import best_model_files, recover_best_model
 from ..core.state.run import SetAside
@@ -53,6 +54,8 @@ class _SavedFit:
         self.saver.writer.more_files = lambda: best_model_files(
             {name: path for name, (_, path) in self.subject.best_models().items()}
         )
+        self.saver.reporter.plan_and_scores = self._plan_and_scores
+        self.saver.reporter.training_loader = lambda: self.subject.bookmark.loader
         self.position = self._fresh_start = Position(self.progress["epoch"])
         self._opening: Opening | None = None
         self._set_aside: SetAside | None = None
@@ -62,6 +65,14 @@ class _SavedFit:
     @property
     def steps(self) -> int:
         return int(self.progress["iteration"])
+
+    def _plan_and_scores(self) -> Progress:
+        recorder, epochs = self.learn.recorder, self.progress["n_epochs"]
+        rows = [dict(zip(recorder.metrics_names, row, strict=False)) for row in recorder.metrics]
+        latest, best = latest_and_best([*({"valid_loss": loss} for loss in recorder.val_losses), *rows])
+        latest |= latest_and_best([{"train_loss": self.progress.get("smooth_loss")}])[0]
+        planned_steps = epochs * len(self.subject.bookmark.loader)
+        return Progress(epochs=epochs, planned_steps=planned_steps, metrics=latest, best=best)
 
     def begin(self) -> None:
         self.saver.begin()

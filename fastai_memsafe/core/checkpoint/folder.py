@@ -21,17 +21,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 import xxhash
 
-from .frozen import filled_in
 from .location import Location, get, get_text, names_in, put_text
-from ..migrations.checkpoint_files import check_unsummed_files, rows_in_store
 from ..system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
 from ..system.messages import warn
+
+if TYPE_CHECKING:  # The `status` command reads manifests, and has no time for these imports.
+    import numpy as np
 
 # %% ../../../nbs/core/checkpoint/folder.ipynb #28c666fe
 CHECKPOINT_VERSION = 3
@@ -148,6 +147,10 @@ class Checkpoint:
 
     def load(self, name: str) -> Any:
         "A large file is mapped, so that its tensors take RAM only once they are changed."
+        import torch
+
+        from fastai_memsafe.core.checkpoint.frozen import filled_in
+
         if name == WEIGHTS and FROZEN in self.about:
             return filled_in(self.load(TRAINED), self.load(FROZEN))
         path = self.fetch(name)
@@ -156,6 +159,10 @@ class Checkpoint:
 
     def rows(self, name: str) -> np.ndarray:
         "The row numbers in one of its files."
+        import numpy as np
+
+        from fastai_memsafe.core.migrations.checkpoint_files import rows_in_store
+
         path = self.fetch(name)
         if not name.endswith(".npy"):
             return rows_in_store(path)
@@ -170,6 +177,8 @@ class Checkpoint:
 
     def weights_file(self) -> Path:
         "A local file that `load_model` opens. If the checkpoint has none, a temporary one is made."
+        import torch
+
         if isinstance(self.folder, Path) and FROZEN not in self.about:
             return self.folder / WEIGHTS
         path = _downloads() / f"{self.fit}-{self.folder.name}-{self.about['saved_at']}.pth"
@@ -224,6 +233,8 @@ def _downloads() -> Path:
 
 
 def _check_version_1(*paths: Path) -> None:
+    from fastai_memsafe.core.migrations.checkpoint_files import check_unsummed_files
+
     try:
         check_unsummed_files(*paths)
     except Exception as error:  # These are local copies, so it is their content that fails.

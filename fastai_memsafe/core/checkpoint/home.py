@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['TakenError', 'Home']
+__all__ = ['TakenError', 'remove_folder', 'is_locked', 'Home']
 
 # %% ../../../nbs/core/checkpoint/home.ipynb #6c3a3705
 import errno
@@ -64,6 +64,30 @@ def _clear(folder: Location) -> None:
         for name in sorted(names_in(folder), key=lambda name: (name != ABOUT, name == UNFINISHED)):
             delete(folder / name)
         delete(folder)
+
+
+def remove_folder(folder: Location) -> None:
+    "Delete a checkpoint, so that a kill on the way leaves nothing that looks like one."
+    with suppress(OSError):  # A disk may be too full even for this.
+        _mark_unfinished(folder)
+    _clear(folder)
+
+
+def is_locked(home: Location) -> bool | None:
+    "Whether a run holds the lock, or None where that cannot be told. It takes no lock, so it keeps no run out."
+    if (os.getpid(), home.resolve()) in _locks:
+        return True
+    if not isinstance(home, Path) or sys.platform == "win32":
+        return None
+    try:
+        with open(home / ".lock", "rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (PermissionError, BlockingIOError):
+                return True
+    except OSError as error:
+        return False if isinstance(error, FileNotFoundError) else None
+    return False
 
 
 class Home:
@@ -142,6 +166,4 @@ class Home:
         return Checkpoint(folder, json.loads(json.dumps(about)))
 
     def remove(self, checkpoint: Checkpoint) -> None:
-        with suppress(OSError):  # A disk may be too full even for this.
-            _mark_unfinished(checkpoint.folder)
-        _clear(checkpoint.folder)
+        remove_folder(checkpoint.folder)

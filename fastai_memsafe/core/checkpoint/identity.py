@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Setting', 'agree', 'in_words', 'is_redraw', 'Difference', 'listed', 'Identity', 'identity_from']
+__all__ = ['agree', 'is_redraw', 'Difference', 'listed', 'Identity', 'identity_from']
 
 # %% ../../../nbs/core/checkpoint/identity.ipynb #06f383eb
 import math
@@ -17,18 +17,9 @@ from typing import Any
 import numpy as np
 
 from .digests import ROUNDING, distance
+from .words import Setting, in_words
 
 # %% ../../../nbs/core/checkpoint/identity.ipynb #490ca81f
-# A number, a text, a list, or a dict of those. In a dict, these keys have a meaning:
-#   "is": the name of a class or a function
-#   "digest": stands for values that are not shown
-#   "numbers": the count, mean, spread and a sample of an array's values
-#   "projections": an entry of a `sketch`
-#   "any of": several descriptions, of which one must agree
-Setting = Any
-_UNSHOWN = ("digest", "numbers", "any of", "may be drawn", "is saved", "sample", "projections", "size", "curve")
-
-
 def agree(was: Setting, now: Setting) -> bool:
     "Floats may differ in their last digits, as they do between machines."
     if isinstance(was, dict) and isinstance(now, dict):
@@ -46,17 +37,6 @@ def agree(was: Setting, now: Setting) -> bool:
     if isinstance(was, (int, float)) and isinstance(now, (int, float)) and float in (type(was), type(now)):
         return math.isclose(was, now, rel_tol=1e-6) or (was != was and now != now)
     return bool(was == now)
-
-
-def in_words(value: Setting) -> str:
-    if isinstance(value, dict):
-        if "numbers" in value and math.prod(value["shape"]) <= 8:
-            return in_words(value["numbers"]["sample"])
-        shown = {key: part for key, part in value.items() if key not in _UNSHOWN}
-        return ", ".join(f"{key} {in_words(part)}".removeprefix("is ") for key, part in shown.items())
-    if isinstance(value, list):
-        return f"[{', '.join(map(in_words, value))}]"
-    return f"{value:.6g}" if isinstance(value, float) else str(value).partition("#")[0].rstrip()
 
 # %% ../../../nbs/core/checkpoint/identity.ipynb #cf5c88c6
 def is_redraw(was: Setting, now: Setting) -> bool:

@@ -6,14 +6,15 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['T', 'Write', 'PATIENCE', 'Location', 'Url', 'location_of', 'patiently', 'write_summed', 'put', 'put_text', 'get',
-           'get_text', 'names_in', 'delete']
+__all__ = ['T', 'Write', 'PATIENCE', 'Location', 'Url', 'location_of', 'patiently', 'write_summed', 'put', 'put_text', 'put_note',
+           'get', 'get_text', 'names_in', 'sizes_below', 'delete']
 
 # %% ../../../nbs/core/checkpoint/location.ipynb #2be786d9
 import errno
 import io
 import os
 import re
+import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -177,6 +178,16 @@ def put_text(location: Location, text: str) -> None:
         sync_folder(location.parent)
 
 
+def put_note(location: Location, text: str) -> None:
+    "For text that will soon be written again: whole or not at all, but in one try, and with no wait for the disk."
+    if isinstance(location, Path):
+        (partial := location.with_name(f".{location.name}.partial")).write_bytes(text.encode())
+        os.replace(partial, location)
+    else:
+        with _open(location, "wb") as file:
+            file.write(text.encode())
+
+
 def get(location: Location, into: IO[bytes]) -> str:
     "Copy a file, and give its checksum."
 
@@ -209,6 +220,31 @@ def names_in(folder: Location) -> list[str]:
         return patiently(once, folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def sizes_below(top: Location, is_wanted: Callable[[str], bool]) -> dict[Location, dict[str, int]]:
+    "The bytes of each file in those folders, at any depth, that hold a file with a wanted name. No link is followed."
+    found: dict[Location, dict[str, int]] = {}
+    if isinstance(top, Url):
+        system, path = top.file_system()
+        for name, details in system.find(path, detail=True).items():
+            file = top / name.removeprefix(path).lstrip("/")
+            found.setdefault(file.parent, {})[file.name] = details["size"]
+        return {folder: sizes for folder, sizes in found.items() if any(map(is_wanted, sizes))}
+    folders = [str(top)]
+    while folders:
+        folder, has_wanted = folders.pop(), False
+        with suppress(OSError), os.scandir(folder) as entries:  # It may be another user's, or gone by now.
+            for entry in entries:  # There may be a million images here, so none is kept or asked for its size.
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    has_wanted = has_wanted or is_wanted(entry.name)
+        for name in names_in(Path(folder)) if has_wanted else ():
+            with suppress(FileNotFoundError):
+                if not stat.S_ISDIR((status := os.lstat(os.path.join(folder, name))).st_mode):
+                    found.setdefault(Path(folder), {})[name] = status.st_size
+    return found
 
 
 def delete(location: Location) -> None:

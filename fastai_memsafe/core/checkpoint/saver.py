@@ -34,6 +34,7 @@ from .timing import SaveOptions, Stop, Timer
 from .writer import HeldSnapshot, Writer
 from ..migrations.checkpoint_rows import match_with_old, take_older_rows
 from ..migrations.checkpoint_states import current_snapshot
+from ..runs.reporter import Reporter
 from ..state.run import RunState
 from ..state.split import OwnSplit
 from ..system.messages import warn
@@ -93,6 +94,7 @@ class Saver:
         )
         self.home = location_of(options.fname, parent)
         self.timer, self.writer = Timer(options, self.ranks), Writer(loop.state, self.say, advice.after_nan)
+        self.reporter = Reporter(self.home, loop, self.writer)
         self.phase = Phase.TRAINING
         self.fit: Fit | None = None
         self.resumed: Checkpoint | None = None
@@ -222,6 +224,7 @@ class Saver:
             self._take_over(match, found.record)
         if self.phase in (Phase.TRAINING, Phase.PROVING):
             self._mark_earlier_fits(is_awaited=True)
+            self.reporter.begin(self.fit)
 
     def _enter(self, found: _Found) -> None:
         "Take this fit's place in the lineage."
@@ -403,6 +406,7 @@ class Saver:
         assert self._start is not None and self.fit is not None
         self._start.restore()
         self._older_rows.close()
+        self.reporter.take_back()
         self._stop_observing()
         self.lineage.interrupted = None
         if self.fit.id not in self._search.interrupted:
@@ -459,6 +463,7 @@ class Saver:
         Without `save`, no checkpoint can be taken here. `has_more` says that a training step comes next.
         """
         self._name_what_did_not_come_back()
+        self.reporter.at_boundary(is_step=steps > 0)
         is_due, stop = self.timer.read(steps, epochs)
         self.writer.settle(waits=False)
         if self._steps_before_stop is not None and stop is not None:
@@ -528,6 +533,7 @@ class Saver:
     def reopen(self) -> None:
         "A finished run is given more to do."
         self.phase, self.lineage.interrupted = Phase.TRAINING, self.lineage.finished.pop()
+        self.reporter.begin(self.fit)
 
     def _mark_finished(self) -> None:
         assert self.fit is not None
@@ -541,6 +547,7 @@ class Saver:
     def close(self) -> None:
         "Call however the fit has ended. What an unfinished one has changed itself is no difference to a next try."
         self._stop_observing()
+        self.reporter.close(self.stopped)
         self.writer.close()
         fit = self.fit
         if fit is None or not (self.lineage.interrupted is fit or fit.has_diverged):

@@ -107,6 +107,7 @@ class Writer:
         self.last: Checkpoint | None = None  # The newest good one of this run
         self.has_diverged = False
         self.more_files: Callable[[], Attachments] = dict
+        self.progress: Callable[[], dict[str, Any]] = dict  # For the manifest
         self._split: tuple[dict[str, Any] | None, Attachments] = None, {}
         self._record: dict[str, Any] | None = None  # Of the steps since the last save, until it is full
         self._closing_record: dict[str, Any] | None = None
@@ -184,6 +185,7 @@ class Writer:
                 **flags,
             }
             about["identity"] = {"hard": identity.hard, "soft": identity.soft}
+            about["progress"] = self.progress()
             about["changed"] = sorted(self._fit.changed & identity.values().keys())
             self.last = self.ranks.on_first(lambda: self._write(about, {WEIGHTS: snapshot.weights, STATE: state}))
         except TakenError:

@@ -12,11 +12,14 @@ __all__ = ['COLUMNS', 'reading_columns', 'History', 'Growth', 'steady_growth', '
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..system.arguments import MB
-from ..system.probes import Reading
+
+if TYPE_CHECKING:  # It imports pyarrow, which reading a log has no use for.
+    from fastai_memsafe.core.system.probes import Reading
 
 # %% ../../../nbs/core/memory/history.ipynb #65967e96
 COLUMNS = (

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['LOG_VERSION', 'LogWriter', 'LoggedRun', 'read_run']
+__all__ = ['LOG_VERSION', 'open_logs', 'LogWriter', 'LoggedRun', 'read_run']
 
 # %% ../../../nbs/core/memory/log.ipynb #b8b47545
 import csv
@@ -27,13 +27,14 @@ from ..system.messages import warn
 LOG_VERSION = 1
 _HEADER = ",".join(["format", "run", *COLUMNS, "facts", "event"]) + "\n"
 _EVENTS = ("start", "sample", "note", "end")
+open_logs: list[LogWriter] = []  # A fit's note names the one that can tell why it was killed.
 
 
 class LogWriter:
     "Appends one run to the log at `path`."
 
     def __init__(self, path: Path) -> None:
-        self.path, self._run = path, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        self.path, self.run = path.absolute(), f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
@@ -50,11 +51,12 @@ class LogWriter:
             self._file.seek(-1, os.SEEK_END)
             self._owed = "" if self._file.read(1) == b"\n" else "\n"
         self._has_warned = False
+        open_logs.append(self)
 
     def write(self, event: str, sample: dict[str, float], facts: Mapping[str, object] | None = None) -> None:
         numbers = [f"{round(sample.get(name, 0), 3 if name == 'seconds' else 2)}" for name in COLUMNS]
         quoted = '"' + json.dumps(facts).replace('"', '""') + '"' if facts else ""
-        line = (self._owed + ",".join([str(LOG_VERSION), self._run, *numbers, quoted, event]) + "\n").encode()
+        line = (self._owed + ",".join([str(LOG_VERSION), self.run, *numbers, quoted, event]) + "\n").encode()
         try:
             written = self._file.write(line)
         except OSError as error:  # A full disk must not end the training
@@ -65,6 +67,7 @@ class LogWriter:
             self._owed = "" if written == len(line) else self._owed[written:] or "\n"
 
     def close(self) -> None:
+        open_logs.remove(self)
         with suppress(OSError):
             self._file.close()
 
@@ -98,11 +101,12 @@ def _lines(path: Path) -> Iterator[list[str] | None]:
                 yield fields if len(fields) == len(COLUMNS) + 4 and fields[-1] in _EVENTS else None
 
 
-def read_run(path: Path, run: int) -> LoggedRun:
-    "One run of the log, counted as in a list."
+def read_run(path: Path, run: int | str) -> LoggedRun:
+    "One run of the log, by its id or counted as in a list."
     ids = list(dict.fromkeys(fields[1] for fields in _lines(path) if fields))
     if not ids:
         raise ValueError(f"The RAM log {path} holds no run: its writer ended before the first sample. Run it again.")
+    run = ids.index(run) if isinstance(run, str) else run
     if not -len(ids) <= run < len(ids):
         raise IndexError(f"run={run} is not in {path}, which holds runs 0 to {len(ids) - 1}.")
     logged = LoggedRun(run % len(ids), len(ids))

@@ -6,23 +6,21 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['postmortem']
+__all__ = ['memory_verdict', 'postmortem']
 
 # %% ../../../nbs/core/memory/postmortem.ipynb #be459e22
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from .causes import LEAK_MB, find_causes, format_mb, summarise
 from .facts import Facts
 from .history import Growth, steady_growth, worker_lives
 from .log import LoggedRun, read_run
-from .report import Report, format_duration
-from .sampling import boot_id, counter_id
+from .report import Finding, Report, format_duration
 from ..system.arguments import MB, whole_number
 from ..system.limits import read_oom_counter
+from ..system.processes import counter_id, is_alive
 
 # %% ../../../nbs/core/memory/postmortem.ipynb #fff83298
 _CLOSE = 0.9  # Of the limit
@@ -30,11 +28,7 @@ _FAILED_ALLOCATION = ("memoryerror", "cannot allocate memory", "can't allocate m
 
 
 def _is_running(facts: Facts) -> bool:
-    pid, created, boot = facts.process or (0, 0, None)
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        return boot == boot_id() and abs(process.create_time() - created) < 1 and process.status() != "zombie"
-    return False
+    return facts.process is not None and is_alive(facts.process)
 
 
 def _oom_kills(run: LoggedRun) -> int | None:
@@ -124,6 +118,17 @@ def _verdict(rows: np.ndarray, facts: Facts, kills: int | None, trend: Growth | 
     doubt = "" if kills == 0 else ", unless one allocation took all the rest at once"
     return f"{text} Memory was not the cause{doubt}: RAM was well below the limit. {advice}", False
 
+
+def _cause_of_growth(findings: list[Finding]) -> str | None:
+    return next((one.cause for one in findings if one.cause not in ("oversubscribed", "descriptors")), None)
+
+
+def memory_verdict(path: Path, run_id: str) -> tuple[bool, str | None]:
+    "Whether that run of the log ended for lack of RAM, and what had made it grow."
+    logged = read_run(path, run_id)
+    rows, facts = logged.history.rows, logged.facts
+    return _verdict(rows, facts, _oom_kills(logged), _trend(rows))[1], _cause_of_growth(find_causes(rows, facts))
+
 # %% ../../../nbs/core/memory/postmortem.ipynb #d0cbb5d4
 def postmortem(
     log_path: str | Path,  # The `fname` of a `RAMTrackerCallback` or `RAMMonitor`
@@ -144,9 +149,8 @@ def postmortem(
     verdict, was_memory = _verdict(rows, facts, kills, trend)
     summary = [verdict, _position(rows)]
     if was_memory:
-        causes = [finding.cause for finding in findings if finding.cause not in ("oversubscribed", "descriptors")]
         no_leak = "no leak was seen, so the job may simply need more RAM, or fewer workers or smaller batches"
-        summary.append(f"Likely cause: {causes[0] if causes else no_leak}.")
+        summary.append(f"Likely cause: {_cause_of_growth(findings) or no_leak}.")
     summary.append(
         f"Trend: RAM was growing by {format_mb(trend.rate)} a second." if trend else "Trend: no steady growth."
     )

@@ -6,18 +6,15 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['THREAD_NAME', 'boot_id', 'counter_id', 'held_mb', 'RAMWatch']
+__all__ = ['THREAD_NAME', 'held_mb', 'RAMWatch']
 
 # %% ../../../nbs/core/memory/sampling.ipynb #8d972d6a
 import os
-import platform
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from .facts import Facts, Outcome
 from .history import History, reading_columns
@@ -27,21 +24,9 @@ from ..system.arguments import MB
 from ..system.gpu import GpuWatch
 from ..system.limits import MemoryLimit, MemoryLimits, oom_counter, read_oom_counter, rlimits
 from ..system.probes import Reading, probe_for
-from ..system.proc import read_text
+from ..system.processes import counter_id, this_process
 
 # %% ../../../nbs/core/memory/sampling.ipynb #f865893f
-def boot_id() -> str:
-    "Process ids and cgroup counters only mean something on the same machine, before it restarts."
-    return read_text("/proc/sys/kernel/random/boot_id").strip() or f"{platform.node()} {psutil.boot_time():.0f}"
-
-
-def counter_id(counter: Path | None) -> tuple[str, int, str] | None:
-    "A restarted container has a new counter under the old name."
-    with suppress(OSError):
-        return (str(counter), counter.parent.stat().st_ino, boot_id()) if counter else None
-    return None
-
-
 def held_mb(sample: dict[str, float]) -> float:
     "What counts towards the limit."
     return sample["total_mb"] + sample["page_tables_mb"]
@@ -83,7 +68,7 @@ class RAMWatch:
         self._logged_facts: dict[str, object] = {}
         facts.rlimits = rlimits()
         facts.started = time.strftime("%Y-%m-%d %H:%M:%S")
-        facts.process = (self.pid, psutil.Process().create_time(), boot_id())
+        facts.process = this_process()
         facts.oom_counter = counter_id(self._counter)
         facts.oom_kills_before = facts.oom_kills = read_oom_counter(self._counter)
         if self._probe.is_due(self._probe.read()):

@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Leave', 'Block']
 
 # %% ../../../nbs/core/plain_loop/block.ipynb #ca19f883
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -39,6 +40,7 @@ from fastai_memsafe.core.plain_loop.rounds import (
     whole_numbers,
 )
 from .variables import Variables, take_as_settings
+from ..runs.note import Progress, latest_and_best
 from ..state.bookmark import Bookmark, loaders_in
 from ..state.kinds import name_of
 from ..state.loaders import dataset_of
@@ -67,6 +69,7 @@ class Block:
         self.state, self.describe = self.parts.state, self.parts.describe
         self.saver = Saver(self, options, Path(), Lineage(), _ADVICE)
         self.passes = {name: Passes(bookmark, self) for name, bookmark in self.state.bookmarks.items()}
+        self.saver.reporter.plan_and_scores, self.saver.reporter.training_loader = self._progress, self._feeder
         self.on_epoch: Any = lambda epoch: None
         self._own_counts: OwnCounts | None = OwnCounts(self.variables.values())
         self._streams = self.variables.generators()  # A pass that one of these begins is no `for` of the loop's.
@@ -253,6 +256,21 @@ class Block:
 
     def _open_passes(self) -> list[Pass]:
         return [one for passes in self.passes.values() if (one := passes.current) is not None]
+
+    def _feeder(self) -> object:
+        return next((one.passes.bookmark.loader for one in self._open_passes()), None)
+
+    def _progress(self) -> Progress:
+        "Its rounds count as epochs. Their length is that of the earlier ones, or else follows from the loader's."
+        progress = Progress(metrics=latest_and_best([{"loss": self.variables.values().get("loss")}])[0])
+        for loop in self.root.inner[-1:]:
+            progress.epochs, rounds_done = loop.planned, float(loop.done)
+            for one in () if loop.done else self._open_passes()[:1]:
+                rounds_done = one.used / (length_of(one.passes.bookmark.loader) or math.inf)
+            if loop.planned and rounds_done and len(self.root.inner) == 1:
+                steps = self.steps - self.position.batch if loop.done else self.steps
+                progress.planned_steps = round(steps / rounds_done * loop.planned)
+        return progress
 
     def _can_save(self, feeding: list[Pass]) -> bool:
         "Whether a resume could go on from here. Inside a round, that needs a `for` over a loader."

@@ -99,7 +99,7 @@ def test_a_full_disk_warns_in_mid_run_and_raises_at_the_end():
         return len(learn.recorder.losses)
 
     assert in_child(script) == 6
-    assert sorted(os.listdir("models/checkpoint")) == [".lock", "000001"]
+    assert sorted(name[:6] for name in os.listdir("models/checkpoint")) == [".lock", ".note-", "000001"]
     assert torch.load("models/checkpoint/000001/model.pth", weights_only=True)["model"]
 
 
