@@ -38,6 +38,7 @@ class IdleShare(Callback):
     def __init__(self) -> None:
         self.marks: list[torch.cuda.Event] = []
         self.shares: list[float] = []
+        self.steps: list[float] = []  # Milliseconds, with the time between them
 
     def _mark(self) -> None:
         self.marks.append(torch.cuda.Event(enable_timing=True))
@@ -49,6 +50,7 @@ class IdleShare(Callback):
         torch.cuda.synchronize()
         spans = [start.elapsed_time(end) for start, end in pairwise(self.marks[2 * WARM_UP_STEPS :])]
         self.shares.append(sum(spans[1::2]) / sum(spans))
+        self.steps.append(sum(spans) / len(spans[::2]))
         self.marks.clear()
 
 
@@ -60,12 +62,13 @@ def _label(number: int) -> int:
     return number % 2
 
 
-def idle_share(dls: Any, epochs: int) -> float:
+def idle_share(dls: Any, epochs: int) -> tuple[float, float]:
+    """With the time of a whole step, which would show work that has only moved into the step."""
     meter = IdleShare()
     learn = Learner(dls, resnet18(num_classes=2), cbs=meter)
     with learn.no_bar(), learn.no_logging():
         learn.fit(epochs)
-    return statistics.median(meter.shares)
+    return statistics.median(meter.shares), statistics.median(meter.steps)
 
 
 def main(quick: bool = False) -> None:
@@ -82,7 +85,8 @@ def main(quick: bool = False) -> None:
     )
     for pin_memory in (False, True):
         options = {"bs": 64, "num_workers": 2, "pin_memory": pin_memory}
-        stock = idle_share(block.dataloaders(items, **options), epochs)
-        ours = idle_share(safe_dataloaders(block, items, **options), epochs)
+        stock, stocks_step = idle_share(block.dataloaders(items, **options), epochs)
+        ours, our_step = idle_share(safe_dataloaders(block, items, **options), epochs)
         title = f"GPU idle between ResNet-18 steps, pin_memory={pin_memory}, {torch.cuda.get_device_name()}"
-        report(title, f"{ours:.1%}; stock fastai {stock:.1%}", "no more than stock", ours <= stock)
+        result = f"{ours:.1%} of {our_step:.1f} ms; stock fastai {stock:.1%} of {stocks_step:.1f} ms"
+        report(title, result, "no more than stock", ours <= stock)

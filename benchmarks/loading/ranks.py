@@ -19,9 +19,19 @@ from benchmarks.support.rows import write_csvs
 from fastai_memsafe import SharedFrame
 
 
-def _rank(rank: int, size: int, port: int, pattern: str, cache: str, barrier: Any) -> None:
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def become_rank(rank: int, size: int, port: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+
+
+def _rank(rank: int, size: int, port: int, pattern: str, cache: str, barrier: Any) -> None:
+    become_rank(rank, size, port)
     # A full collection copies the objects of the imports. One comes sooner or later, so each run counts it.
     gc.collect()
 
@@ -37,9 +47,7 @@ def _rank(rank: int, size: int, port: int, pattern: str, cache: str, barrier: An
 
 def train(size: int, pattern: str, cache: str) -> None:
     mark("imported")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     fork = multiprocessing.get_context("fork")
     barrier = fork.Barrier(size + 1)
     ranks = [fork.Process(target=_rank, args=(rank, size, port, pattern, cache, barrier)) for rank in range(size)]

@@ -81,12 +81,14 @@ class _LoaderWorkshop:
     def holdings(self) -> Holdings:
         return item_holdings(self.dl)
 
-    def call_hooks(self) -> bool:
+    def has_hooks(self) -> bool:
+        return self.dl.worker_init_fn is not None or not is_stock(self.dl, TfmdDL, "wif")
+
+    def call_hooks(self) -> None:
         dl = self.dl
         _call_wif(dl)
         if dl.worker_init_fn is not None:
             dl.worker_init_fn(dl.offs)
-        return dl.worker_init_fn is not None or not is_stock(dl, TfmdDL, "wif")
 
 
 class InTurn(Selection):
@@ -192,9 +194,9 @@ class EngineDL(Engine, Followed, TypedLoader):
             return self.one_batch()
         job, n_items = LoaderJob(self._workshop(self._context())), len(self.dataset)
         source = Planned(BatchPlan(Span(range(n_items)), 1, False), n_items, job.maker.views)
-        for _, result in self._results(job, source, Seeds(0, 0, self.seed, 0), n_workers=0):
+        for _, result, _ in self._results(job, source, Seeds(0, 0, self.seed, 0), n_workers=0):
             if isinstance(result, Result) and result.batch is not None:
-                return self._delivery()(result.batch, self.seed)
+                return self._delivery()(result.batch, lambda: self.seed)
         raise ValueError("The dataset has no item that can be loaded. Check the filter or the split.")
 
     # Inside `distrib_ctx`
@@ -246,7 +248,7 @@ class EngineDL(Engine, Followed, TypedLoader):
             return to_detach(b, cpu, gather=False)
         if learn.training:
             return to_detach(b, cpu, gather=True)
-        return gathered(learn, b, self._own_rows) if b is learn.xb else to_detach(b, cpu, gather=False)
+        return to_detach(gathered(learn, b, self._own_rows) if b is learn.xb else b, cpu, gather=False)
 
     def randomize(self) -> None:
         # Only fastai's own `DistributedDL` calls this, and it would go on to repeat one epoch for ever.

@@ -1,17 +1,27 @@
 """The way to the device, as far as it can be followed without one. tests/devices has the rest."""
 
 import gc
+import threading
+import time
 import weakref
 from collections import OrderedDict, namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from fastai.vision.all import IntToFloatTensor, Normalize, RandomErasing, TensorCategory, TensorImage
+from processes import in_child
 
-from fastai_memsafe import SafeDL
+from fastai_memsafe import SafeDataLoader, SafeDL
+from fastai_memsafe.core.loader import delivery as core_delivery
 from fastai_memsafe.core.workers import pool
+from fastai_memsafe.core.workers.courier import courier
+from fastai_memsafe.core.workers.worker import Worker
 from fastai_memsafe.data.batches import delivery
 
 Pair = namedtuple("Pair", "left right")
@@ -40,15 +50,103 @@ def test_pinning_keeps_types(pinned):
     assert len(pinned) == 2 and [type(part) for part in batch] == [TensorImage, TensorCategory]
 
 
-def test_a_workers_tensors_are_read_straight_into_the_pinned_blocks(pinned, monkeypatch):
-    blocks = []
+@pytest.fixture
+def blocks(pinned, monkeypatch):
+    """The pinned memory that is given out, with the thread that asked for each block."""
+    given = []
 
     def allocate(size):
-        blocks.append(torch.empty(size, dtype=torch.uint8))
-        return blocks[-1]
+        given.append(torch.empty(size, dtype=torch.uint8))
+        given[-1].thread = threading.current_thread()
+        return given[-1]
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(pool, "pinned_bytes", allocate)
+    return given
+
+
+@pytest.fixture
+def quick_workers(monkeypatch):
+    """Whenever the loader looks, the next batch has been made."""
+    notice = Worker.notice
+    monkeypatch.setattr(Worker, "notice", lambda worker, timeout: notice(worker, timeout or 60))
+
+
+class Counting(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(12))
+
+
+@pytest.mark.parametrize("kind", [SafeDL, SafeDataLoader])
+@pytest.mark.parametrize("dataset", [torch.arange(12), Counting()], ids=["rows", "stream"])
+def test_the_next_batch_is_pinned_by_another_thread(kind, dataset, blocks, quick_workers):
+    dl = kind(dataset, batch_size=2, num_workers=1, pin_memory=True)
+    for number, batch in enumerate(dl):
+        assert batch.tolist() == [2 * number, 2 * number + 1] and batch.data_ptr() == blocks[number].data_ptr()
+        assert number == 5 or dl.state_dict()["batch"] == number + 1  # One that is on its way has not been served.
+    assert [block.thread is threading.current_thread() for block in blocks] == [True] + [False] * 5
+
+
+def test_a_batch_is_sent_on_a_side_stream_and_then_claimed_for_the_loops(blocks, quick_workers, monkeypatch):
+    events, main = [], threading.current_thread()
+
+    class OnDevice(torch.Tensor):
+        is_cuda = True
+
+        def record_stream(self, stream):
+            events.append(f"claimed for {stream}")
+
+    def to_device(tensor, device, non_blocking):
+        events.append("copied here" if threading.current_thread() is main else "copied ahead")
+        return tensor.clone().as_subclass(OnDevice)
+
+    def twice(rows):
+        return (batch := torch.tensor(rows)), {"again": batch}
+
+    side = SimpleNamespace(synchronize=lambda: events.append("arrived"))
+    monkeypatch.setattr(delivery, "to_device", to_device)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(core_delivery, "_side_stream", lambda device: side)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "the loop")
+    batches = list(SafeDL(range(2), 1, num_workers=1, pin_memory=True, device="cuda", collate_fn=twice))
+    assert [(x.add_(5).item(), rest["again"].item(), x.is_cuda) for x, rest in batches] == [(5, 0, True), (6, 1, True)]
+    assert events == ["copied here"] * 2 + ["copied ahead", "arrived", "claimed for the loop", "copied here"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_faults_and_breaks_change_no_batch_that_is_pinned_ahead(blocks, quick_workers):
+    def item(index):
+        return torch.tensor(index + 0 // (index - 9))
+
+    options = {"num_workers": 2, "pin_memory": True, "persistent_workers": True, "on_bad_item": "skip"}
+    dl, seen, others = SafeDL(range(24), 2, after_item=item, **options), [], set(psutil.Process().children())
+    assert [batch.tolist() for batch in islice(dl, 3)] == [[0, 1], [2, 3], [4, 5]]
+    for number, batch in enumerate(dl):
+        seen += batch.tolist()
+        for worker in set(psutil.Process().children()) - others if number in (1, 7) else ():
+            worker.kill()
+    assert seen == [*range(9), *range(10, 24)]
+
+
+def test_a_fork_waits_until_the_couriers_thread_has_ended():
+    lock, has_begun = threading.Lock(), threading.Event()
+
+    def errand():
+        with lock:
+            has_begun.set()
+            time.sleep(0.2)
+        return threading.current_thread()
+
+    done = courier.run(errand)
+    has_begun.wait()
+    assert in_child(lambda: (lock.locked(), courier.run(int, "7").result())) == (False, 7)
+    assert not done.result().is_alive() and courier.run(int, "8").result() == 8
+
+
+def test_a_workers_tensors_are_read_straight_into_the_pinned_blocks(blocks):
     sent = (TensorImage(torch.rand(2, 3, 4, 4).to(memory_format=torch.channels_last)), np.arange(3), torch.arange(5))
     ((image, array, ids),) = as_it_is(sent, num_workers=1, pin_memory=True)
     assert [image.untyped_storage(), ids.untyped_storage()] == [block.untyped_storage() for block in blocks]

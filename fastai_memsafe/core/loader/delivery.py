@@ -6,13 +6,14 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Delivery']
+__all__ = ['Sent', 'Delivery']
 
 # %% ../../../nbs/core/loader/delivery.ipynb #33b41862
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
@@ -20,6 +21,20 @@ from torch.nn.utils.rnn import PackedSequence
 from ..system.messages import warn
 
 # %% ../../../nbs/core/loader/delivery.ipynb #99d904c9
+class Sent(NamedTuple):
+    "A batch that the courier has pinned."
+
+    batch: Any
+    device: torch.device | None
+    copies: dict[int, torch.Tensor]  # On that device, by the id of each tensor in the batch
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    "Always the same one, since torch keeps the memory of each stream apart."
+    return torch.cuda.Stream(device)
+
+
 class Delivery:
     "Delivers the batches of one pass."
 
@@ -30,17 +45,56 @@ class Delivery:
         if pin_memory and not self.pins:
             warn("pin_memory=True has no effect without a CUDA device. Leave it out on this machine.")
 
-    def __call__(self, batch: Any, seed: int) -> Any:
-        "`batch` as the loop gets it. Whatever is random about that comes from `seed`."
-        return self.on_device(batch, None)
+    @property
+    def device(self) -> torch.device | None:
+        return None
 
-    def on_device(self, batch: Any, device: torch.device | None) -> Any:
-        if self.pins:
+    def __call__(self, batch: Any, seed: Callable[[], int]) -> Any:
+        "`batch` as the loop gets it. Whatever is random about that comes from what `seed` gives."
+        return self.on_device(batch) if self.pins else batch
+
+    def on_device(self, batch: Any) -> Any:
+        device, copies = self.device, dict[int, torch.Tensor]()
+        if type(batch) is Sent:
+            batch, copies = batch.batch, batch.copies if batch.device == device else {}
+        elif self.pins:
             batch = self._pinned(batch)
         # Walking a batch costs more than making a light one, and it leaves the CPU only if a transform moved it.
-        if device is not None and (device.type != "cpu" or torch.cuda.is_initialized()):
-            batch = self._moved(batch, device, non_blocking=self.pins and device.type == "cuda")
-        return batch
+        if device is None or (device.type == "cpu" and not torch.cuda.is_initialized()):
+            return batch
+        if copies:  # Or else their memory could go to a later batch while the step still reads it.
+            stream = torch.cuda.current_stream(device)
+            with torch._C.DisableTorchFunctionSubclass():
+                for tensor in copies.values():
+                    tensor.record_stream(stream)
+        return self._moved(batch, device, self.pins and device.type == "cuda", copies)
+
+    def sender(self) -> Callable[[Any], Any] | None:
+        "What the courier is to do with a job's answer, if anything."
+        if not self.pins or not torch.cuda.is_initialized():
+            return None
+        return partial(self._send, torch.cuda.current_device(), self.device)
+
+    def _send(self, current: int, device: torch.device | None, made: Any) -> Any:
+        if made.batch is None:
+            return made
+        torch.cuda.set_device(current)  # A new thread would use the first GPU, whichever is this rank's.
+        batch, copies = self._pinned(made.batch), dict[int, torch.Tensor]()
+        if device is not None and device.type == "cuda":
+            stream = _side_stream(current if device.index is None else device.index)
+            with torch.cuda.stream(stream):
+                self._copy_ahead(device, copies, batch)
+            stream.synchronize()
+        return made._replace(batch=Sent(batch, device, copies))
+
+    def _copy_ahead(self, device: torch.device, copies: dict[int, torch.Tensor], part: Any) -> Any:
+        if isinstance(part, torch.Tensor):
+            is_dense = part.layout == torch.strided and not (part.is_nested or part.is_quantized)
+            if is_dense and id(part) not in copies and (moved := self._move(part, device, True)).is_cuda:
+                copies[id(part)] = moved
+        elif not isinstance(part, PackedSequence):
+            self._rebuilt(part, partial(self._copy_ahead, device, copies))
+        return part
 
     def _pin(self, part: Any) -> Any:
         return part.pin_memory()  # A tensor that is pinned already is not copied.
@@ -51,12 +105,13 @@ class Delivery:
     def _pinned(self, batch: Any) -> Any:
         return self._pin(batch) if hasattr(batch, "pin_memory") else self._rebuilt(batch, self._pinned)
 
-    def _moved(self, batch: Any, device: torch.device, non_blocking: bool) -> Any:
+    def _moved(self, batch: Any, device: torch.device, non_blocking: bool, copies: dict[int, torch.Tensor]) -> Any:
         if isinstance(batch, torch.Tensor):
-            return self._move(batch, device, non_blocking)
+            # A tensor that is in the batch twice gets two copies, since a transform may change each in place.
+            return copies.pop(id(batch)) if id(batch) in copies else self._move(batch, device, non_blocking)
         if isinstance(batch, PackedSequence):  # Its `batch_sizes` must stay on the CPU.
             return batch.to(device, non_blocking=non_blocking)  # type: ignore[arg-type]
-        return self._rebuilt(batch, lambda part: self._moved(part, device, non_blocking))
+        return self._rebuilt(batch, lambda part: self._moved(part, device, non_blocking, copies))
 
     def _rebuilt(self, batch: Any, change: Callable[[Any], Any]) -> Any:
         "`batch` with `change` applied to each of its direct parts."

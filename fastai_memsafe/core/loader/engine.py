@@ -11,6 +11,7 @@ __all__ = ['Numbered', 'PassTime', 'Batches', 'Engine']
 # %% ../../../nbs/core/loader/engine.ipynb #5f6c7438
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -18,12 +19,11 @@ import numpy as np
 
 from .arguments import check_epoch_size, length_of
 from .context import Context, Role
-from .delivery import Delivery
 from .job import LoaderJob
 from .sources import Planned, RowSource, Sampled
 from .streams import Stream
 from .supply import Raised, Seeds, Supply
-from .tickets import Result, batch_seed
+from .tickets import Result
 from ..order.place import Place
 from ..order.plan import BatchPlan, ServedOrder
 from ..order.user_samplers import Batching
@@ -95,13 +95,10 @@ class Engine(Supply):
         "Of the pass under way, or else the last: the `seconds` that it took, and how many of them the loop `waited`."
         return PassTime(*self._pass_time)
 
-    # What an adapter provides, besides `_workshop`
+    # What an adapter provides, besides `_workshop` and `_delivery`
 
     def _worker_count(self) -> int:
         raise NotImplementedError
-
-    def _delivery(self) -> Delivery:
-        return Delivery(self.pin_memory)
 
     def _before_pass(self) -> None:
         "Called before the rows of a pass are chosen."
@@ -131,7 +128,7 @@ class Engine(Supply):
         else:
             batches = sampler.draw(start, batching, seeds.sampler, seeds.is_drawn, is_resumed)
         count = None if length_of(sampler.sampler) is None else sampler.count(batching)
-        n_items = None if self._is_as_torch else length_of(self.dataset)
+        n_items = None if self._passes_keys_on else length_of(self.dataset)
         return Sampled(sampler, batches, start.batch, count, n_items, job.maker.views)
 
     def _of_rows(
@@ -144,20 +141,21 @@ class Engine(Supply):
         if done is not None:
             self._running_count, self._listed_ahead = source.count, None
         with closing(self._results(job, source, seeds, n_workers, rank, done or frozenset())) as results:
-            for number, result in results:
+            for number, result, pool in results:
                 if isinstance(result, Raised):
                     yield number, result  # Its batch counts as served only if the loop goes on.
                     batch, is_kept = None, False
                 else:
                     self._note_served(context, source, number, result)
-                    is_kept = not result.is_void if self._is_as_torch else result.batch is not None
-                    seed = derive_seed(batch_seed(seeds.batches or 0, number, rank), 1)
+                    is_kept = not result.is_void if self._serves_none else result.batch is not None
+                    seed = partial(derive_seed, seeds.batches or 0, number, rank, 1)
                     batch = deliver(result.batch, seed) if is_kept else None
                 source.note_served(number)
                 if done is not None:
                     ahead.add(number)
                     first = self._move_past(start, ahead, first, source.ends_at)
                 if is_kept:
+                    pool.fetch_next()  # Any sooner, its thread would hold up the batch transforms.
                     yield number, batch
 
     def _of_stream(self, stream: Stream, context: Context, start: Place, seeds: Seeds, n_workers: int) -> Numbered:
@@ -167,13 +165,15 @@ class Engine(Supply):
                 "dataset that keeps each rank's own samples."
             )
         is_real = stream is self._stream
-        deliver, count = self._delivery(), self._count(context) if self._epoch_size(context) else None
+        deliver, count = self._delivery(), self._count(context) if self._is_cut(context) else None
         with closing(self._reads(stream, context, start, seeds, n_workers)) as reads:
             for number, made in reads:
-                batch = deliver(made, derive_seed(seeds.workers, number))
+                batch = deliver(made, partial(derive_seed, seeds.workers, number))
                 if is_real:
                     self._stream = stream
                     self._move_past(start, {number}, number, lambda following: following == count)
+                if stream.reader is not None:
+                    stream.reader.pool.fetch_next()
                 yield number, batch
 
     def _note_served(self, context: Context, source: RowSource, number: int, result: Result) -> None:
@@ -235,7 +235,7 @@ class Engine(Supply):
         self._before_pass()
         seeds = self._seeds(context, self.seed, start.epoch, is_resumed=start.is_in_epoch or bool(done))
         if self._stream is not None:
-            if not self._epoch_size(context) and not self._stream.is_in(start):
+            if not self._is_cut(context) and not self._stream.is_in(start):
                 self._stream = Stream(lap=start.epoch)  # An earlier pass that is still under way keeps its own.
             batches = self._of_stream(self._stream, context, start, seeds, n_workers)
         else:

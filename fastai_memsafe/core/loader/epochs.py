@@ -14,11 +14,11 @@ from typing import Any
 
 from .arguments import length_of
 from .context import Context, Role
-from .row_choice import RowChoice
+from .row_choice import RowChoice, order_of
 from .streams import Stream
 from ..migrations.loaders import LOADER_STATE_VERSION, loader_state
 from ..order.draws import Weighting
-from ..order.orders import InSequence, InShuffles, Order
+from ..order.orders import InSequence, Order
 from ..order.place import Place, Placed, check_state, place_after
 from ..order.plan import BatchPlan, count_batches
 from ..order.user_samplers import Batching, UserSampler
@@ -72,8 +72,7 @@ class Epochs(Placed):
 
     def _order(self, context: Context) -> Order:
         "How the rows are chosen."
-        plain = InShuffles(self.n) if self.shuffle else InSequence(self.n)
-        return plain if self._choice is None or context.role is Role.VALIDATION else self._choice.order(plain)
+        return order_of(range(self.n), self.shuffle, None if context.role is Role.VALIDATION else self._choice)
 
     # Choosing the rows
 
@@ -142,6 +141,10 @@ class Epochs(Placed):
     def _epoch_size(self, context: Context) -> int | None:
         return self.val_epoch_size if context.role is Role.VALIDATION else self.epoch_size
 
+    def _is_cut(self, context: Context) -> bool:
+        "Whether this is a stream that is cut into epochs, and starts again when it ends."
+        return self._stream is not None and bool(self._epoch_size(context))
+
     def _step_rows(self, context: Context) -> int:
         return (self.bs or 1) * context.ranks.size
 
@@ -196,11 +199,11 @@ class Epochs(Placed):
         if epoch != self.next_place.epoch:
             self.next_place, self._unfinished = Place(epoch, 0, epoch * self.epoch_rows(context)), None
             self._served_ahead, self._listed_ahead = (epoch, frozenset()), None
-            if self._stream is not None and self._epoch_size(context):
+            if self._stream is not None and self._is_cut(context):
                 self._stream.end_lap(0)
                 self._stream.epoch, self._stream.batches, self._stream.to_skip = epoch, 0, epoch * self._count(context)
         inner = None if sampler is None else sampler.sampler
-        of_stream = self.dataset if self._stream is not None and not self._epoch_size(context) else None
+        of_stream = self.dataset if self._stream is not None and not self._is_cut(context) else None
         for part in (inner, getattr(inner, "sampler", None), of_stream):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)  # type: ignore[union-attr]

@@ -28,8 +28,10 @@ class Workshop(Protocol):
 
     def holdings(self) -> Holdings: ...
 
-    def call_hooks(self) -> bool:
-        "Run the user's set-up in a new worker, and say whether there was any."
+    def has_hooks(self) -> bool: ...
+
+    def call_hooks(self) -> None:
+        "Set up a new worker, also with the user's hooks if there are any."
 
 
 class Rows(NamedTuple):
@@ -67,11 +69,16 @@ class LoaderJob:
 
     def start_worker(self) -> None:
         self._is_in_worker, self._disk = True, DiskWatch()
-        before = {name: fingerprint(source) for name, source in self._generators.by_name()}
-        if self.workshop.call_hooks():  # They often make generators.
-            self._generators = self.workshop.holdings().generators
-            after = {name: fingerprint(source) for name, source in self._generators.by_name()}
-            self._hook_seeds = {name: seed for name, seed in after.items() if seed != before.get(name)}
+        if not self.workshop.has_hooks():
+            self.workshop.call_hooks()
+            return
+        before = self._fingerprints()
+        self.workshop.call_hooks()
+        self._generators = self.workshop.holdings().generators  # Hooks often make some.
+        self._hook_seeds = {name: seed for name, seed in self._fingerprints().items() if seed != before.get(name)}
+
+    def _fingerprints(self) -> dict[str, int]:
+        return {name: fingerprint(source) for name, source in self._generators.by_name()}
 
     def _made(self, ticket: Ticket, current: Current) -> Made:
         indices, positions, keys = ticket.rows

@@ -58,6 +58,19 @@ class DatasetMaker(BatchMaker):
         self.fetches_batches = is_batched and _fetches_batches(dataset)
 
     def _one_by_one(
+        self, indices: Iterable[int], keys: Iterable[Any], current: Current, read: Callable[[Any], Any] | None = None
+    ) -> Made:
+        "Without `read`, the keys are the items."
+        if self.after_item is not None or self.skips or self.skips_none:
+            made = self._sifted(indices, keys, current, read or (lambda item: item))
+        elif read is None:
+            made = [item for current[0], item in zip(indices, keys, strict=False)], []
+        else:
+            made = [read(key) for current[0], key in zip(indices, keys, strict=False)], []
+        current[0] = NO_ITEM
+        return made
+
+    def _sifted(
         self, indices: Iterable[int], keys: Iterable[Any], current: Current, read: Callable[[Any], Any]
     ) -> Made:
         samples: list[Any] = []
@@ -73,7 +86,6 @@ class DatasetMaker(BatchMaker):
                 samples.append(sample)
             else:
                 dropped.append(len(samples) + len(dropped))
-        current[0] = NO_ITEM
         return samples, dropped
 
     def _alone(self, key: Any) -> Any:
@@ -92,7 +104,7 @@ class DatasetMaker(BatchMaker):
             return samples, dropped
         if self.after_item is None and not self.skips_none:
             return fetched, []  # It may be a finished batch.
-        return self._one_by_one(indices, fetched, current, lambda item: item)
+        return self._one_by_one(indices, fetched, current)
 
     def collate(self, samples: Any) -> Any:
         return self.collate_fn(samples if self.is_batched else samples[0])
@@ -114,7 +126,7 @@ class DatasetMaker(BatchMaker):
         samples: list[Any] = []
         while len(samples) < size:
             wanted = size - len(samples)
-            found, dropped = self._one_by_one(range(len(samples), size), stream, current, lambda item: item)
+            found, dropped = self._one_by_one(range(len(samples), size), stream, current)
             samples += found
             if len(found) + len(dropped) < wanted:
                 break

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['RowChoice', 'is_weighted', 'weights_from_wgts']
+__all__ = ['RowChoice', 'order_of', 'is_weighted', 'weights_from_wgts']
 
 # %% ../../../nbs/core/loader/row_choice.ipynb #9dc40e62
 import dataclasses
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from .origins import origin_of, split_parts
 from ..order.draws import ByWeight, Weighting
-from ..order.orders import Order
+from ..order.orders import InSequence, InShuffles, Order
 from ..order.row_tables import mapped_table, pieces
 from ..order.user_samplers import UserSampler
 from ..order.weights import PerRow, Weights, is_label
@@ -83,6 +83,11 @@ class RowChoice:
     def order(self, plain: Order) -> Order:
         split = self._first_rows if self.weighting.latest is None else self.split()
         return ByWeight(self.weighting, split, plain, self.steered)
+
+
+def order_of(items: Sized, shuffle: bool, choice: RowChoice | None) -> Order:
+    plain = InShuffles(len(items)) if shuffle else InSequence(len(items))
+    return plain if choice is None else choice.order(plain)
 
 # %% ../../../nbs/core/loader/row_choice.ipynb #8abe3028
 def is_weighted(arguments: Mapping[str, object]) -> bool:

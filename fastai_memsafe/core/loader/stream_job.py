@@ -11,8 +11,9 @@ __all__ = ['Mark', 'Manner', 'Reading', 'Read', 'StreamJob']
 # %% ../../../nbs/core/loader/stream_job.ipynb #cfb97db5
 import pickle
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from .job import Workshop
@@ -64,12 +65,6 @@ class Read(NamedTuple):
 _ANCHOR_SHARE = 0.01  # Of the time
 
 
-def _samples_of(dataset: Iterable[Any]) -> Iterator[Any]:
-    "A dataset may be its own iterator, and start again at each `iter`, or after its end."
-    for sample in dataset:  # noqa: UP028  `yield from` would close the dataset too.
-        yield sample
-
-
 def _pickled(value: object) -> bytes:
     with suppress(Exception):
         return pickle.dumps(value)
@@ -111,7 +106,8 @@ class StreamJob:
 
     def start_worker(self) -> None:
         self._is_in_worker = True
-        if self.workshop.call_hooks():
+        self.workshop.call_hooks()
+        if self.workshop.has_hooks():
             self._generators = self.workshop.holdings().generators
         self._after_hooks = self._states()
 
@@ -183,7 +179,8 @@ class StreamJob:
 
     def _read_up_to(self, reading: Reading, first: int, current: Current) -> bool:
         "Go on from step `first`, and say whether the last batch that was served came again."
-        self._samples, is_same = _samples_of(self.dataset), True
+        # A dataset may be its own iterator, and start again at each `iter`, or after its end. A chain ends for good.
+        self._samples, is_same = chain(self.dataset), True
         for step in range(first, reading.step):
             _, seen = self._batch(reading, step, current)
             current[0] = step  # A sign of life, since the places in a batch repeat

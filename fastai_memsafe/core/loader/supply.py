@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .context import Context
+from .delivery import Delivery
 from .epochs import Epochs
 from .job import HOOK_SEEDS, LoaderJob, Workshop
 from .makers import DatasetMaker
@@ -66,7 +67,10 @@ class Supply(Epochs):
     worker_start = Start()
     _keeps_workers = True  # Those that can last, between passes
     _idle_crew: Crew | None = None
-    _is_as_torch = False  # Then keys reach the dataset as they are, None may be a batch, and a pass outlives an error.
+    # Where torch's ways are not fastai's
+    _passes_keys_on = False  # A sampler's keys reach the dataset as they are.
+    _serves_none = False  # None may be a batch.
+    _outlives_errors = False  # A loop may catch a batch's error, and go on with the pass.
 
     def _set_up_engine(
         self, seed: int, stall_seconds: float, max_worker_ram: int | str | None, on_bad_item: str
@@ -83,18 +87,20 @@ class Supply(Epochs):
         "How the adapter makes a batch."
         raise NotImplementedError
 
+    def _delivery(self) -> Delivery:
+        return Delivery(self.pin_memory)
+
     def _open_pool(
         self, task: Task, feed: Feed, rules: Rules, n_workers: int, seed: int, n_batches: int | None
     ) -> Pool:
         crew = Crew(n_workers, self.worker_start, self.prefetch_factor, self.persistent_workers and self._keeps_workers)
         if self._idle_crew is not None and self._idle_crew.settings == crew.settings:
             crew, self._idle_crew = self._idle_crew, None
-        into_pinned = bool(self.pin_memory) and torch.cuda.is_initialized()
         context = self._context()
         in_order = self.in_order or context.is_scoring or context.ranks.size > 1  # Those match results with rows.
-        options = PoolOptions(
-            self.stall_seconds, self.max_worker_ram, seed, into_pinned, in_order, self.timeout, n_batches
-        )
+        options = PoolOptions(self.stall_seconds, self.max_worker_ram, seed, in_order, self.timeout, n_batches)
+        if self.pin_memory and torch.cuda.is_available():
+            options = options._replace(sender=self._delivery().sender)
         return Pool(crew, task, feed, rules, options)
 
     def _keep(self, crew: Crew) -> None:
@@ -135,8 +141,8 @@ class Supply(Epochs):
         n_workers: int,
         rank: int = 0,
         done: frozenset[int] = frozenset(),
-    ) -> Generator[tuple[int, Result | Raised], None, None]:
-        "The number of each batch of `source` that is not `done`, and what the job makes of it."
+    ) -> Generator[tuple[int, Result | Raised, Pool], None, None]:
+        "The number of each batch of `source` that is not `done`, what the job makes of it, and the pool."
         seed = None if job.maker.is_pure else seeds.batches
         feed = TicketFeed(source, job.maker.views, seed, rank, self._skipped, done, self._key_refusal(job))
         # An item that loads in this process proves nothing about a worker, which cannot use CUDA, say.
@@ -153,16 +159,16 @@ class Supply(Epochs):
                     return
                 except WorkerError as error:
                     error.index = None if error.index is None or error.index >= KEYED else error.index
-                    if not self._is_as_torch:
+                    if not self._outlives_errors:
                         raise
-                    yield pool.give_up(), Raised(error)
+                    yield pool.give_up(), Raised(error), pool
                     pool.wake()
                     continue
                 result = feed.result(number, reply)
                 pool.keep_busy()
                 if len(result.indices) and result.indices[0] < KEYED:
                     witnesses.note(result.indices)
-                yield number, result
+                yield number, result, pool
         finally:
             pool.close()
             source.close()
@@ -170,64 +176,71 @@ class Supply(Epochs):
 
     # A stream
 
-    def _read(self, stream: Stream, context: Context, seed: int, n_workers: int, is_cut: bool) -> Read | None:
-        "The next batch of the lap, which is begun if need be."
+    def _reader(self, stream: Stream, context: Context, seeds: Seeds, n_workers: int) -> LapReader:
+        "That of the lap, which is begun if need be."
+        if stream.reader is not None:
+            return stream.reader
+        is_cut = self._is_cut(context)
         if not stream.marks:
-            stream.begin_lap(derive_seed(seed, stream.lap) >> 2 if is_cut else seed, n_workers, self.bs or 1)
-        if stream.reader is None:
-            job, lasts = StreamJob(self._workshop(context)), self.persistent_workers and stream.n_workers > 0
-            feed = StreamFeed(stream, Manner(self.drop_last, is_cut, lasts and stream.lap > 0, stream.is_in_the_open))
-            first_seed = derive_seed(self.seed, -1, 0) >> 2 if lasts else stream.seed
-            task = Task(job, job.descriptors, has_shares=True)
-            pool = self._open_pool(task, feed, StreamRules(), stream.n_workers, first_seed, None)
-            stream.reader = LapReader(pool, feed, job)
-        return stream.reader.read()
+            seed = derive_seed(seeds.order, stream.lap) >> 2 if is_cut else seeds.workers
+            stream.begin_lap(seed, n_workers, self.bs or 1)
+        job, lasts = StreamJob(self._workshop(context)), self.persistent_workers and stream.n_workers > 0
+        feed = StreamFeed(stream, Manner(self.drop_last, is_cut, lasts and stream.lap > 0, stream.is_in_the_open))
+        first_seed = derive_seed(self.seed, -1, 0) >> 2 if lasts else stream.seed
+        task = Task(job, job.descriptors, has_shares=True)
+        stream.reader = LapReader(
+            self._open_pool(task, feed, StreamRules(), stream.n_workers, first_seed, None), feed, job
+        )
+        return stream.reader
 
     def _stop_reading(self, stream: Stream) -> None:
         if (reader := stream.reader) is not None:
             stream.stop_reading()
             self._keep(reader.pool.crew)
 
-    def _next_read(self, stream: Stream, context: Context, seed: int, n_workers: int, is_cut: bool) -> Read | None:
-        "With `is_cut`, the stream is cut into epochs, and starts again when it ends."
-        while (read := self._read(stream, context, seed, n_workers, is_cut)) is None:
-            was_empty = not any(mark.steps for mark in stream.marks)
+    def _end_lap(self, stream: Stream, context: Context) -> bool:
+        "End a lap, and say whether the epoch goes on with another."
+        was_empty = not any(mark.steps for mark in stream.marks)
+        self._stop_reading(stream)
+        stream.end_lap(stream.lap + 1)
+        if was_empty and self._is_cut(context):
+            raise ValueError("The stream gives no batch, so it cannot fill an epoch. Check the dataset, or lower bs.")
+        return self._is_cut(context)
+
+    def _next_read(self, stream: Stream, context: Context, seeds: Seeds, n_workers: int) -> Read | None:
+        "The next batch that is not to be skipped, if the epoch has one."
+        try:
+            while True:
+                read = self._reader(stream, context, seeds, n_workers).read()
+                if read is None:
+                    if not self._end_lap(stream, context):
+                        return None
+                elif stream.to_skip:
+                    stream.to_skip -= 1
+                else:
+                    return read
+        except BaseException:
             self._stop_reading(stream)
-            stream.end_lap(stream.lap + 1)
-            if not is_cut:
-                break
-            if was_empty:
-                raise ValueError(
-                    "The stream gives no batch, so it cannot fill an epoch. Check the dataset, or lower bs."
-                )
-        return read
+            raise
 
     def _reads(
         self, stream: Stream, context: Context, start: Place, seeds: Seeds, n_workers: int
     ) -> Generator[tuple[int, Any], None, None]:
         "The number and content of each batch of `stream`, from `start` to the end of its epoch."
-        is_cut = bool(self._epoch_size(context))
-        seed = seeds.order if is_cut else seeds.workers
+        is_cut = self._is_cut(context)
         if not stream.marks:
             stream.is_in_the_open = seeds.is_drawn and not is_cut and not n_workers
         stream.go_to(start, self.bs or 1)
         if stream.reader is not None:
             stream.reader.pool.wake()
-        may_rest = False
         try:
             for number in range(start.batch, self._count(context)) if is_cut else count(start.batch):
-                while (
-                    read := self._next_read(stream, context, seed, n_workers, is_cut)
-                ) is not None and stream.to_skip:
-                    stream.to_skip -= 1
-                if read is None:
+                if (read := self._next_read(stream, context, seeds, n_workers)) is None:
                     return
-                stream.batches, may_rest = number + 1, is_cut and stream is self._stream
+                stream.batches = number + 1
                 yield number, read.batch
-                may_rest = False
-            may_rest = is_cut and stream is self._stream
         finally:
-            if may_rest and stream.reader is not None:
-                stream.reader.pool.rest()
+            if is_cut and stream is self._stream and stream.reader is not None:
+                stream.reader.pool.rest()  # The next epoch goes on from here.
             else:
                 self._stop_reading(stream)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Result', 'batch_seed', 'TicketFeed']
+__all__ = ['Result', 'TicketFeed']
 
 # %% ../../../nbs/core/loader/tickets.ipynb #58e40621
 from collections.abc import Collection, Mapping, Sequence
@@ -30,10 +30,6 @@ class Result(NamedTuple):
     indices: np.ndarray  # Of the rows in it
     dropped: list[int]  # The indices that were skipped
     is_void: bool  # Whether every item was skipped
-
-
-def batch_seed(epoch_seed: int, number: int, rank: int) -> int:
-    return derive_seed(epoch_seed, number, rank)
 
 
 def _without(rows: Rows, bad: Sequence[int]) -> tuple[Rows, list[int]]:
@@ -82,7 +78,7 @@ class TicketFeed(Feed):
         else:
             bad = [*self._skipped, *request.left_out]
             rows, _ = self._sent[number] = _without(self._rows[number], bad) if bad else (self._rows[number], [])
-        seed = None if self._seed is None else batch_seed(self._seed, number, self._rank)
+        seed = None if self._seed is None else derive_seed(self._seed, number, self._rank)
         own_seeds = {name: derive_seed(base, number) for name, base in self.hook_seeds.items()}
         return Ticket(rows, seed, own_seeds, self.source.positions_of(number + stride) if self._is_cold else ())
 

@@ -18,20 +18,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from .arguments import check_epoch_size, check_row_choices, check_stream, length_of
+from .arguments import check_epoch_size, check_row_choices, check_stream, length_of, seed_of
 from .context import Context
 from .engine import Engine
 from .job import Workshop
-from .row_choice import RowChoice
+from .row_choice import order_of
 from .samplers import EpochSampler, InOrder, InShuffle, epoch_sampler_in
 from .streams import Stream
 from .supply import Seeds
 from .torch_workshop import TorchWorkshop
-from ..order.orders import InSequence, InShuffles, Order
 from ..order.user_samplers import UserSampler
 from ..order.weights import PerRow
 from ..storage.permutation import derive_seed
-from ..system.arguments import optional_whole_number, whole_number
+from ..system.arguments import optional_whole_number
 from ..system.ranks import Ranks
 from ..workers.starting import Start, method_of
 
@@ -50,14 +49,8 @@ def _peek(generator: torch.Generator | None) -> int:
 def _own_seed(seed: int | None, generator: torch.Generator | None, is_shuffled: bool) -> int:
     if seed is None:  # Two shuffles must differ. Any other loader leaves the program's draws as torch's would.
         return _draw(None) if is_shuffled and generator is None else _peek(generator)
-    if generator is not None and seed != _peek(generator):  # Lightning builds a loader again with both.
-        raise ValueError("seed and generator both decide the order. Pass only one of them.")
-    return whole_number(seed, "seed", least=0)
-
-
-def _order_of(dataset: Any, shuffle: bool, choice: RowChoice | None) -> Order:
-    plain = InShuffles(len(dataset)) if shuffle else InSequence(len(dataset))
-    return plain if choice is None else choice.order(plain)
+    is_rebuilt = generator is not None and seed == _peek(generator)  # Lightning builds a loader again with both.
+    return seed_of(seed, None if is_rebuilt else generator)
 
 
 def _start_method(context: BaseContext | None) -> str | None:
@@ -73,7 +66,7 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
     bloats is replaced, and the batches stay the same. `state_dict` holds the place in the rows. It needs no fastai.
     """
 
-    _is_as_torch = True
+    _passes_keys_on = _serves_none = _outlives_errors = True
 
     def __init__(
         self,
@@ -127,7 +120,7 @@ class SafeDataLoader(Engine, DataLoader):  # type: ignore[misc]
         self._own_sampler: EpochSampler | None = None
         if self._stream is None and sampler is None and batch_sampler is None:
             kind = EpochSampler if is_chosen else InShuffle if shuffle else InOrder
-            sampler = kind(dataset, partial(_order_of, dataset, self.shuffle, self._choice), self.seed, self.epoch_size)
+            sampler = kind(dataset, partial(order_of, dataset, self.shuffle, self._choice), self.seed, self.epoch_size)
             sampler.report_to(self.set_epoch)
             sampler.goes_by_epoch = seed is not None or generator is not None
             self._own_sampler, shuffle = sampler, None

@@ -33,10 +33,12 @@ class TorchWorkshop:
     def holdings(self) -> Holdings:
         return holdings_of([("dataset", self.dataset), ("collate_fn", self.collate_fn)], self)
 
-    def call_hooks(self) -> bool:
+    def has_hooks(self) -> bool:
+        return self.worker_init_fn is not None
+
+    def call_hooks(self) -> None:
         info = get_worker_info()
         assert info is not None
         set_worker_info(info.id, info.num_workers, info.seed, self.dataset)
         if self.worker_init_fn is not None:
             self.worker_init_fn(info.id)
-        return self.worker_init_fn is not None

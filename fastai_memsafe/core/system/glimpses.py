@@ -29,8 +29,10 @@ def _parts(value: object) -> Iterator[bytes]:
         and not (value.is_nested or value.is_quantized)
     ):
         with torch._C.DisableTorchFunctionSubclass():
-            flat = value.detach().reshape(-1)[:: value.numel() // _MOST_VALUES | 1].cpu().resolve_conj()
-            yield (flat.float() if flat.is_floating_point() else flat).numpy().tobytes()
+            step = value.numel() // _MOST_VALUES | 1
+            some = value if step == 1 else value.detach().reshape(-1)[::step]
+            seen = (some.float() if some.is_floating_point() else some).numpy(force=True).tobytes()
+        yield seen
     elif isinstance(value, np.ndarray) and value.dtype != object:
         yield value.flat[:: value.size // _MOST_VALUES | 1].tobytes()
     elif isinstance(value, (bool, int, float, np.generic)):

@@ -82,6 +82,11 @@ class Ranks:
             dist.broadcast_object_list(box, source, self._group)
         return box[0]
 
+    def fill(self, tensor: torch.Tensor, source: int) -> None:
+        "Make `tensor`, on the CPU or a CUDA device, equal to that of the rank `source`."
+        if self.size > 1:
+            dist.broadcast(tensor, source, self._group if tensor.is_cpu else None)
+
     def on_each(self, work: Callable[[], T]) -> T:
         "This rank's result of `work`. An error on any rank is raised on all, so that none is left waiting."
         error = None

@@ -36,6 +36,16 @@ def _touched(allocated: int) -> int:
     return allocated + resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
 
 
+def _private_bytes(slot_bytes: int) -> int | None:
+    "Without its slots. Those of their pages that the parent maps too are not private, and count half in `Pss_Shmem`."
+    lines = (line.split() for line in read_text("/proc/self/smaps_rollup").splitlines())
+    sizes = {words[0]: int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
+    if "Private_Dirty:" not in sizes:
+        return None
+    in_slots = 2 * sizes.get("Pss_Shmem:", slot_bytes) - slot_bytes
+    return sizes["Private_Dirty:"] - min(max(0, in_slots), slot_bytes)
+
+
 class MemoryGauge:
     "Follows the private memory of this process from batch to batch."
 
@@ -49,8 +59,8 @@ class MemoryGauge:
 
     def _measure(self, touched: int, slot_bytes: int) -> None:
         started = time.monotonic()
-        dirty = read_text("/proc/self/smaps_rollup").partition("Private_Dirty:")[2].split()
-        self._private = int(dirty[0]) * 1024 - slot_bytes if dirty else self._allocated - self._allocated_at_start
+        private = _private_bytes(slot_bytes)
+        self._private = self._allocated - self._allocated_at_start if private is None else private
         self._touched, self._due = touched, started + 100 * (time.monotonic() - started)
 
     def after_batch(self, bound: int, allowance: int, slot_bytes: int) -> Leaving:

@@ -6,14 +6,16 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Feed', 'Rules', 'PoolOptions', 'Pool', 'supervised_batches']
+__all__ = ['Send', 'Feed', 'Rules', 'PoolOptions', 'Pool', 'supervised_batches']
 
 # %% ../../../nbs/core/workers/pool.ipynb #fdd05fbe
 import time
 from bisect import insort
-from collections.abc import Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, Protocol
 
@@ -23,14 +25,16 @@ from ..system.limits import oom_kill_count
 from ..system.messages import warn
 from . import relief
 from .buffers import ReusedBytes, pinned_bytes
+from .courier import courier
 from .crew import Crew, NoWorker, possible_workers, warn_if_oversubscribed
 from .failures import NO_ITEM, Failure, Kind, Request, Try, cause_of_death
 from .faults import WorkerError
 from .gauge import Leaving
 from .starting import Start
 from .tasks import Job, Task
+from .transport import Slot
 from .waiting import LOOK_SECONDS, do_chores, within
-from .worker import Worker
+from .worker import LOANS, Worker
 
 # %% ../../../nbs/core/workers/pool.ipynb #0e70d9b8
 class Feed:
@@ -63,14 +67,17 @@ class Rules(Protocol):
     def name(self, index: int, /) -> str: ...
 
 
+Send = Callable[[Any], Any]  # Takes what a job made on its way to the GPU, in the courier's thread
+
+
 class PoolOptions(NamedTuple):
     stall_seconds: float
     max_ram: int | None = None  # For each worker; by default it follows from the memory limit
     seed: int = 0  # That of the first worker
-    pin_memory: bool = False
     in_order: bool = True
     timeout: float = 0  # The longest wait for a batch, if any
     n_batches: int | None = None  # If known; no more workers than that are started
+    sender: Callable[[], Send | None] = lambda: None  # Asked for each batch. It gives None unless that is to be pinned.
 
 # %% ../../../nbs/core/workers/pool.ipynb #290f797a
 _START_SECONDS = 300  # A spawned worker imports torch first, which may come from a slow disk.
@@ -83,6 +90,12 @@ class _Errand:
     worker: Worker
     slot: int
     n_parts: int | None = None  # Known once the outcome is in the slot
+    reading: Future[Any] | None = None  # If the courier has it
+
+
+def _fetch(slot: Slot, n_parts: int, send: Send) -> Any:
+    outcome = slot.read(n_parts, pinned_bytes, may_lend=False)
+    return outcome if isinstance(outcome, Failure) else send(outcome)
 
 
 class Pool:
@@ -96,13 +109,14 @@ class Pool:
         self._unasked: list[int] = []  # Those of them that no worker has, lowest first
         self._errands: dict[int, _Errand] = {}  # By batch
         self._outcomes: dict[int, Any] = {}  # Taken out of their slots early, or lost with their worker
-        self._tensor_bytes = pinned_bytes if options.pin_memory else ReusedBytes()
+        self._tensor_bytes = ReusedBytes()
+        self._is_lending = False
         self._awaited = 0
         self._has_warned_of_bloat = False
         self._is_proven = crew.start.forks or crew.start.runs_main or task.has_shares
         self._oom_kills = oom_kill_count() if self.seats else None
         for worker in crew.begin_pass():
-            while not worker.free_slots and self._is_hired(worker):
+            while not worker.room and self._is_hired(worker):
                 self._wait_for([worker])
             if self._is_hired(worker):
                 crew.renew(worker, task, options.seed)
@@ -124,8 +138,10 @@ class Pool:
         for errand in self._errands.values():
             if errand.n_parts is None:
                 errand.worker.unwanted.add(errand.slot)
-            else:
-                errand.worker.free_slots.append(errand.slot)
+                continue
+            if errand.reading is not None:
+                errand.reading.exception()  # The courier must be done with the slot.
+            errand.worker.release(errand.slot)
         self._errands.clear()
         if not self.crew.lasts:
             self.crew.close()
@@ -184,9 +200,9 @@ class Pool:
 
     def _ask(self, request: Request) -> bool:
         worker = self._worker_for(request.number)
-        if worker is not None and not worker.free_slots and not (self.options.in_order or self.task.has_shares):
-            worker = max(self.crew.workers.values(), key=lambda other: len(other.free_slots))
-        if worker is None or not worker.free_slots:
+        if worker is not None and not worker.room and not (self.options.in_order or self.task.has_shares):
+            worker = max(self.crew.workers.values(), key=lambda other: other.room)
+        if worker is None or not worker.room:
             return False
         self._errands[request.number] = _Errand(worker, worker.ask(self._content(request), request.left_out))
         if request.number in self._unasked:
@@ -199,16 +215,31 @@ class Pool:
             self._unasked.append(number)
 
     def _ask_ahead(self) -> None:
-        for number in self._unasked[:] if self.seats else ():
+        wanted = self._unasked[:] if self.seats else []
+        if self._is_lending and self.size > LOANS and self.crew.prefetch > 1:
+            # These workers have enough to do until their lent slots come back, so none fills a spare one.
+            near = set(islice(self._due, self.size * self.crew.prefetch - LOANS))
+            wanted = [number for number in wanted if number in near]
+        for number in wanted:
             self._ask(Request(number))
 
     # Waiting
 
     def _read(self, number: int) -> None:
-        errand = self._errands.pop(number)
+        errand = self._errands[number]
         assert errand.n_parts is not None
-        errand.worker.free_slots.append(errand.slot)
-        self._outcomes[number] = errand.worker.slots[errand.slot].read(errand.n_parts, self._tensor_bytes)
+        slot = errand.worker.slots[errand.slot]
+        if errand.reading is not None:
+            errand.reading.exception()  # If this wait is interrupted, the slot is still the courier's.
+        del self._errands[number]
+        errand.worker.release(errand.slot)
+        if errand.reading is not None:
+            self._outcomes[number] = errand.reading.result()
+        elif self.options.sender() is not None:
+            self._outcomes[number] = slot.read(errand.n_parts, pinned_bytes, may_lend=False)
+        else:
+            self._outcomes[number] = slot.read(errand.n_parts, self._tensor_bytes)
+        self._is_lending = slot.lender.is_out
 
     def _held_by(self, worker: Worker) -> dict[int, int]:
         "The batch in each of its slots, in the order of asking."
@@ -253,7 +284,7 @@ class Pool:
     def _note(self, worker: Worker, slot: int, n_parts: int, leaving: int) -> None:
         if slot in worker.unwanted:
             worker.unwanted.remove(slot)
-            worker.free_slots.append(slot)
+            worker.release(slot)
         else:
             self._errands[self._held_by(worker)[slot]].n_parts = n_parts
         if leaving:
@@ -359,7 +390,7 @@ class Pool:
             for number, errand in self._errands.items():
                 if errand.n_parts is not None:
                     return number
-            busy = [worker for worker in self.crew.workers.values() if len(worker.free_slots) < self.crew.prefetch]
+            busy = [worker for worker in self.crew.workers.values() if worker.room < self.crew.prefetch]
             self._wait_for(busy)
         return min(self._outcomes or self._due)
 
@@ -406,8 +437,28 @@ class Pool:
 
     def keep_busy(self) -> None:
         "Call this before a batch goes to the loop, so that its worker starts on another."
-        self._draw(self.size * self.crew.prefetch)
-        self._ask_ahead()
+        if self.seats:
+            self._draw(self.size * self.crew.prefetch)
+            self._ask_ahead()
+
+    def fetch_next(self) -> None:
+        "Call this as the loop's step begins. If the next batch is made and is to be pinned, the courier does that."
+        if (send := self.options.sender()) is None or not self._is_proven:
+            return
+        for number in self._due:
+            if (errand := self._errands.get(number)) is not None:
+                self._take_notices(errand)
+                if errand.n_parts is not None and number in self._errands:
+                    slot = errand.worker.slots[errand.slot]
+                    errand.reading = errand.reading or courier.run(_fetch, slot, errand.n_parts, send)
+                    return
+            if self.options.in_order:
+                return
+
+    def _take_notices(self, errand: _Errand) -> None:
+        with suppress(EOFError):  # A death is dealt with when the loop waits.
+            while errand.n_parts is None and self._is_hired(errand.worker) and (notice := errand.worker.notice(0)):
+                self._note(errand.worker, *notice)
 
 
 def supervised_batches(

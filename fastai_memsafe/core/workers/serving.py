@@ -24,13 +24,13 @@ from .gauge import Leaving, MemoryGauge
 from .inherited import OpenFile, flush_streams, take_own_offsets, unlock_streams
 from .settling import become_torch_worker, end_with_parent, set_up_memory, set_up_signals
 from .tasks import Parcel, Seat, Task
-from .transport import Slot
+from .transport import Slot, receive_slot
 
 # %% ../../../nbs/core/workers/serving.ipynb #0b49f9e0
 ITEM, SLOT, BOUND, ALLOWANCE, GROWTH = range(5)  # The numbers that a worker and its parent share
 STARTING = -2  # In place of a slot, until a spawned worker has its task
 
-REQUEST = struct.Struct("qq?")  # The slot, the size of what is in it, and whether that is a new task
+REQUEST = struct.Struct("qq??")  # The slot, the size of its content, whether that is a task, and whether a file follows
 NOTICE = struct.Struct("qqq")  # The slot, the parts of its outcome, and `Leaving`
 
 
@@ -111,7 +111,10 @@ def serve(kit: Kit) -> None:
     leaving = Leaving.NO
     while not leaving:
         try:
-            number, size, is_task = REQUEST.unpack(kit.channel.recv_bytes())
+            number, size, is_task, is_new_slot = REQUEST.unpack(kit.channel.recv_bytes())
+            if is_new_slot:
+                kit.slots[number].close()
+                kit.slots[number] = receive_slot(kit.channel)
         except (EOFError, OSError):
             return
         slot, n_parts = kit.slots[number], 0

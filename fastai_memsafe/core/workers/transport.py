@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['file_at', 'memory_file', 'Slot']
+__all__ = ['file_at', 'memory_file', 'Slot', 'send_slot', 'receive_slot']
 
 # %% ../../../nbs/core/workers/transport.ipynb #5f51f1de
 import io
@@ -14,8 +14,11 @@ import mmap
 import os
 import pickle
 import pkgutil
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import IO, Any
 
 import numpy as np
@@ -24,6 +27,7 @@ import torch
 from ..system.files import scratch_file
 from ..system.handover import Descriptor
 from .buffers import aligned_bytes
+from .loans import Lender
 
 # %% ../../../nbs/core/workers/transport.ipynb #5ec17ed6
 def file_at(descriptor: int) -> IO[bytes]:
@@ -107,6 +111,14 @@ def _rebuild_tensor(
     return tensor
 
 # %% ../../../nbs/core/workers/transport.ipynb #536df5ab
+def _starts(sizes: list[int]) -> list[int]:
+    "Where each part begins, and where the last ends. They follow a header, and are aligned as torch aligns tensors."
+    starts = [2 * 8 * len(sizes)]
+    for size in sizes:
+        starts.append(-(-(starts[-1] + size) // 64) * 64)
+    return starts
+
+
 class Slot:
     "Room for one request and then for its batch. The parent and the worker take turns at it."
 
@@ -114,9 +126,13 @@ class Slot:
         self._file = memory_file() if descriptor is None else file_at(descriptor)
         self._mapping: mmap.mmap | None = None
         self.capacity = 0
+        self.lender = Lender(self.fileno())
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Slot, (Descriptor(self._file.fileno()),)
+        return Slot, (Descriptor(self.fileno()),)
 
     def put(self, request: bytes) -> None:
         "A request goes here and not into the channel, which a large one would fill."
@@ -152,11 +168,11 @@ class Slot:
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
         sizes = [part.nbytes for part in parts]
         header = np.array([sizes, [False, *(id(buffer) in pickler.of_tensors for buffer in buffers)]], np.int64)
-        needed = header.nbytes + sum(sizes)
+        *starts, needed = _starts(sizes)
         if self._mapping is None or needed > self.capacity:
             self._mapping = self._grow(needed)
-        self._mapping.seek(0)
-        for part in (header.data, *parts):
+        for start, part in zip((0, *starts), (header.data, *parts), strict=True):
+            self._mapping.seek(start)
             self._mapping.write(part)
         return len(parts)
 
@@ -167,19 +183,47 @@ class Slot:
             done += self._file.readinto(part[done:].data)  # type: ignore[attr-defined]
         return part
 
-    def read(self, n_parts: int, tensor_bytes: Callable[[int], torch.Tensor]) -> Any:
-        "What was written, with each tensor in the memory that `tensor_bytes` gives for its size."
-        start = 2 * 8 * n_parts
-        sizes, are_tensors = self._fill(np.empty(start, np.uint8), 0).view(np.int64).reshape(2, -1).tolist()
+    def read(self, n_parts: int, tensor_bytes: Callable[[int], torch.Tensor], may_lend: bool = True) -> Any:
+        "What was written. A tensor that is not lent is in the memory that `tensor_bytes` gives for its size."
+        sizes, are_tensors = self._fill(np.empty(2 * 8 * n_parts, np.uint8), 0).view(np.int64).reshape(2, -1).tolist()
+        *starts, end = _starts(sizes)
+        least = self.lender.least_part(end)
+        lent = self.lender.lend(end) if may_lend and max(sizes[1:], default=0) >= least else None
         parts: list[Any] = []
-        for size, is_tensor in zip(sizes, are_tensors, strict=True):
-            if is_tensor:
+        for start, size, is_tensor in zip(starts, sizes, are_tensors, strict=True):
+            if lent is not None and size >= least:
+                part = lent[start : start + size]
+                parts.append(torch.from_numpy(part) if is_tensor else part)
+            elif is_tensor:
                 parts.append(tensor_bytes(size))
                 self._fill(parts[-1].numpy(), start)
             else:
                 parts.append(self._fill(aligned_bytes(size), start))
-            start += size
         return pickle.loads(parts[0].data, buffers=parts[1:])
 
     def close(self) -> None:
+        "What it has lent stays whole."
         self._file.close()
+        self._mapping, self.capacity, self.lender = None, 0, Lender(-1)
+
+# %% ../../../nbs/core/workers/transport.ipynb #8a7db074
+@contextmanager
+def _socket_of(channel: Connection) -> Iterator[socket.socket]:
+    borrowed = socket.socket(fileno=channel.fileno())
+    try:
+        borrowed.setblocking(True)  # Whatever default timeout the program has set
+        yield borrowed
+    finally:
+        borrowed.detach()
+
+
+def send_slot(channel: Connection, slot: Slot) -> None:
+    with _socket_of(channel) as ours:
+        socket.send_fds(ours, [b"s"], [slot.fileno()])
+
+
+def receive_slot(channel: Connection) -> Slot:
+    with _socket_of(channel) as ours:
+        (descriptor,) = socket.recv_fds(ours, 1, 1)[1]
+    os.set_inheritable(descriptor, False)
+    return Slot(descriptor)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Worker']
+__all__ = ['LOANS', 'Worker']
 
 # %% ../../../nbs/core/workers/worker.ipynb #70b5d8e9
 import multiprocessing
@@ -19,7 +19,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import psutil
@@ -42,7 +42,7 @@ from fastai_memsafe.core.workers.serving import (
 )
 from .starting import Start, launch
 from .tasks import Parcel, Seat, Task
-from .transport import Slot, memory_file
+from .transport import Slot, memory_file, send_slot
 
 # %% ../../../nbs/core/workers/worker.ipynb #d26edd5f
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
@@ -62,6 +62,7 @@ if hasattr(os, "register_at_fork"):
 
 # %% ../../../nbs/core/workers/worker.ipynb #ef6191a8
 _UNLIMITED = 2**62
+LOANS = 2  # A loop still holds its last batch as it gets the next. A slot that is never used takes no memory.
 # A stack lists the latest call first. From `serve` on, it only shows how the worker came to start.
 _PARENTS_FRAMES = re.compile(r'.*serving\.py", line \d+ in serve\n(  .*\n?)*')
 
@@ -79,12 +80,18 @@ class _Packing:
         return tuple, ()  # It follows in a slot. Starting would block for ever on a large one, if the child died.
 
 
+def _close_slots(slots: list[Slot]) -> None:
+    for slot in slots:
+        slot.close()
+
+
 class Worker:
     "A process that makes the batches it is asked for. An `OSError` means that the system refused one."
 
-    def __init__(self, task: Task, seat: Seat, n_slots: int, start: Start) -> None:
+    def __init__(self, task: Task, seat: Seat, room: int, start: Start) -> None:
         self.seat, self.pid = seat, 0
-        self.free_slots = list(range(n_slots))
+        self.room = room  # For so many more requests
+        self._idle = list(range(room + LOANS))  # The slots that hold no request, with the last to be read at the end
         self.unwanted: set[int] = set()  # The slots whose outcome nobody waits for
         self.idle_seconds, self._last_seen = 0.0, (NO_ITEM, NO_ITEM)
         with _forking, ExitStack() as held, ExitStack() as only_for_child:
@@ -92,7 +99,9 @@ class Worker:
             self._shared = shared_numbers(None if numbers is None else numbers.fileno())
             self._shared[ITEM], self._shared[SLOT] = NO_ITEM, NO_ITEM if start.forks else STARTING
             self.limit(_UNLIMITED, None)
-            self.slots = [held.enter_context(closing(Slot())) for _ in range(n_slots)]
+            self.slots: list[Slot] = []
+            held.callback(_close_slots, self.slots)
+            self.slots.extend(Slot() for _ in self._idle)
             self._stack_file = held.enter_context(memory_file())
             self.channel, theirs = multiprocessing.Pipe()
             held.enter_context(self.channel)
@@ -142,12 +151,27 @@ class Worker:
         self._shared[BOUND] = min(bound, _UNLIMITED)
         self._shared[ALLOWANCE] = _UNLIMITED if allowance is None else min(int(allowance), _UNLIMITED)
 
+    def release(self, slot: int) -> None:
+        "The outcome in `slot` has been read, or is not wanted."
+        self._idle.append(slot)
+        self.room += 1
+
     def _send(self, request: object, is_task: bool) -> int:
         content = pickle.dumps(request, protocol=5)
-        slot = self.free_slots.pop()
+        slot = next((idle for idle in reversed(self._idle) if not self.slots[idle].lender.is_out), self._idle[0])
+        if is_new := self.slots[slot].lender.is_out or self.slots[slot].lender.is_spoilt:
+            self.slots[slot].close()
+            self.slots[slot] = Slot()
+        self._idle.remove(slot)
+        self.room -= 1
         self.slots[slot].put(content)
-        with suppress(OSError):  # If it is dead, `notice` will say so.
-            self.channel.send_bytes(REQUEST.pack(slot, len(content), is_task))
+        try:
+            self.channel.send_bytes(REQUEST.pack(slot, len(content), is_task, is_new))
+            if is_new:
+                send_slot(self.channel, self.slots[slot])
+        except OSError:  # If it is dead, `notice` will say so.
+            if is_new:
+                self.kill()  # It would take the next request for the file.
         return slot
 
     def ask(self, content: object, left_out: Sequence[int] = ()) -> int:

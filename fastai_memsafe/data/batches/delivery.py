@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['TransformingDelivery']
 
 # %% ../../../nbs/data/batches/delivery.ipynb #adbbfbba
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,20 +45,24 @@ class TransformingDelivery(Delivery):
         self._tfms: list[object] = []
         self._generators: OwnedGenerators | None = None  # None if no transform draws
 
+    @property
+    def device(self) -> torch.device | None:
+        return self.dl.device
+
     def _pin(self, part: Any) -> Any:
         return retain_type(part.pin_memory(), part)
 
     def _move(self, tensor: torch.Tensor, device: torch.device, non_blocking: bool) -> torch.Tensor:
         return to_device(tensor, device, non_blocking=non_blocking)
 
-    def __call__(self, batch: Any, seed: int) -> Any:
-        "`batch` on the loader's device, after batch transforms that draw from `seed`."
+    def __call__(self, batch: Any, seed: Callable[[], int]) -> Any:
+        "`batch` on the loader's device, after batch transforms that draw from what `seed` gives."
         dl = self.dl
-        batch = self.on_device(batch, dl.device)
+        batch = self.on_device(batch)
         self._follow_transforms()
         if self._generators is None:
             return dl.after_batch(batch) if self._tfms else batch
-        with own_randomness(seed, dl.device), self._generators.drawing_from(seed):
+        with own_randomness(number := seed(), dl.device), self._generators.drawing_from(number):
             return dl.after_batch(batch)
 
     def _follow_transforms(self) -> None:
