@@ -22,7 +22,7 @@ import numpy as np
 
 from .choice import Advice, Match, OtherRunError, Search
 from .folder import CHECKPOINT_VERSION, CLOSING, WITHOUT, Checkpoint, all_damaged
-from .identity import Identity, agree, identity_from, listed
+from .identity import Difference, Identity, agree, identity_from, listed
 from .lineage import Fit, Lineage, current_cell, this_script
 from .location import Location, location_of
 from .machines import bring_to_first
@@ -84,7 +84,18 @@ class _Found:
 class Saver:
     "The checkpoints of one fit, in the folder `options.fname` under `parent`."
 
-    def __init__(self, loop: Loop, options: SaveOptions, parent: Path, lineage: Lineage, advice: Advice) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        options: SaveOptions,
+        parent: Path,
+        lineage: Lineage,
+        advice: Advice,
+        other_inputs: Callable[
+            [Checkpoint], list[Difference]
+        ] = lambda _: [],  # Than a finished run with its settings read
+    ) -> None:
+        self._other_inputs = other_inputs
         self.loop, self.options, self.lineage, self.advice, self.ranks = (
             loop,
             options,
@@ -160,7 +171,10 @@ class Saver:
             its_run = [fit for fit in stopped if checkpoint.fit in (*fit.earlier, fit.id)]
             left_over = changed if checkpoint.fit in again else ()
             excused = [one for one in differences if one.name in left_over or any(fit.did_move(one) for fit in its_run)]
-            return Match(checkpoint, [one for one in differences if one not in excused], excused)
+            differences = [one for one in differences if one not in excused]
+            if checkpoint.is_finished and not differences:
+                differences = self._other_inputs(checkpoint)
+            return Match(checkpoint, differences, excused)
 
         return Search(
             compare,

@@ -21,11 +21,15 @@ from typing import Any
 import torch
 
 from ..checkpoint.choice import Advice
+from ..checkpoint.folder import STATE, Checkpoint
+from ..checkpoint.identity import Difference
 from ..checkpoint.lineage import Lineage
+from ..checkpoint.plain import from_plain
 from ..checkpoint.saver import Phase, Saver
 from ..checkpoint.snapshot import Position, Snapshot
 from ..checkpoint.timing import SaveOptions
 from ..loader.arguments import length_of
+from .inputs import NamedFiles, StreamCheck, is_stream
 from .parts import LoopParts, loader_kinds
 from .passes import Pass, Passes, following
 from fastai_memsafe.core.plain_loop.rounds import (
@@ -33,12 +37,11 @@ from fastai_memsafe.core.plain_loop.rounds import (
     LoopError,
     OwnCounts,
     check_no_cycle,
-    is_sliced,
     restart_error,
     restarted,
-    slice_error,
     whole_numbers,
 )
+from .slices import Slices, slice_error
 from .variables import Variables, take_as_settings
 from ..runs.note import Progress, latest_and_best
 from ..state.bookmark import Bookmark, loaders_in
@@ -67,9 +70,16 @@ class Block:
         self.variables = Variables(frame)
         self.parts = self.subject = LoopParts(parts, self.variables, Ranks(together=True))
         self.state, self.describe = self.parts.state, self.parts.describe
-        self.saver = Saver(self, options, Path(), Lineage(), _ADVICE)
+        self.saver = Saver(self, options, Path(), Lineage(), _ADVICE, self._other_inputs)
         self.passes = {name: Passes(bookmark, self) for name, bookmark in self.state.bookmarks.items()}
         self.saver.reporter.plan_and_scores, self.saver.reporter.training_loader = self._progress, self._feeder
+        for name, passes in self.passes.items():
+            passes.check = StreamCheck(passes.bookmark, name) if is_stream(passes.bookmark.loader) else None
+        streams = [passes.check.ledger.walk for passes in self.passes.values() if passes.check]
+        # A loop without a loader may read its files itself.
+        self._files = NamedFiles(streams if self.passes else [self.state.walk], self.saver.home)
+        self._file_digests: dict[str, str] = {}  # Once it has finished
+        self._judged: dict[str, list[Difference]] = {}
         self.on_epoch: Any = lambda epoch: None
         self._own_counts: OwnCounts | None = OwnCounts(self.variables.values())
         self._streams = self.variables.generators()  # A pass that one of these begins is no `for` of the loop's.
@@ -84,18 +94,18 @@ class Block:
         self._restored: dict[str, Any] | None = None  # The counts among the variables, as the last restore left them
         self._set_aside: tuple[SetAside, Position] | None = None  # The state at an epoch's last step
         self._waits_since: float | None = None
-        self._sliced: list[Pass] = []  # Of the first epoch, while they have rows left. A slice may take them all.
+        self._slices = Slices()
         self.is_unwinding = self._is_at_fetch = self._saved_at_fetch = False
         self._is_feeding = False  # `enumerate` is asking for its first item.
 
     def enter(self, exits: ExitStack) -> None:
         exits.callback(self.saver.close)
         check_no_cycle(list(self.variables.named_values().values()), [])
-        self.saver.begin()
         for bookmark in self.state.bookmarks.values():
             for placed in bookmark.placed:
                 placed.is_followed = True
                 exits.callback(setattr, placed, "is_followed", False)
+        self.saver.begin()
         kinds = [*loader_kinds(), *(type(bookmark.loader) for bookmark in self.state.bookmarks.values())]
         exits.enter_context(following(kinds, self._passes_of))
         exits.enter_context(while_waiting(self._stop_if_told))
@@ -103,6 +113,23 @@ class Block:
         self._places = self._unfollowed_places()
 
     # Resuming
+
+    def _other_inputs(self, checkpoint: Checkpoint) -> list[Difference]:
+        "How the streams and the files differ from those of a finished run that has the same settings."
+        if checkpoint.fit not in self._judged and checkpoint.is_whole():
+            saved = checkpoint.load(STATE)
+            shared, loaders = from_plain([saved["shared"], saved["ranks"][0]["loaders"]])
+            was = shared.get("files", {})
+            now = self._files.digests() if was else {}
+            found = [Difference(name, "a file", "another", False) for name in was if now.get(name) != was[name]]
+            for name, passes in self.passes.items() if self.state.ranks.size == 1 else ():
+                first = None if found else loaders.get(name, {}).get("first pass")
+                if first and passes.check and (how := passes.check.difference_from(first)):
+                    found.append(Difference(f"{name}'s batches", "as recorded", how, False))
+            if found:
+                self.saver.say(f"The finished run in {checkpoint.folder} read other data ({found[0]}).")
+            self._judged[checkpoint.fit] = found
+        return self._judged.get(checkpoint.fit, [])
 
     def _take_over(self) -> None:
         if self.saver.resumed is None or self.saver.phase is Phase.LATE:
@@ -179,14 +206,14 @@ class Block:
         return passes
 
     def opens_pass(self, passes: Passes) -> object:
-        is_stream = passes.feeds_stream or any(one.gi_running for one in self._streams)
+        feeds_stream = passes.feeds_stream or any(one.gi_running for one in self._streams)
         is_above_loops = self.is_unwinding or (len(self._stack) == 1 and bool(self.root.inner))
-        if not is_stream:
+        if not feeds_stream:
             self.variables.note_arguments()
         is_awaited = self._saved is not None and passes.is_resumed and not self._has_served
-        if is_awaited and (self._saved_at_fetch or not (is_stream or is_above_loops)):
+        if is_awaited and (self._saved_at_fetch or not (feeds_stream or is_above_loops)):
             self._restore_for_pass()
-        return None if is_stream or is_above_loops else self._stack[-2 if self._is_feeding else -1]
+        return None if feeds_stream or is_above_loops else self._stack[-2 if self._is_feeding else -1]
 
     def _restore_for_pass(self) -> None:
         "A pass that was over at the checkpoint, and has been passed by, stays so."
@@ -251,6 +278,7 @@ class Block:
             "loops": self.root.state_dict(),
             "groups": self._groups,
             "is at fetch": is_at_fetch,
+            "files": self._file_digests,
         }
         return snapshot
 
@@ -277,7 +305,7 @@ class Block:
         loop = self._stack[-1]
         is_only_round = loop.planned == 1 and loop.steps > 1
         has_own_pass = any(one.home is loop or (loop.is_fed and one.is_fetching) for one in feeding)
-        return loop is self.root or is_only_round or has_own_pass
+        return not self._slices.may_cut() and (loop is self.root or is_only_round or has_own_pass)
 
     def _boundary(self, save: Any, steps: int = 0, has_more: bool = False) -> None:
         is_settled = all(passes.is_settled for passes in self.passes.values())
@@ -317,9 +345,9 @@ class Block:
     def _check_loop(self) -> None:
         "Stop a loop that could not go on after a resume."
         feeding = self._open_passes()
-        if len(self._stack) > 1 and (self.steps == 1 or self._saved is not None):
-            self._sliced = [one for one in feeding if is_sliced(one)]
-        self._sliced = [one for one in self._sliced if one.has_rows_left]
+        outer = self._stack[:2][-1]
+        if not outer.done and (self._saved is not None or any(one.used <= 1 or outer.steps == 1 for one in feeding)):
+            self._slices.look(feeding, is_whole_run=outer is self.root or outer.planned == 1)
         if self._saved is not None and self._restored is not None:
             self._check_counts_went_on(self._restored, feeding)
         elif self.steps == 1:
@@ -442,7 +470,7 @@ class Block:
             del self._stack[depth + 1 :]
             if self.is_unwinding:
                 return
-            if depth == 1 and loop.steps > 1 and any(one.has_rows_left for one in self._sliced):
+            if depth == 1 and loop.steps > 1 and self._slices.may_cut():
                 raise slice_error()
             has_trained = loop.steps > 0
             is_whole_step = loop.steps == 1 and not loop.inner
@@ -475,7 +503,7 @@ class Block:
         yield from iterator
 
     def _end_epoch(self) -> None:
-        self._saved, self._sliced = None, []
+        self._saved, self._slices = None, Slices()
         for passes in self.passes.values():
             passes.end_epoch()
 
@@ -501,6 +529,7 @@ class Block:
         elif saver.phase is Phase.FINISHED and (error is None or isinstance(error, Leave)):
             self._restore()  # The code after the loop has run a second time.
         elif error is None and saver.stopped is None:
+            self._file_digests = self._files.digests() if self.state.ranks.rank == 0 else {}
             saver.finish()
         elif isinstance(error, Exception) and self._set_aside is not None and saver.stopped is None:
             kept, self.position = self._set_aside

@@ -18,6 +18,7 @@ from functools import wraps
 from typing import Any, Protocol
 
 from ..loader.arguments import length_of
+from .inputs import StreamCheck
 from ..state.bookmark import Bookmark, Opening
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #9d2b17f0
@@ -70,17 +71,23 @@ class Pass:
             self.opening.note_first_batch()
         if not self.is_in_thread:
             owner.asks_for_batch(self)
+        if check := passes.check:
+            check.before_batch(self.served)
         self.is_fetching = passes.is_busy = True
         try:
             batch = next(self.batches)
         except StopIteration:
             self.is_over = True
+            if check:
+                check.note_end(self.served)
             raise
         except Exception:
             owner.fails_to_load(self)
             raise
         finally:
             self.is_fetching = passes.is_busy = False
+        if check:
+            check.note(self.served, batch)
         self.served, self.unseen, passes.last_batch = self.served + 1, self.unseen - 1, batch
         if self.unseen < 0 and not self.is_in_thread:
             owner.sees_batch(batch)
@@ -97,6 +104,7 @@ class Passes:
     def __init__(self, bookmark: Bookmark, owner: Owner, is_lasting: bool = True) -> None:
         self.bookmark, self.owner, self.thread = bookmark, owner, threading.get_ident()
         self.is_lasting = is_lasting  # False for a loader that the loop makes as it goes
+        self.check: StreamCheck | None = None  # If it reads a stream
         self.is_busy = False  # Its own `__iter__` is running, and may call that of a base class.
         self.last_batch: object = None  # Until the next step
         self.usual: int | None = None  # The batches of a step, once that is known
@@ -137,8 +145,12 @@ class Passes:
                 with self.owner.skips_batches():
                     one = Pass(self, *self.bookmark.rest(start, self._ahead), home)
                 one.unseen, self._current, self._was_resumed = self._ahead, weakref.ref(one), True
+                if self.check:
+                    self.check.resume_pass()
             else:
                 self._end_resumed_pass()
+                if self.check:
+                    self.check.begin_pass()
                 one = Pass(self, self.bookmark.open(), start(), home)
         finally:
             self.is_busy = False
@@ -162,6 +174,8 @@ class Passes:
             return
         taken, is_first = one.served - one.served_at_step, not one.has_trained
         self.feeds_stream = one.home is None
+        if self.check:
+            self.check.note_step()
         one.served_at_step, one.has_trained, self._current = one.served, True, weakref.ref(one)
         self.has_trained = self.has_trained or getattr(one.home, "planned", None) is not None
         if one.is_in_thread:  # How far a thread reads ahead is a matter of timing.
@@ -209,6 +223,7 @@ class Passes:
             "feeds stream": self.feeds_stream,
             "usual": self.usual,
             "ahead": ahead,
+            "first pass": self.check and self.check.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], ranks_then: int) -> None:
@@ -222,10 +237,14 @@ class Passes:
             self.bookmark.load(state["place"] | {"places": places})
         self.is_spent, self.has_trained, self._was_resumed = state["is spent"], state["has trained"], False
         self.usual, self._ahead, self.feeds_stream = state["usual"], state["ahead"], state["feeds stream"]
+        if self.check:
+            self.check.load_state_dict(state.get("first pass"))
 
     def start_again(self) -> None:
         "The run trains afresh, so the passes that feed its streams begin anew."
         self.is_spent = self.has_trained = self._was_resumed = False
+        if self.check:
+            self.check.load_state_dict(None)
         for one in self.live():
             one.batches = iter(())
 

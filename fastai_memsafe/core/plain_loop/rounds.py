@@ -6,8 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Loop', 'LoopError', 'check_no_cycle', 'is_sliced', 'slice_error', 'restart_error', 'OwnCounts', 'whole_numbers',
-           'restarted']
+__all__ = ['Loop', 'LoopError', 'check_no_cycle', 'restart_error', 'OwnCounts', 'whole_numbers', 'restarted']
 
 # %% ../../../nbs/core/plain_loop/rounds.ipynb #5c86be7c
 import gc
@@ -69,17 +68,6 @@ def check_no_cycle(things: list[object], iterators: list[object]) -> None:
             "itertools.cycle repeats the batches of its first pass, so a resumed run would train on only some of "
             "the rows. Loop over `(batch for _ in itertools.count() for batch in dl)` in its place."
         )
-
-
-def is_sliced(iterator: object) -> bool:
-    return any(type(one) is itertools.islice for one in gc.get_referrers(iterator))
-
-
-def slice_error() -> LoopError:
-    return LoopError(
-        "itertools.islice would count from 0 again after a resume, and that epoch would be too long. "
-        "Write `for i, batch in checkpointer.enumerate(dl)`, with `if i == n: break` as its first line."
-    )
 
 
 def restart_error(name: str, counts_epochs: bool) -> LoopError:

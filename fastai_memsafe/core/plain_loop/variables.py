@@ -81,10 +81,12 @@ class Variables:
     def roots(self) -> list[Node]:
         own = slots_of(self.frame, Kind.OBJECT)
         outer = {name: value for name, value in self.named_values().items() if name not in own}
+        numbers = [name for name, value in outer.items() if value is None or type(value) in (int, float)]
         return [
             Node("variables", self.frame, only=self.named),
             Node("other variables", self.frame, STATE_ONLY, hidden={*self.named, "__class__"}),
             Node("", outer, OUTER),
+            Node("globals", self.frame.f_globals, STATE_ONLY, only=numbers),  # The block may give them other values.
         ]
 
     def describe(self) -> Identity:

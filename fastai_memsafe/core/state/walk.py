@@ -36,7 +36,7 @@ class Role:
 
     is_compared: bool = True
     is_restored: bool = True
-    is_outer: bool = False  # Reached through code, as a global is. A change is noted, and never undone.
+    is_outer: bool = False  # Reached through code, as a global is. A change is noted, and only a number comes back.
     is_firm: bool = False  # Other values here make another run, whatever the steps show.
     by_arguments: bool = False  # Only attributes named as its constructor's arguments are settings.
     shows_values: bool = True  # False in a container that is no setting, though the objects in it may have some
