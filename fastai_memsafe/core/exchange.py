@@ -19,6 +19,7 @@ from typing import Any
 import pyarrow as pa
 
 from .reading.arrow_files import plain_type, schema_without_views, spelt_out_bytes, unstorable_type
+from .reading.category_orders import CategoryOrders, ordered_categories
 from .storage.access import stored_blocks
 from .storage.columns import Column, next_chunk_rows
 from .storage.encoding import nullable_columns
@@ -53,16 +54,20 @@ def _write_stream(schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> Store
     nullable, measurable = nullable_columns(schema), schema_without_views(schema)
     stored = pa.schema(_stored_field(field, field.name in nullable) for field in schema)
 
+    orders = CategoryOrders()
+
     def pieces() -> Iterator[pa.RecordBatch]:
         step = 16
         for batch in batches:
+            if len(batch):
+                orders.add(ordered_categories(batch))
             while len(batch):  # A batch may be a whole table, and its copy must not be.
                 piece = batch.slice(0, step).cast(measurable)
                 batch = batch.slice(len(piece))
                 step = next_chunk_rows(step, spelt_out_bytes(piece) * step // len(piece))
                 yield piece
 
-    store = write_batches(stored, pieces())
+    store = write_batches(stored, pieces(), orders=orders.found)
     trim_heap()  # Or workers would inherit what was freed.
     return store
 

@@ -409,9 +409,11 @@ class SharedFrame(Frame):
         return self.to_pandas().to_numpy(dtype, **options)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
+        # pandas asks in this way, and would go on without the labels and the dtypes.
+        if copy is False or (copy is None and dtype is None):
             raise ValueError(
-                "A SharedFrame's columns lie apart, so an array of them is a copy. Leave out `copy=False`."
+                "A SharedFrame's columns lie apart, so an array or a DataFrame of them is a copy in RAM. Ask for it "
+                "with `frame.to_pandas()` or `frame.to_numpy()`."
             )
         return self.to_numpy(dtype, copy=bool(copy))
 

@@ -5,6 +5,7 @@ Each trains two epochs, and gives its first weights. A change makes a sample ano
 
 from pathlib import Path
 
+import pandas as pd
 import torch
 from fastai.collab import collab_learner
 from fastai.tabular import all as fa
@@ -54,6 +55,15 @@ def ratings(watcher, **options):
 def empty_category(watcher, **options):
     columns = {"cat_names": ["remark"], "cont_names": ["x"], "y_names": "y"}
     dls = SafeTabularDataLoaders.from_df(read().iloc[2:], procs=[fa.Categorify], **columns, valid_idx=range(6), bs=8)
+    return trained(fa.tabular_learner(dls, layers=[2]), watcher, **options)
+
+
+def ordered_category(watcher, **options):
+    rows = read().to_pandas()[["item", "x", "y"]]
+    sizes = pd.Categorical.from_codes(rows["item"], ["small", "medium", "large"], ordered=True)
+    rows.assign(item=sizes).to_parquet("rows.parquet")
+    columns = {"cat_names": ["item"], "y_names": "y", "valid_idx": range(8)}
+    dls = SafeTabularDataLoaders.from_df(SharedFrame.from_files("rows.parquet"), procs=[fa.Categorify], **columns, bs=8)
     return trained(fa.tabular_learner(dls, layers=[2]), watcher, **options)
 
 

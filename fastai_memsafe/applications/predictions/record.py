@@ -23,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 
 from .rounds import Sample
-from ...core.migrations.predictions import upgrade_head
+from ...core.migrations.predictions import current_head
 from ...core.system.files import atomic_file, explain_full_disk
 
 # %% ../../../nbs/applications/predictions/record.ipynb #4c591c62
@@ -60,7 +60,7 @@ def read_head(path: Path) -> Head | None:
         raise ValueError(f"{path} is where write_preds keeps its progress, and it holds something else. Move it away.")
     if stored["version"] > VERSION:
         raise ValueError(f"{path} was written by a newer fastai_memsafe. Upgrade, or delete it to start again.")
-    stored = upgrade_head(stored) if stored["version"] == 1 else stored
+    stored = current_head(stored)
     stored["samples"] = [{int(row): values for row, values in sample.items()} for sample in stored["samples"]]
     return Head(**{each.name: stored[each.name] for each in fields(Head)})
 

@@ -15,9 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import torch
 from fastai.learner import Learner
-from fastcore.basics import noop
 
 from .columns import Columns
 from .identity import digest_of_file, identity_of, settings_of
@@ -33,9 +31,9 @@ from fastai_memsafe.applications.predictions.record import (
     write_record,
 )
 from .rounds import Round, Sample, rounds_of
-from .targets import meaning_of, torch_meaning
+from .targets import gained_activation
 from ...compat import ranks_of
-from ...core.migrations.predictions import arrays_in
+from ...core.migrations.predictions import OlderProgress
 from ...core.system.messages import warn
 from ...core.system.privacy import barriers_to, restrict
 from ...data.loader import SafeDL
@@ -97,8 +95,8 @@ class Progress:
             return changed
         if earlier.output is not None and earlier.output != self.ranks.on_first(self._output):
             return ["output"]
-        if earlier.version == 1:
-            return [] if self._can_upgrade() else ["scores, to which torch's losses had not given their activation"]
+        if unmendable := self._older.unmendable(earlier.version):
+            return unmendable
         pairs = zip(self._plain_rounds, earlier.samples, strict=False)
         is_finished = earlier.output is not None
         return [] if all(self._repeats(*pair, is_finished) for pair in pairs) else ["layers, callbacks or activations"]
@@ -113,22 +111,10 @@ class Progress:
     def _output(self) -> dict[str, str]:
         return {"content": digest_of_file(self.path), "writing": self.writing}
 
-    def _can_upgrade(self) -> bool:
-        "Version 1 left the outputs of torch's losses raw. What it averaged or cut at a threshold cannot be mended."
-        meanings = [torch_meaning(each.learn.loss_func) for each in self.rounds]
-        has_threshold = self.columns.labels is not None and self.columns.labels.thresholds is not None
-        was_raw = any(meaning is not None and meaning.activation is not noop for meaning in meanings)
-        return not was_raw or (len(self.rounds) == 1 and not has_threshold)
-
-    def _upgraded_batches(self) -> Iterator[Cells]:
-        learn = self.rounds[0].learn
-        activation = noop if torch_meaning(learn.loss_func) is None else meaning_of(learn).activation
-        for block, _ in whole_blocks(self.record_path):
-            rows, kept = arrays_in(block)
-            if self.columns.labels is None:
-                yield rows, self.columns.cells(activation(torch.from_numpy(kept)), len(rows))
-            else:
-                yield rows, self.columns.label_cells(kept)
+    @property
+    def _older(self) -> OlderProgress:
+        gained = [gained_activation(each.learn) for each in self.rounds]
+        return OlderProgress(gained, self.columns)
 
     def _write(self, head: Head, batches: Iterable[Cells] = ()) -> None:
         write_record(self.record_path, head, batches)
@@ -136,9 +122,10 @@ class Progress:
             restrict(self.record_path, barriers_to(str(self.path)))
 
     def _open(self) -> int:
-        if self.head.version == 1:
+        blocks = (block for block, _ in whole_blocks(self.record_path))
+        if (batches := self._older.upgraded(self.head.version, blocks)) is not None:
             self.head.version = VERSION
-            self._write(self.head, self._upgraded_batches())
+            self._write(self.head, batches)
         self.record = Record(self.record_path)
         return self.record.next_row
 

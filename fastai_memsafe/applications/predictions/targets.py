@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['ACTIVATION_FIX', 'Target', 'target_of', 'Meaning', 'torch_meaning', 'meaning_of']
+__all__ = ['ACTIVATION_FIX', 'Target', 'target_of', 'Meaning', 'torch_meaning', 'meaning_of', 'gained_activation']
 
 # %% ../../../nbs/applications/predictions/targets.ipynb #f2dc6025
 from collections.abc import Callable, Sized
@@ -35,6 +35,12 @@ class Target(NamedTuple):
     has_activation: bool = True  # Whether the loss tells what the outputs mean
 
 
+def _has_own(loss: object, name: str) -> bool:
+    "What `BaseLoss` gives every loss does nothing, and so says nothing of the outputs."
+    is_inherited = isinstance(loss, BaseLoss) and getattr(type(loss), name) is getattr(BaseLoss, name)
+    return hasattr(loss, name) and (not is_inherited or name in vars(loss))
+
+
 def target_of(learn: Learner) -> Target:
     lists = getattr(learn.dls.train_ds, "__dict__", {}).get("tls")
     if lists:
@@ -44,7 +50,7 @@ def target_of(learn: Learner) -> Target:
         vocab, columns = getattr(learn.dls, "vocab", None), L(getattr(learn.dls, "y_names", None))
     has_classes = isinstance(vocab, Sized) and len(vocab) > 0
     are_named = all(isinstance(column, str) for column in columns)
-    has_activation = hasattr(learn.loss_func, "activation") or torch_meaning(learn.loss_func) is not None
+    has_activation = _has_own(learn.loss_func, "activation") or torch_meaning(learn.loss_func) is not None
     return Target(vocab if has_classes else None, list(columns) if are_named else [], has_activation)
 
 # %% ../../../nbs/applications/predictions/targets.ipynb #017b40b0
@@ -69,9 +75,10 @@ _TORCH_LOSSES = [
 
 
 def torch_meaning(loss: object) -> Meaning | None:
-    "If `loss` is one of torch's for classes, and has been given no activation."
-    if hasattr(loss, "activation"):
+    "If `loss` is one of torch's for classes, or a `BaseLoss` round one, and has been given no activation."
+    if _has_own(loss, "activation"):
         return None
+    loss = loss.func if isinstance(loss, BaseLoss) else loss
     while isinstance(loss, partial):
         loss = loss.func
     return next((found for cls, function, found in _TORCH_LOSSES if isinstance(loss, cls) or loss is function), None)
@@ -82,16 +89,27 @@ def meaning_of(learn: Learner) -> Meaning:
     meaning = torch_meaning(loss)
     if meaning is None:
         is_flat_bce = type(loss) is BaseLoss and isinstance(loss.func, nn.BCELoss)  # `BCELossFlat` decodes nothing.
-        decodes = vars(loss).get("decodes", _above_half) if is_flat_bce else getcallable(loss, "decodes")
+        decodes = _above_half if is_flat_bce and not _has_own(loss, "decodes") else getcallable(loss, "decodes")
         return Meaning(getcallable(loss, "activation"), decodes)
+
+    axis = loss.axis if isinstance(loss, BaseLoss) and meaning.decodes is _best else 1
 
     def if_of_classes(function: Callable[[Any], Any], outputs: Any) -> Any:
         "A model whose head was cut off keeps its loss, and its embeddings are not the logits of classes."
         if not isinstance(outputs, torch.Tensor):
             return outputs
-        width = outputs.shape[1] if outputs.ndim > 1 else 1
+        width = outputs.shape[axis] if outputs.ndim > 1 else 1
         is_of_classes = meaning.decodes is _above_half if width == 1 else vocab is None or width == len(vocab)
-        return function(outputs) if is_of_classes else outputs
+        if not is_of_classes or outputs.ndim <= 2:
+            return function(outputs) if is_of_classes else outputs
+        result = function(outputs.movedim(axis, 1))
+        return result.movedim(1, axis) if result.ndim == outputs.ndim else result
 
-    decodes = getattr(loss, "decodes", partial(if_of_classes, meaning.decodes))
+    decodes = loss.decodes if _has_own(loss, "decodes") else partial(if_of_classes, meaning.decodes)
     return Meaning(partial(if_of_classes, meaning.activation), decodes)
+
+
+def gained_activation(learn: Learner) -> Callable[[Any], Any] | None:
+    "The one that we apply, where `get_preds` leaves the outputs raw."
+    meaning = torch_meaning(learn.loss_func)
+    return None if meaning is None or meaning.activation is noop else meaning_of(learn).activation

@@ -48,15 +48,18 @@ def _had_empty_cells(column: Any) -> bool:
     return bool(column.null_count) and (column.kind == "text" or column.null_count == column.layout["length"])
 
 
+def _become(column: Any, other: Any, undo: ExitStack) -> None:
+    undo.callback(setattr, column, "__dict__", vars(column))
+    column.__dict__ = vars(other)
+
+
 def _fill(column: Any, undo: ExitStack) -> None:
     from fastai_memsafe.core.storage.table import Table, write_batches
 
     schema, whole = pa.schema({"cells": pa.large_string()}), column.with_rows(None)
     pieces = whole.pieces(Span(range(len(whole))).blocks())
     batches = (pa.record_batch([piece.cast(pa.large_string()).fill_null("")], schema=schema) for piece in pieces)
-    filled = Table(write_batches(schema, batches)).column("cells").with_rows(column.rows)
-    undo.callback(setattr, column, "__dict__", vars(column))
-    column.__dict__ = vars(filled)
+    _become(column, Table(write_batches(schema, batches)).column("cells").with_rows(column.rows), undo)
 
 
 def _table(state: RunState) -> Any:
@@ -69,8 +72,11 @@ def _as_then(state: RunState, fills_cells: bool, undo: ExitStack) -> None:
     "A table learns its classes again, from the split that it shows now."
     if (table := _table(state)) is not None:
         undo.callback(table.refit)
-    for _, column in list(_columns(state)) if fills_cells else ():
-        if _had_empty_cells(column):
+    for _, column in list(_columns(state)):
+        if "order" in column.spec:
+            spec = {key: value for key, value in column.spec.items() if key != "order"}
+            _become(column, type(column)(column.store, spec, column.rows), undo)
+        elif fills_cells and _had_empty_cells(column):
             _fill(column, undo)
     if table is not None:
         table.refit()
@@ -143,6 +149,9 @@ def _upgrade_steps(state: RunState) -> str:
         f"  Give `from_files` `dtypes={{{label!r}: {'boolean' if column.type == pa.bool_() else 'Int64'!r}}}`."
         for label, column in columns.items()
         if column.has_plain_gaps
+    ]
+    steps += [
+        f"  Give `from_files` `dtypes={{{label!r}: str}}`." for label in columns if "order" in columns[label].spec
     ]
     if _table(state) is not None and state.split is not None and state.split.is_drawn and has_seed():
         steps.insert(0, "  Call `torch.seed()` just before `from_df`, and `set_seed` again after it.")

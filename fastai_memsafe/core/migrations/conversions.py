@@ -9,14 +9,27 @@ from __future__ import annotations
 __all__ = ['upgrade_conversion']
 
 # %% ../../../nbs/core/migrations/conversions.ipynb #ede2c22a
+from contextlib import suppress
+
 import pyarrow as pa
 
+from ..reading.category_orders import is_ordered
 from ..storage.columns import is_number
 from ..storage.store import Store
 
 # %% ../../../nbs/core/migrations/conversions.ipynb #f86b7da6
+def _has_ordered_column(path: str) -> bool:
+    from pyarrow.parquet import read_schema  # A slow import
+
+    for read in (read_schema, lambda file: pa.ipc.open_file(file).schema):
+        with suppress(OSError, pa.ArrowException), open(path, "rb") as file:
+            return any(map(is_ordered, read(file).types))
+    return False
+
+
 def _is_read_as_before(path: str) -> bool:
-    return path.lower().endswith((".parquet", ".pq", ".feather", ".arrow")) and "=" not in path
+    is_typed = path.lower().endswith((".parquet", ".pq", ".feather", ".arrow"))
+    return is_typed and "=" not in path and not _has_ordered_column(path)
 
 
 def upgrade_conversion(store: Store, request: object) -> None:

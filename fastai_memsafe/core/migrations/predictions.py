@@ -6,16 +6,21 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['upgrade_head', 'arrays_in']
+__all__ = ['current_head', 'arrays_in', 'OlderProgress']
 
 # %% ../../../nbs/core/migrations/predictions.ipynb #1fdfcb92
 import io
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 # %% ../../../nbs/core/migrations/predictions.ipynb #575ee792
-def upgrade_head(head: dict[str, Any]) -> dict[str, Any]:
+def current_head(head: dict[str, Any]) -> dict[str, Any]:
+    "It keeps its `version`, which is that of the blocks."
+    if head["version"] > 1:
+        return head
     identity = {name: head["identity"][name] for name in ("weights", "rows", "inputs", "arguments")}
     return {**head, "identity": identity, "samples": [], "decode": {}, "output": None}
 
@@ -24,3 +29,27 @@ def arrays_in(block: bytes) -> tuple[np.ndarray, np.ndarray]:
     "The row numbers of a block, and for each its scores, or the classes that `top_k` and `thresh` picked."
     arrays = io.BytesIO(block)
     return np.load(arrays), np.load(arrays)
+
+
+class OlderProgress(NamedTuple):
+    "Version 1 left the outputs of torch's losses raw."
+
+    gained: Sequence[Callable[[Any], Any] | None]  # For each round of predictions, the activation that it lacked
+    columns: Any  # What makes today's cells
+
+    def unmendable(self, version: int) -> list[str]:
+        "What was averaged, or cut at a threshold, cannot be given its activation afterwards."
+        labels = self.columns.labels
+        is_mixed = len(self.gained) > 1 or (labels is not None and labels.thresholds is not None)
+        is_lost = version == 1 and is_mixed and any(self.gained)
+        return ["scores, to which torch's losses had not given their activation"] if is_lost else []
+
+    def upgraded(self, version: int, blocks: Iterable[bytes]) -> Iterator[tuple[np.ndarray, Any]] | None:
+        "The row numbers and today's cells of each block. None if the blocks are today's."
+        return ((rows, self._cells(kept)) for rows, kept in map(arrays_in, blocks)) if version == 1 else None
+
+    def _cells(self, kept: np.ndarray) -> Any:
+        if self.columns.labels is not None:
+            return self.columns.label_cells(kept)
+        scores, activation = torch.from_numpy(kept), self.gained[0]
+        return self.columns.cells(scores if activation is None else activation(scores), len(kept))

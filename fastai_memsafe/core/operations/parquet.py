@@ -30,6 +30,9 @@ def _as_in_pandas(column: Column, dtype: Any, array: pa.Array) -> pa.Array:
     "A stream spells out categories, and keeps whole numbers with gaps whole. A reader of the file expects `dtype`."
     if column.has_plain_gaps and dtype.kind == "f":
         return array.cast(pa.float64())
+    if "order" in column.spec:
+        categories = pa.array(column.spec["order"], array.type)
+        return pa.DictionaryArray.from_arrays(pc.index_in(array, categories), categories, ordered=True)
     if column.kind == "category":
         categories = column.categories.as_arrow(column.categories.arrow(range(len(column.categories))))
         codes = pc.index_in(array, categories)

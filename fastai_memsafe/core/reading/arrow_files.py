@@ -21,6 +21,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from .category_orders import ordered_categories
 from .compression import first_bytes
 from .room import Growth
 from .sources import Batch, Source, choose_columns
@@ -63,7 +64,7 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return storable_type(kind)
     if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
     if pa.types.is_map(kind):
@@ -212,5 +213,5 @@ def read_arrow(source: Source) -> Iterator[Batch]:
         yield replace(header, nullable=nullable_columns(reader.schema))
         first = 0
         for rows, share in reader.batches([field.name for field in fields]):
-            yield as_batch(rows, first, source.share_read(share))
+            yield replace(as_batch(rows, first, source.share_read(share)), ordered=ordered_categories(rows))
             first += len(rows)

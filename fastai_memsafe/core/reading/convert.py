@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from .arrow_files import read_arrow
 from .cache import cached_store, check_cache_argument
+from .category_orders import CategoryOrders
 from fastai_memsafe.core.reading.cells.column_types import (
     JSON,
     MAX_WARNINGS,
@@ -258,10 +259,13 @@ class _Conversion:
             has_csv = "csv" in self.formats
             schema = pa.schema([_field(name, kind, has_csv, name in self.nullable) for name, kind in types.items()])
 
+            orders = CategoryOrders()
+
             def while_types_hold() -> Iterator[pa.RecordBatch]:
                 for batch, _, arrays in chain(first, batches):
                     if self._types() != types or not types:
                         raise _TypesChanged
+                    orders.add({name: one for name, one in batch.ordered.items() if name not in self.dtypes})
                     columns = [arrays[n] if n in arrays else pa.nulls(batch.n, kind) for n, kind in types.items()]
                     rows = pa.RecordBatch.from_arrays(columns, schema=schema)
                     self.growth.add(rows.nbytes, batch.share_read)
@@ -270,7 +274,7 @@ class _Conversion:
                     raise _TypesChanged
 
             with suppress(_TypesChanged):
-                return write_batches(schema, while_types_hold(), path, note)
+                return write_batches(schema, while_types_hold(), path, note, orders.found)
             for _ in batches:
                 pass
         return None

@@ -144,6 +144,7 @@ class Batch:
     share_read: float
     separator: str = ","
     nullable: Collection[str] = ()  # The columns that pandas wrote from a nullable type
+    ordered: Mapping[str, pa.Array] = field(default_factory=dict)  # The categories of each ordered column
 
 
 def choose_columns(source: Source, where: str, names: list[str], hint: str = "") -> dict[str, int]:

@@ -132,6 +132,11 @@ class Column:
         labels = self.categories.array(range(len(self.categories)), mapped=False)
         return pd.CategoricalDtype(pd.Index(labels, dtype=labels.dtype, tupleize_cols=False), self.spec["ordered"])
 
+    @cached_property
+    def _ordered_dtype(self) -> pd.CategoricalDtype:
+        "Of a column that stores the values of its categories."
+        return pd.CategoricalDtype(self.spec["order"], ordered=True)
+
     @property
     def number_dtype(self) -> np.dtype | None:
         "The dtype that the stored bytes can be read as, if they are plain numbers with no mask."
@@ -229,7 +234,7 @@ class Column:
         A gap among whole numbers is NaN there, so `x != 1` keeps its row, which a nullable type would drop.
         """
         array = self.as_pandas(stored, mapped)
-        if not self.has_plain_gaps:
+        if not self.has_plain_gaps or "order" in self.spec:
             return array
         needs_objects = array.dtype.kind == "b" or floats_would_round(array)
         return series_of(array).to_numpy(object if needs_objects else np.float64, na_value=np.nan)
@@ -237,6 +242,9 @@ class Column:
     def as_pandas(self, stored: pa.Array, mapped: bool = False) -> PandasArray:
         "`stored` as an array of pandas, in which whole numbers with gaps stay whole."
         spec = self.spec
+        if "order" in spec:
+            codes = self._ordered_dtype.categories.get_indexer(stored.to_numpy(zero_copy_only=False))
+            return pd.Categorical.from_codes(codes, dtype=self._ordered_dtype)
         if self.kind in ("numpy", "arrow"):
             return self._numbers(stored) if mapped else self._numbers(stored).copy()
         if self.kind == "category":

@@ -204,6 +204,8 @@ def test_torchs_losses_get_their_activation_but_embeddings_do_not():
         (nn.CrossEntropyLoss(label_smoothing=0.1), raw.softmax(1)),
         (partial(fa.F.binary_cross_entropy_with_logits, reduction="sum"), raw.sigmoid()),
         (nn.BCEWithLogitsLoss(), raw.sigmoid()),
+        (fa.BaseLoss(nn.BCEWithLogitsLoss), raw.sigmoid()),
+        (fa.BaseLoss(nn.CrossEntropyLoss), raw.softmax(1)),
         (nn.NLLLoss(), raw.exp()),
         (nn.BCELoss(), raw),
         (lambda outputs, targets: 0, raw),
@@ -215,6 +217,22 @@ def test_torchs_losses_get_their_activation_but_embeddings_do_not():
     assert list(pd.read_parquet("out.parquet"))[-1] == "prediction_143"
     with pytest.raises(ValueError, match="144 scores for 4 classes"):
         write_preds(learn, dl, "out.csv", top_k=1)
+
+
+def test_a_bare_base_loss_lays_no_threshold_on_logits():
+    learn = learner()
+    dl = learn.dls.test_dl(table(6))
+    logits = learn.get_preds(dl=dl, act=fa.noop)[0]
+    thresh = logits.sigmoid().flatten().sort().values[11:13].mean().item()
+    learn.loss_func = fa.BaseLoss(nn.BCEWithLogitsLoss)
+    labels = pd.read_parquet(write_preds(learn, dl, "out.parquet", thresh=thresh)).iloc[:, -1]
+    assert [len(cell.split()) for cell in labels] == (logits.sigmoid() > thresh).sum(1).tolist()
+    learn.loss_func = fa.BaseLoss(nn.SoftMarginLoss)
+    with pytest.raises(ValueError, match="no activation"):
+        write_preds(learn, dl, "other.csv", thresh=0.5)
+    learn.model = nn.Sequential(learn.model, nn.Unflatten(1, (1, 4)))  # Its classes come last, as its `axis` says.
+    learn.loss_func = fa.BaseLoss(nn.CrossEntropyLoss)
+    assert torch.allclose(joined(iter_preds(learn, dl))[:, 0], logits.softmax(1))
 
 
 def test_one_logit_for_two_classes():

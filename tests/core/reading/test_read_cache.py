@@ -156,6 +156,15 @@ def test_a_released_cache_of_a_csv_file_opens_and_is_replaced(monkeypatch, reads
     assert reads() == 1 and len(list(Path("cache").glob("*.frame"))) == 1
 
 
+def test_a_released_cache_that_has_lost_an_order_is_made_again(monkeypatch):
+    pd.DataFrame({"a": pd.Categorical(["low", "high"], ["low", "high"], ordered=True)}).to_parquet("a.parquet")
+    with monkeypatch.context() as released:
+        released.setattr(readers.CategoryOrders, "add", lambda *_: None)
+        released.setattr(conversion_cache, "CACHE_VERSION", 1)
+        assert SharedFrame.from_files("a.parquet", cache="cache")["a"].max() == "low"
+    assert SharedFrame.from_files("a.parquet", cache="cache")["a"].max() == "high"
+
+
 def test_a_released_cache_of_a_parquet_file_is_used(monkeypatch, reads):
     pd.DataFrame({"e": [np.ones(2, np.float32)]}).to_parquet("a.parquet")
     with monkeypatch.context() as released:

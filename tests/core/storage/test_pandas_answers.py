@@ -27,6 +27,45 @@ def test_generated_chains(route, tmp_path):
     assert sum(outcome.steps for outcome in outcomes) > 3 * len(outcomes)
 
 
+def sizes(values=("large", None, "small", "medium"), order=("small", "medium", "unused", "large")):
+    return pd.DataFrame({"size": pd.Categorical(list(values) * 10, list(order), ordered=True), "n": range(40)})
+
+
+@pytest.mark.parametrize("route", ["parquet", "cached", "feather", "stream", "written again", "numbers"])
+def test_ordered_categories_keep_their_order(route):
+    df = sizes([1, None, 3, 2], [3, 2, 0, 1]) if route == "numbers" else sizes()
+    df.to_feather("a") if route in ("feather", "numbers") else df.to_parquet("a", row_group_size=15)
+    for _ in range(2):
+        rows = SharedFrame.from_files("a", cache="cache" if route == "cached" else None)
+    if route == "written again":
+        rows.to_parquet("b")
+        rows = SharedFrame.from_files("b")
+    rows = SharedFrame(pa.table(df)) if route == "stream" else rows
+    middle = df["size"][3]
+    for chain in (
+        lambda rows: rows[rows["size"] > middle],
+        lambda rows: rows.sort_values("size", kind="stable"),
+        lambda rows: rows.assign(code=lambda rows: rows["size"].cat.codes).dropna(),
+    ):
+        assert_frame_equal(chain(rows).to_pandas(), chain(df), check_index_type=False)
+    assert rows.iloc[3]["size"] == middle and SharedFrame.concat([rows] * 2)["size"].max() == df["size"].max()
+
+
+def test_an_order_gives_way_to_dtypes_and_to_a_file_without_one():
+    sizes().to_parquet("a.parquet")
+    sizes().astype({"size": object}).to_parquet("b.parquet")
+    assert SharedFrame.from_files("a.parquet", dtypes={"size": str})["size"].max() == "small"
+    assert SharedFrame.from_files("*.parquet")["size"].max() == "small"
+
+
+def test_pandas_is_not_given_an_array_without_labels():
+    rows = SharedFrame(sizes())
+    for function in (pd.DataFrame, pd.isna):
+        with pytest.raises(ValueError, match=r"frame\.to_pandas\(\)"):
+            function(rows)
+    assert np.array(rows[["n"]]).tolist() == np.asarray(rows[["n"]], int).tolist() == [[n] for n in range(40)]
+
+
 def test_gaps_compare_as_nan_unless_the_type_was_nullable():
     Path("a.csv").write_text(f"id,flag,ok\n{LONG_IDS[0]},1,True\nNA,,\n{LONG_IDS[1]},0,False\n")
     rows = SharedFrame.from_files("a.csv")
