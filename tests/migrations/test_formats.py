@@ -188,6 +188,21 @@ def test_loader_states_of_version_2(name, build, passes):
     assert sample_runs.two_passes(dl) == passes
 
 
+@pytest.mark.parametrize(
+    "name, passes",
+    [
+        ("weighted_loader", [[[9, 8, 11]], [[11, 11, 6], [10, 10, 10]]]),
+        ("sampled_loader", [[[3, 4, 0]], [[2, 5, 1], [0, 4, 3]]]),
+        ("torch_loader", [[[5, 1], [3, 4]], [[2, 3], [1, 5], [4, 0]]]),
+        ("stream_loader", [[[2, 3], [4, 5], [6]], [[0, 1], [2, 3], [4, 5], [6]]]),
+    ],
+)
+def test_loader_states_of_version_3(name, passes):
+    dl = getattr(sample_runs, name)(seed=1)  # The states are those of seed 0, after one batch of the second pass.
+    dl.load_state_dict(torch.load(FORMATS / "states-v3.pt", weights_only=True)[name])
+    assert sample_runs.two_passes(dl) == passes
+
+
 def test_a_hard_mining_state_of_version_1():
     states = torch.load(FORMATS / "states-v2.pt", weights_only=True)
     learn = sample_runs.mining_learner(miner := HardMiningCallback())
@@ -198,9 +213,10 @@ def test_a_hard_mining_state_of_version_1():
 
 
 @pytest.mark.filterwarnings("ignore:.*pickle")
-def test_an_export_with_all_callbacks_of_version_2():
-    learn = fa.load_learner(FORMATS / "export-v2.pkl")
-    assert learn.predict(pd.Series({"x": 0.9}))[2][0].item() == pytest.approx(0.31123, abs=1e-4)
+@pytest.mark.parametrize("version, score", [(2, 0.31123), (3, 0.8275)])
+def test_an_export_with_all_callbacks(version, score):
+    learn = fa.load_learner(FORMATS / f"export-v{version}.pkl")
+    assert learn.predict(pd.Series({"x": 0.9}))[2][0].item() == pytest.approx(score, abs=1e-4)
     learn.dls = table_learner().dls
     learn.fit(1)
     assert learn.hard_mining.uniform_share == 0.5 and not learn.hard_mining.state_dict()["losses"].isnan().any()

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 from fastai.vision import all as fa
-from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, TensorDataset
 
-from fastai_memsafe import Checkpointer, RandomSamplerWithEpochSize, SafeDL
+from fastai_memsafe import Checkpointer, RandomSamplerWithEpochSize, SafeDataLoader, SafeDL
 
 POINTS = TensorDataset(torch.arange(24.0).reshape(12, 2) / 8, torch.arange(12) % 2)
 
@@ -85,3 +85,16 @@ def loop_with_adam(crashes):
                 opt.step(), opt.zero_grad(), schedule.step()
                 checkpointer.step()
     return model.weight.flatten().tolist()
+
+
+class Numbers(IterableDataset):
+    def __iter__(self):
+        return iter(range(7))
+
+
+def torch_loader(seed):
+    return SafeDataLoader(range(6), 2, shuffle=True, generator=torch.Generator().manual_seed(seed))
+
+
+def stream_loader(seed):
+    return SafeDataLoader(Numbers(), 2, seed=seed)

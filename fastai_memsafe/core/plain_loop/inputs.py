@@ -109,7 +109,8 @@ class StreamCheck:
     def note(self, number: int, batch: object) -> None:
         first = self.first
         if self._is_noting and first is not None and first.count == number:
-            first.add(batch)
+            with suppress(Exception):  # An odd batch ends the notes, and not the run.
+                first.add(batch)
             self._after_first_batch = _draws() if number == 0 else None
             self._is_noting = first.count < _MOST_BATCHES and first.size < _MOST_BYTES
 

@@ -156,6 +156,11 @@ def test_a_released_cache_of_a_csv_file_opens_and_is_replaced(monkeypatch, reads
     assert reads() == 1 and len(list(Path("cache").glob("*.frame"))) == 1
 
 
+def test_a_cache_of_version_2_is_used(monkeypatch, reads):
+    source = as_released(monkeypatch, "conversion-v2.frame", "26e4642d807f3d93141e", save("a.csv", "a,b\n3,y\n"))
+    assert values(SharedFrame.from_files(source, cache="cache")) == {"a": [1, 2], "b": [None, "x"]} and reads() == 0
+
+
 def test_a_released_cache_that_has_lost_an_order_is_made_again(monkeypatch):
     pd.DataFrame({"a": pd.Categorical(["low", "high"], ["low", "high"], ordered=True)}).to_parquet("a.parquet")
     with monkeypatch.context() as released:
