@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from ..checkpoint.choice import Advice
-from ..checkpoint.folder import STATE, Checkpoint
+from ..checkpoint.folder import STATE, Checkpoint, DamagedError
 from ..checkpoint.identity import Difference
 from ..checkpoint.lineage import Lineage
 from ..checkpoint.plain import from_plain
@@ -116,8 +116,11 @@ class Block:
 
     def _other_inputs(self, checkpoint: Checkpoint) -> list[Difference]:
         "How the streams and the files differ from those of a finished run that has the same settings."
-        if checkpoint.fit not in self._judged and checkpoint.is_whole():
-            saved = checkpoint.load(STATE)
+        if checkpoint.fit not in self._judged:
+            try:
+                saved = checkpoint.load(STATE)
+            except DamagedError:  # The search reports it.
+                return []
             shared, loaders = from_plain([saved["shared"], saved["ranks"][0]["loaders"]])
             was = shared.get("files", {})
             now = self._files.digests() if was else {}
@@ -129,7 +132,7 @@ class Block:
             if found:
                 self.saver.say(f"The finished run in {checkpoint.folder} read other data ({found[0]}).")
             self._judged[checkpoint.fit] = found
-        return self._judged.get(checkpoint.fit, [])
+        return self._judged[checkpoint.fit]
 
     def _take_over(self) -> None:
         if self.saver.resumed is None or self.saver.phase is Phase.LATE:

@@ -123,8 +123,9 @@ class StreamCheck:
             self.first.has_trained = True
 
     def state_dict(self) -> dict[str, Any] | None:
-        first = self.first
-        return first and vars(first) | {"start": first.start | {"is cut": self._is_noting}, "marks": first.marks[:]}
+        if (first := self.first) is None:
+            return None
+        return vars(first) | {"start": first.start | {"is cut": self._is_noting}, "marks": first.marks[:]}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         self.first, self._is_noting = None if state is None else FirstPass(**state), False
@@ -152,7 +153,8 @@ class StreamCheck:
             return None if all(isinstance(one, IOBase) for one in iterators) else "a stream that can be read only once"
         was, now = FirstPass(**saved), FirstPass({})
         # Where the stream and the loop draw from one generator, only the first batch can be made again.
-        is_repeatable, draws = True, []
+        is_repeatable = True
+        draws: list[str] = []
         try:
             with self._read_again(was.start) as batches:
                 for batch in islice(batches, was.count + was.has_ended):

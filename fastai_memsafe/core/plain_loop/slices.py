@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from types import FrameType
+from typing import Any
 
 from ..loader.arguments import length_of
 from .passes import Pass
@@ -23,7 +24,8 @@ from .rounds import LoopError
 # %% ../../../nbs/core/plain_loop/slices.ipynb #627ee0f9
 def _passes_behind(iterator: object) -> Iterator[tuple[Pass, bool]]:
     "Those that it draws from through other iterators, each with whether it does so directly."
-    level, seen = [iterator], set()
+    level = [iterator]
+    seen: set[int] = set()
     for depth in range(12):
         parts = [part for thing in level for part in gc.get_referents(thing)[:256] if id(part) not in seen]
         seen.update(map(id, parts))
@@ -40,11 +42,11 @@ def _is_short_holder(part: object) -> bool:
     return (type(part) is tuple or (type(part) is dict and "__name__" not in part)) and len(part) <= 32
 
 
-def _may_cut(one: islice[object], batches: int | None) -> bool:
+def _may_cut(one: Any, batches: int | None) -> bool:
     with warnings.catch_warnings(), suppress(TypeError, ValueError):  # Python 3.14 no longer tells.
         warnings.simplefilter("ignore")
-        _, _, stop, step = one.__reduce__()[1]  # type: ignore[misc]
-        return step != 1 or (stop is not None and (batches is None or stop < batches))  # type: ignore[operator]
+        _, _, stop, step = one.__reduce__()[1]
+        return step != 1 or (stop is not None and (batches is None or stop < batches))
     return True
 
 

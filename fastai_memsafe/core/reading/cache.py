@@ -45,7 +45,7 @@ def check_cache_argument(cache: object) -> None:
 def _has_only_plain_columns(store: Store) -> bool:
     "Anybody may have written to the folder. No conversion has what a saved frame may, and reading that runs code."
     is_plain = all(
-        spec["kind"] in ("arrow", "json", "vector") and spec.keys() <= {"kind", "array", "missing"}
+        spec["kind"] in ("arrow", "json", "vector") and spec.keys() <= {"kind", "array", "missing", "order"}
         for spec in store.meta["columns"]
     )
     return is_plain and store.meta["index"].keys() == {"names", "range"}

@@ -65,6 +65,7 @@ def write_batches(
     batches: Iterable[pa.RecordBatch | pa.Table],  # Each with the columns of `schema`, in its order
     path: str | Path | None = None,  # Where to keep the store; by default it is temporary
     note: object = None,  # Any JSON, kept as `meta["note"]`
+    orders: Mapping[str, list[Any]] | None = None,  # The categories of ordered columns, whole after the last batch
 ) -> Store:
     "Stream Arrow batches into a table."
     with writing_store(path) as writer:
@@ -74,6 +75,8 @@ def write_batches(
             n += batch.num_rows
             for array, piece in zip(writer.arrays, batch.columns, strict=True):
                 array.append(piece)
+        for name, order in (orders or {}).items():
+            meta["columns"][schema.get_field_index(name)]["order"] = order
         meta["rows"] = meta["index"]["range"][1] = n
         writer.meta = {**meta, "note": note}
     return writer.store
