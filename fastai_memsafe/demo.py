@@ -28,6 +28,7 @@ from .callbacks.periodic_save import PeriodicSaveCallback
 from .callbacks.ram_tracker import RAMTrackerCallback
 from .core.frame import SharedFrame
 from .core.order.splitters import SafeRandomSplitter
+from .core.system.progress import is_watched
 from .data.datablock import safe_dataloaders
 
 # %% ../nbs/demo.ipynb #758f633d
@@ -85,6 +86,13 @@ def small_cnn(n_classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, n_classes))
 
 # %% ../nbs/demo.ipynb #4057ee29
+def _print_row(learn: Learner, cells: Sequence[object]) -> None:
+    "For a pipe or a log file, which fastai's bars would fill."
+    for row in [learn.recorder.metric_names, cells] if cells[0] == 0 else [cells]:
+        texts = (f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print("".join(text.ljust(12) for text in texts).rstrip(), flush=True)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m fastai_memsafe.demo", description="Train a small CNN on doodles.")
     parser.add_argument("--data", metavar="GLOB", help="Quick, Draw! ndjson or Kaggle CSV files (quote the glob)")
@@ -107,6 +115,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     dblock = doodle_block(SafeRandomSplitter(min(0.1, 2000 / max(len(rows), 1)), seed=0))
     dls = safe_dataloaders(dblock, rows, path=args.out, bs=64, epoch_size=12_800, num_workers=1)
     learn = Learner(dls, small_cnn(dls.c), metrics=accuracy)
+    if not is_watched():
+        learn.remove_cb(learn.progress).logger = partial(_print_row, learn)
     ram, saver = RAMTrackerCallback(), PeriodicSaveCallback(every_batches=150)
     learn.fit_one_cycle(args.epochs, 0.01, cbs=[ram, saver])
     ram.plot()

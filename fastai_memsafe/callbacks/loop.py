@@ -19,6 +19,8 @@ from fastai.learner import Learner
 from fastcore.basics import noop
 
 from ..compat import Body, callbacks_of, is_finding_lr, require, run_stage, set_stage_runner, stage_runner
+from ..core.system.tracebacks import shortened
+from ..core.workers.faults import WorkerError
 
 # %% ../../nbs/callbacks/loop.ipynb #c2203fd2
 Run = Callable[[Body], None]
@@ -67,6 +69,8 @@ class Stages:
         self.fits.append(fit)
         try:
             self._wrapped("fit", run)(epochs)
+        except WorkerError as error:  # Its message has the frames that matter.
+            raise shortened(error)  # noqa: B904
         finally:
             self.fits.pop()
 

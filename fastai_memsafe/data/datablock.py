@@ -35,6 +35,7 @@ from ..core.storage.rows import Row
 from ..core.storage.selection import Selection, selection_of
 from ..core.storage.shared_list import SharedList
 from ..core.storage.view import View
+from ..core.system.tracebacks import with_short_errors
 from .lists import SafeLists
 from .registry import safe_loader_type, set_up
 
@@ -189,6 +190,7 @@ def _mid_level_loaders(datasets: Datasets | TfmdLists, splitter: Any, kwargs: di
     return _loaders(ours, dl_type, kwargs)
 
 # %% ../../nbs/data/datablock.ipynb #8607c5e1
+@with_short_errors
 def safe_dataloaders(
     dblock: DataBlock | Datasets | TfmdLists,  # What you would call `dataloaders` on
     source: Any = None,  # For a DataBlock: a table, a list, or whatever its `get_items` takes

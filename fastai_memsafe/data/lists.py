@@ -19,7 +19,6 @@ import pyarrow as pa
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import Categorize, MultiCategorize
 from fastcore.foundation import L
-from fastprogress.fastprogress import progress_bar
 from fasttransform import Pipeline
 
 from ..compat import HookedLists, can_resolve_dispatch, find_encodes
@@ -33,6 +32,7 @@ from ..core.storage.selection import Span
 from ..core.storage.shared_list import SharedList
 from ..core.storage.view import View, distinct_values, each_item
 from ..core.system.arguments import is_missing
+from ..core.system.progress import counted
 from ..core.workers.faults import skip_cap
 from .batches.fast_path import column_read_by
 from .batches.steps import resolved_steps
@@ -138,7 +138,7 @@ class SafeLists(SplitRows, HookedLists):
 
     def _scan(self, check: Callable[[Any], None] | None = None) -> Iterable[Any]:
         outputs = self._outputs(forgiving=True, check=check)
-        return progress_bar(outputs, total=len(self), leave=False) if len(self) > 10_000 else outputs
+        return counted(outputs, len(self), "rows looked at")
 
     def _column_read(self) -> Any:
         "The column's label, if the transforms that are set up so far only read one column."

@@ -106,7 +106,8 @@ def test_the_demo_runs_from_an_installed_wheel():
     code = f"import fastai_memsafe.demo as demo; print(demo.__file__); demo.main({options})"
     output = python("-c", code, env={**os.environ, "PYTHONPATH": "site"})
     assert str(Path("site").absolute()) in output and "ram_mb" in output
-    (row,) = (line.split() for line in output.replace("\r", "\n").splitlines() if line.startswith("0 "))
+    assert len(output.splitlines()) < 10 and "█" not in output
+    (row,) = (line.split() for line in output.splitlines() if line.startswith("0 "))
     assert float(row[3]) > 0.55 and ("7,500 drawings" if drawings.is_dir() else "generated doodles") in output
     assert Path("demo_output/ram.png").exists() and list(Path("demo_output/models/checkpoint").glob("*/model.pth"))
 

@@ -20,10 +20,10 @@ from fastai.callback.core import CancelValidException, GatherPredsCallback
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner, Recorder
 from fastcore.basics import detuplify, getcallable
-from fastprogress.fastprogress import progress_bar
 
 from .loaders import transformed_as
 from ...compat import callbacks_of
+from ...core.system.progress import Bar
 from ...data.following import running
 from ...data.loader import SafeDL
 
@@ -126,15 +126,12 @@ def showing_progress(learn: Learner, total: int) -> Iterator[Callable[[int], Non
     if not callbacks_of(learn, ProgressCallback):
         yield lambda n_rows: None
         return
-    bar, done = progress_bar(range(total), leave=False), 0
+    done = 0
 
     def advance(n_rows: int) -> None:
         nonlocal done
         done += n_rows
-        bar.update(done)
+        bar.show(done)
 
-    advance(0)
-    try:
+    with Bar(total, "rows predicted") as bar:
         yield advance
-    finally:
-        bar.on_iter_end()

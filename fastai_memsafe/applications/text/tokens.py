@@ -22,7 +22,6 @@ import pyarrow as pa
 from fastai.text.core import FLD, Tokenizer
 from fastcore.basics import compose, defaults
 from fastcore.foundation import L
-from fastprogress.fastprogress import progress_bar
 
 from .token_cache import cached_tokens
 from .token_key import key_of
@@ -32,6 +31,7 @@ from ...core.storage.columns import Column
 from ...core.storage.store import Store
 from ...core.storage.table import Table
 from ...core.storage.view import parts_of, view_of
+from ...core.system.progress import counted
 from ...core.workers.crew import default_worker_count
 from ...core.workers.failures import Current
 from ...core.workers.faults import Judge
@@ -128,7 +128,7 @@ def _tokenized_chunks(
     workers = 0 if not is_long else default_worker_count() if n_workers is None else n_workers
     job = _Tokenizing(texts, tokenize)
     with closing(supervised_batches(job, texts.numbers, Judge({}, 0, str), workers, 3600, None)) as chunks:
-        for made in progress_bar(chunks, total=len(texts.numbers), leave=False) if is_long else chunks:
+        for made in counted(chunks, len(texts.numbers), "blocks of text tokenized"):
             if isinstance(made, Exception):
                 raise made
             yield made

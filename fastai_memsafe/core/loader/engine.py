@@ -9,11 +9,12 @@ from __future__ import annotations
 __all__ = ['Numbered', 'PassTime', 'Batches', 'Engine']
 
 # %% ../../../nbs/core/loader/engine.ipynb #5f6c7438
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from ..order.user_samplers import Batching
 from ..storage.permutation import derive_seed
 from ..system.heap import HeapTrimmer
 from ..system.messages import warn
+from ..system.tracebacks import shortened
 from ..workers.crew import possible_workers
 from ..workers.faults import WorkerError
 
@@ -44,6 +46,9 @@ class PassTime(NamedTuple):
 class Batches(Iterator[Any]):
     "One pass over a loader. It begins at its first batch."
 
+    newest: ClassVar[Callable[[], Batches | None]] = lambda: None  # The last to have begun, for a RAM tracker to time
+    is_over = False
+
     def __init__(self, loader: Engine, batches: Generator[Any, None, None]) -> None:
         self._loader, self._batches = loader, batches
         self._began: float | None = None
@@ -53,14 +58,24 @@ class Batches(Iterator[Any]):
         asked = perf_counter()
         try:
             batch = next(self._batches)
+        except StopIteration:
+            self.is_over = True
+            raise
+        except WorkerError as error:
+            raise shortened(error)  # noqa: B904
         finally:
             answered = perf_counter()
-            self._began = asked if self._began is None else self._began
+            if self._began is None:
+                self._began, Batches.newest = asked, weakref.ref(self)
             self._waited += answered - asked
             self._loader._pass_time = (self._waited, answered - self._began)
         if type(batch) is Raised:
-            raise batch.error
+            raise shortened(batch.error)
         return batch
+
+    @property
+    def pass_time(self) -> PassTime:
+        return self._loader.pass_time
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -18,6 +18,7 @@ from . import fixes
 from .facts import Copies, Facts
 from .history import Growth, steady_growth, stepwise_growth, worker_lives
 from .report import Finding, format_duration
+from ..runs.waits import recent_share
 from ..system.arguments import MB, format_size
 
 # %% ../../../nbs/core/memory/causes.ipynb #57dec854
@@ -188,7 +189,7 @@ def _oversubscribed(rows: np.ndarray, facts: Facts) -> Finding | None:
     if workers <= cpus:
         return None
     evidence = f"{workers} workers share {cpus} usable cores. Each costs RAM, and more only help if they wait for I/O."
-    return Finding("oversubscribed", evidence, f"num_workers={cpus}")
+    return Finding("oversubscribed", evidence, f"num_workers={cpus}  # unless diagnose finds that they wait")
 
 # %% ../../../nbs/core/memory/causes.ipynb #4e7d0adb
 def find_causes(rows: np.ndarray, facts: Facts) -> list[Finding]:
@@ -207,6 +208,8 @@ def summarise(rows: np.ndarray, facts: Facts) -> list[str]:
         f"{format_mb(peak['workers_mb'])} in workers; {format_mb(peak['shared_mb'])} of it was shared memory.",
         f"Not counted: {format_mb(rows['mapped_mb'].max())} of mapped files, which the kernel can drop.",
     ]
+    if (share := recent_share(facts.waits or [])) is not None:
+        lines.append(f"Waiting for data: {share:.0%} of the time of training.")
     if facts.page_tables:
         lines.append(f"Page tables took up to {format_size(facts.page_tables)} more, which counts towards the limit.")
     if facts.replacements:

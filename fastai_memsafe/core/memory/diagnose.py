@@ -32,7 +32,8 @@ from fastai_memsafe.core.memory.causes import (
 from .facts import Copies, Facts
 from .loader_facts import LoaderFacts, own_attributes, unwrap, worker_settings
 from .report import Finding, Report, format_duration
-from .trial import Trial, try_loader
+from .slowness import describe_timing, slow_step
+from .trial import Trial, time_loader, try_loader
 from ..system.arguments import GB, MB, format_size, positive_number
 from ..system.limits import MemoryLimit, memory_limit, rlimits
 from ..system.probes import probe_for
@@ -131,9 +132,14 @@ def _describe_trial(name: str, trial: Trial, ram: float, limit: MemoryLimit) -> 
     return lines
 
 
+def _room(free: float) -> float:
+    "What a trial may add."
+    return min(2 * GB, max(0, free) / 2)
+
+
 def _examine(name: str, loader: Any, deadline: float, free: float) -> Trial:
     inspected = LoaderFacts(name, loader, samples=20_000, budget=20_000)
-    facts, room = inspected.facts, min(2 * GB, free / 2)
+    facts, room = inspected.facts, _room(free)
     facts.batches, facts.rlimits = inspected.batches, rlimits()
     if inspected.workers and facts.loader != "SafeDL":
         in_flight = (getattr(worker_settings(loader), "prefetch_factor", None) or 2) * inspected.workers + 1
@@ -192,7 +198,7 @@ def diagnose(
     dl_or_dls: Any,  # A fastai or torch loader, or `DataLoaders`
     seconds: float = 10,  # The longest that all the loaders together are run for
 ) -> Report:
-    """Try a loader without changing it, project its RAM to the end of the epoch, and name what makes it grow.
+    """Try a loader without changing it, project its RAM to the epoch's end, and name what makes it grow or slow.
 
     Each loader runs in a forked child for at most one epoch, so its shuffle, its caches and the random generators are
     untouched. Each of the report's `findings` has a `cause`, the measured `evidence` and a line of code as its `fix`.
@@ -206,7 +212,8 @@ def diagnose(
     limit = memory_limit(ram=int(ram))
     summary = [f"RAM now: {format_size(ram)}. The limit is {format_size(limit.bytes)}, set by {limit.source}."]
     findings: dict[str, Finding] = {}
-    trials = []
+    trials, first = [], next(iter(loaders.values()))
+    timing = time_loader(first, min(2, seconds / 5), _room(limit.bytes - ram)) if hasattr(os, "fork") else None
     for number, (name, loader) in enumerate(loaders.items(), 1):
         share = 1 if number == len(loaders) else 0.7  # Most of the time goes to the training loader
         now = time.monotonic()
@@ -216,6 +223,12 @@ def diagnose(
         if trial.facts.ending == "error" and not is_explained:
             raise RuntimeError(f"{name} failed when diagnose ran it: {trial.facts.traceback or trial.facts.error}")
         summary += _describe_trial(name, trial, ram, limit)
+        if loader is first and timing is not None:
+            summary.append(f"{name}: {describe_timing(timing)}")
+            waits = loader.pass_time if hasattr(type(loader), "pass_time") else (0, 0)
+            found += filter(None, [slow_step(timing, trial.facts.num_workers, trial.facts.cpus or 1, *waits)])
+        if timing is not None and timing.is_mostly_waiting:
+            found = [finding for finding in found if finding.cause != "oversubscribed"]
         trials.append(trial)
         for finding in found:
             findings.setdefault(finding.cause, finding)

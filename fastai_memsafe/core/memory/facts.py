@@ -78,6 +78,7 @@ class Facts:
     keepers: list[Keeper] | None = None
     replacements: int | None = None  # How often the guard replaced the workers
     workers_left: int | None = None  # After the guard lowered their number
+    waits: list[list[float]] | None = None  # For data, in the last two epochs
     # The end
     stop: tuple[str, int] | None = None  # What was about to stop the run, and at which step
     guard: str | None = None

@@ -10,6 +10,7 @@ __all__ = ['plot_ram']
 
 # %% ../../../nbs/core/memory/plot.ipynb #da2b1580
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,6 +30,19 @@ def _mark_epochs(ax: Axes, rows: np.ndarray, times: np.ndarray) -> None:
     top.set_xlabel("epoch")
 
 
+def _mark_waits(ax: Axes, waits: np.ndarray, unit: int) -> None:
+    "A bar over each epoch's training, on a scale of its own that ends below the legend."
+    began, waited, seconds = waits.T
+    to_mb = ax.get_ylim()[1] / 125
+    ends = began / unit, (began + seconds) / unit
+    ax.hlines(100 * waited / seconds * to_mb, *ends, color="#117733", linewidth=2.5, label="waiting for data")
+    right = ax.secondary_yaxis(
+        "right", functions=(lambda mb: np.divide(mb, to_mb), lambda share: np.multiply(share, to_mb))
+    )
+    right.set_yticks(range(0, 101, 25))
+    right.set_ylabel("waiting for data (% of the time)")
+
+
 def _time_unit(duration: float) -> tuple[int, str]:
     "Its length in seconds, and its name."
     if duration > 7200:
@@ -38,7 +52,9 @@ def _time_unit(duration: float) -> tuple[int, str]:
     return 1, "seconds"
 
 
-def plot_ram(rows: np.ndarray, limit_source: str, ax: Axes | None = None) -> Axes:
+def plot_ram(
+    rows: np.ndarray, limit_source: str, ax: Axes | None = None, waits: Sequence[Sequence[float]] = ()
+) -> Axes:
     "Draw the rows of a `History`, and return the matplotlib axes."
     if ax is None:
         import matplotlib.pyplot as plt  # Slow to import, and it picks a display
@@ -56,5 +72,7 @@ def plot_ram(rows: np.ndarray, limit_source: str, ax: Axes | None = None) -> Axe
     ax.set(xlabel=unit, ylabel="RAM (MB)")
     if rows["step"][-1]:
         _mark_epochs(ax, rows, times)
-    ax.legend(loc="upper left", ncols=3, framealpha=0.9)
+    if timed := [row for row in waits if row[2]]:
+        _mark_waits(ax, np.array(timed), seconds)
+    ax.legend(loc="upper left", ncols=2 if timed else 3, framealpha=0.9)
     return ax

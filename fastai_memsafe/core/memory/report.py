@@ -57,7 +57,8 @@ class Report:
 def summarise_error(error: BaseException) -> str:
     "The first and the last line of what Python prints below a traceback. A worker's error ends with its real cause."
     lines = "".join(traceback.format_exception_only(type(error), error)).strip().splitlines()
-    return " ".join(dict.fromkeys([lines[0][:300], lines[-1][:300]]))
+    first, last = lines[0][:300], lines[-1][:300]
+    return first if last in first else f"{first} {last}"
 
 
 def format_duration(seconds: float) -> str:

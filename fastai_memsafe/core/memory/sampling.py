@@ -81,6 +81,11 @@ class RAMWatch:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def seconds(self) -> float:
+        "The time in the history, which may have earlier runs."
+        return self._earlier_seconds + self.elapsed
+
     def sample(self) -> dict[str, float]:
         "Take a quick sample, or an exact one if it may be past `stop_at`."
         started = time.thread_time()
@@ -111,7 +116,7 @@ class RAMWatch:
         return reading.total + reading.page_tables + margin > self._stop_at * limit.bytes
 
     def _record(self, reading: Reading, limit: MemoryLimit) -> None:
-        sample = {"seconds": self._earlier_seconds + self.elapsed, **self.position, **reading_columns(reading)}
+        sample = {"seconds": self.seconds, **self.position, **reading_columns(reading)}
         sample.update(limit_mb=limit.bytes / MB, gpu_mb=self._gpu.ours / MB, gpu_others_mb=self._gpu.others / MB)
         is_first = not self.latest
         self.latest, self._reading = sample, reading

@@ -14,6 +14,7 @@ import os
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from numbers import Real
 from pathlib import Path
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from ..loader.engine import Batches
 from .causes import find_causes, format_mb, main_growth, summarise
 from .facts import Facts
 from .forecast import Forecast, RAMLimitError, forecast
@@ -32,6 +34,8 @@ from .loader_facts import LoaderFacts
 from .plot import plot_ram
 from .report import Report, format_duration, summarise_error
 from .sampling import THREAD_NAME, RAMWatch
+from .slowness import waiting_finding
+from ..runs.waits import Waits
 from ..system import last_words
 from ..system.arguments import MB, parse_size
 from ..system.messages import warn
@@ -59,6 +63,7 @@ class Tracker:
         self._position: dict[str, float] = {"step": 0, "train_step": 0, "fit": -1}
         self._watch: RAMWatch | None = None
         self._keepers: Keepers | None = None
+        self._waits, self._started = Waits(), 0.0
 
     def __reduce__(self) -> tuple[type[Tracker], tuple[object, ...]]:
         return Tracker, (self.limit, self.stop_at, self.fname)  # An exported model has no use for threads or history
@@ -105,6 +110,8 @@ class Tracker:
         self._watch = RAMWatch(
             self._history, self.limit, self.stop_at, path, self._position, self._facts, inspected, on_tick
         )
+        self._started = self._pass_began = self._watch.seconds
+        self._pass: Callable[[], Batches | None] = lambda: None
         last_words.listeners.append(self.note_stop)
         self._guard.heal(self._watch)  # The workers learn of their room before their first batch
 
@@ -122,6 +129,7 @@ class Tracker:
         "The epoch's peak, in MB."
         assert self._watch
         self._watch.sample()
+        self._facts.waits = self._own_waits()[-2:] or None
         return round(self._watch.epoch_peak)
 
     def after_batch(self, batch: int, training: bool) -> RAMLimitError | None:
@@ -131,6 +139,8 @@ class Tracker:
         position["batch"], position["training"] = batch, int(training)
         position["step"] += 1
         position["train_step"] += training
+        if training:
+            self._note_wait(watch)
         if position["step"] >= self._next_step or time.monotonic() >= self._guard.next_look:
             self._look(watch)
         if training and batch == self._last_full_batch:
@@ -148,6 +158,19 @@ class Tracker:
             return None
         self._has_stopped = True
         return self._limit_error(watch)
+
+    def _note_wait(self, watch: RAMWatch) -> None:
+        "Training is fed by the pass that was the newest at its first step. A validation in between does not count."
+        if (batches := self._pass()) is None or batches.is_over:
+            self._pass, batches = Batches.newest, Batches.newest()
+            if batches is None or batches.is_over:
+                return
+            self._pass_began = max(self._pass_began + 1e-6, watch.seconds - batches.pass_time.seconds)
+        self._waits.note(self._pass_began, batches)
+
+    def _own_waits(self) -> list[list[float]]:
+        "Those of the latest run."
+        return [row for row in self._waits.rows() if row[0] >= self._started]
 
     def step(self) -> RAMLimitError | None:
         "`after_batch` for a loop that has no stages."
@@ -188,7 +211,7 @@ class Tracker:
             return
         self.status += f", full in {format_duration(coming.seconds_left)}"
         if coming.is_before_the_end and coming.is_sure and not self._has_warned:
-            findings = self.report().findings[:1]
+            findings = self._ram_report().findings[:1]
             self._warn_once(
                 f"RAM is at {format_mb(total)} and growing. At this rate it reaches the limit of "
                 f"{format_mb(sample['limit_mb'])} in {format_duration(coming.seconds_left)}"
@@ -216,7 +239,7 @@ class Tracker:
         reason = None
         if watch.over:
             watch.check_copies()
-            reason = (self._guard.reason(watch.over, self._ranks.rank if self._ranks else None), self.report())
+            reason = (self._guard.reason(watch.over, self._ranks.rank if self._ranks else None), self._ram_report())
         text, report = next(filter(None, self._ranks.gather(reason) if self._ranks else [reason]))
         self._facts.guard = text
         watch.log_news()
@@ -240,6 +263,7 @@ class Tracker:
             return
         last_words.listeners.remove(self.note_stop)
         self._guard.end()
+        self._facts.waits, self._pass = self._own_waits()[-2:] or None, lambda: None
         try:
             self._name_keepers()
         finally:
@@ -273,16 +297,25 @@ class Tracker:
     def plot(self, ax: Axes | None = None) -> Axes:
         if not len(rows := self._rows()):
             raise RuntimeError("There is nothing to plot yet: RAM is only tracked during a fit or a `with` block.")
-        return plot_ram(rows, self._facts.limit_source or "", ax)
+        return plot_ram(rows, self._facts.limit_source or "", ax, self._waits.rows())
 
     def report(self) -> Report:
+        waits = self._own_waits()
+        self._facts.waits = waits[-2:] or None
+        shares = [f"{waited / seconds:.0%}" for _, waited, seconds in waits[-12:] if seconds]
+        by_epoch = [f"Waiting for data in the last {len(shares)} epochs: {', '.join(shares)}."] * (len(shares) > 1)
+        report = self._ram_report(*by_epoch)
+        report.findings += filter(None, [waiting_finding(waits)])
+        return report
+
+    def _ram_report(self, *more: str) -> Report:
         if not len(rows := self._rows()):
             return Report("RAM report", ["Nothing has been tracked yet."], [])
         if self.is_running:
             self._name_keepers()
         title = f"RAM report after {format_duration(rows['seconds'][-1])}"
         title += f" and {rows['step'][-1]:,} batches" if rows["step"][-1] else ""
-        return Report(title, summarise(rows, self._facts), find_causes(rows, self._facts))
+        return Report(title, [*summarise(rows, self._facts), *more], find_causes(rows, self._facts))
 
 # %% ../../../nbs/core/memory/tracker.ipynb #5161e02f
 class TrackedRAM:
@@ -303,5 +336,5 @@ class TrackedRAM:
         return self._tracker.plot(ax)
 
     def report(self) -> Report:
-        "Where the memory is and, if it grows, why."
+        "Where the memory is and, if it grows, why; and how much of the time went on waiting for data."
         return self._tracker.report()

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['CopiesAt', 'Trial', 'try_loader']
+__all__ = ['CopiesAt', 'Trial', 'try_loader', 'time_loader']
 
 # %% ../../../nbs/core/memory/trial.ipynb #0afdb402
 import multiprocessing
@@ -17,6 +17,7 @@ import stat
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ from fastai_memsafe.core.memory.loader_facts import (
     worker_settings,
 )
 from .report import summarise_error
+from .timing import Timing, time_steps
 from ..system.arguments import MB
 from ..system.files import scratch_file
 from ..system.probes import probe_for
@@ -91,6 +93,10 @@ def _prepare(loader: Any, on_batch: Callable[[Any], None]) -> bool:
 
     attributes["after_batch"] = after_batch
     return True
+
+
+def _drop_workers(loader: Any) -> None:
+    own_attributes(worker_settings(loader)).update(num_workers=0, timeout=0, persistent_workers=False)
 
 
 class _Run:
@@ -152,7 +158,7 @@ def _child(loader: Any, run: Callable[[], _Run], seconds: float, one_batch_alone
         trial = run()
         try:
             if one_batch_alone:
-                own_attributes(worker_settings(loader)).update(num_workers=0, timeout=0, persistent_workers=False)
+                _drop_workers(loader)
             trial.send("facts", {"ending": trial.iterate(loader, 1 if one_batch_alone else None)})
         except BaseException as error:
             failure = {"ending": "error", "error": summarise_error(error), "traceback": traceback.format_exc()}
@@ -226,3 +232,31 @@ def try_loader(
     if not len(trial.history.rows):
         trial.history.append({})
     return trial
+
+
+def time_loader(loader: Any, seconds: float, room: float) -> Timing | None:
+    "Where the time of its batches goes. None if it fails: `try_loader` says why."
+    deadline = time.monotonic() + seconds
+    with scratch_file() as output:
+
+        def send(timing: Timing) -> None:
+            output.write(pickle.dumps(timing))
+            output.flush()
+
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        if (pid := os.fork()) == 0:
+            try:
+                os.setpgid(0, 0)
+                warnings.simplefilter("ignore")
+                after_batch = own_attributes(loader).get("after_batch")
+                _prepare(loader, lambda batch: None)
+                _drop_workers(loader)
+                time_steps(loader, after_batch, deadline, send)
+            finally:
+                os._exit(0)
+        _supervise(pid, deadline, room)
+        output.seek(0)
+        with suppress(EOFError, pickle.UnpicklingError):
+            return pickle.load(output)
+    return None

@@ -25,6 +25,7 @@ from ..storage.selection import Listed, Selection, slices
 from ..storage.shared_list import SharedList
 from ..storage.view import View, parts_of
 from ..system.messages import a_type
+from ..system.progress import counted, still_working
 
 # %% ../../../nbs/core/operations/assigning.ipynb #3ad15bc8
 def _slices(n: int) -> list[slice]:
@@ -133,12 +134,14 @@ def _result(function: Function, rows: pd.DataFrame, label: str) -> pd.Series:
 def new_column(value: object, view: Frame, label: str) -> Column:
     "A column with an entry for each row of `view`."
     if callable(value):
-        return stored_column([_result(value, LazyDataFrame(view), label)], label)
-    return stored_column(_value_blocks(value, view, label), label)
+        with still_working(f"computing {label!r} from whole columns"):
+            return stored_column([_result(value, LazyDataFrame(view), label)], label)
+    return stored_column(counted(_value_blocks(value, view, label), len(view), f"rows of {label!r} stored", len), label)
 
 
 def column_by_block(function: Function, view: View, label: str) -> Column:
     if not callable(function):
         raise TypeError(f"`assign_by_block` takes functions, and {label!r} is {a_type(function)}. Pass it to `assign`.")
     blocks = (as_dataframe(view, *block) for block in stored_blocks(view))
-    return stored_column((_result(function, rows, label) for rows in blocks), label)
+    results = (_result(function, rows, label) for rows in blocks)
+    return stored_column(counted(results, len(view), f"rows of {label!r} computed", len), label)

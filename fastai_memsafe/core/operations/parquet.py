@@ -24,6 +24,7 @@ from ..storage.columns import Column
 from ..storage.selection import Span
 from ..storage.view import column_of, parts_of, picked
 from ..system.files import atomic_file
+from ..system.progress import counted
 
 # %% ../../../nbs/core/operations/parquet.ipynb #fc4aaeea
 def _as_in_pandas(column: Column, dtype: Any, array: pa.Array) -> pa.Array:
@@ -80,5 +81,5 @@ def write_parquet(frame: Frame, path: str | Path, index: bool | None, options: d
     schema = first.schema.with_metadata({"pandas": json.dumps(note)})
     rows_in_a_group = options.pop("row_group_size", None)
     with atomic_file(Path(path).expanduser()) as file, ParquetWriter(file, schema, **options) as writer:
-        for batch in chain([first], batches):
+        for batch in counted(chain([first], batches), len(frame), "rows written", len):
             writer.write_batch(batch.cast(schema), rows_in_a_group)

@@ -25,13 +25,13 @@ from .cache import cached_store, check_cache_argument, is_cache_file
 from .compression import explain_damage, is_zip, unpacked
 from .options import brief
 from .paths import File, absolute, is_url, local_matches, patterns_of, remote_files
-from .progress import Progress
 from .room import Growth, check_disk_holds, check_ram_holds
 from .samples import grouped, write_rows
 from ..storage.store import Store
 from ..system.arguments import MB
 from ..system.heap import trim_heap
 from ..system.privacy import barrier, barriers_to
+from ..system.progress import Bar
 
 # %% ../../../nbs/core/reading/archives.ipynb #d1f2f2ae
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
@@ -198,20 +198,19 @@ def _find_sources(patterns: list[str]) -> Iterator[_Archive | _Folder]:
 # %% ../../../nbs/core/reading/archives.ipynb #9136d2e7
 def _all_files(sources: list[_Archive | _Folder], growth: Growth) -> Generator[tuple[int, str, bytes], None, None]:
     "The number of each file's source, its name and its bytes."
-    progress = Progress(sum(source.size for source in sources), "MB packed")
     done = 0
     is_empty = True
-    for number, source in enumerate(sources):
-        growth.start(source.path, source.size)
-        with closing(source.files(growth.folder)) as files:
-            for name, data, position in files:
-                is_empty = False
-                growth.add(len(data), position / max(source.size, 1))
-                # A name that is not UTF-8 has no Arrow form, so its odd bytes are spelt out.
-                yield number, name.encode(errors="surrogateescape").decode(errors="backslashreplace"), data
-                progress.show(done + position)
-        done += source.size
-    progress.finish()
+    with Bar(sum(source.size for source in sources) / MB, "MB packed") as bar:
+        for number, source in enumerate(sources):
+            growth.start(source.path, source.size)
+            with closing(source.files(growth.folder)) as files:
+                for name, data, position in files:
+                    is_empty = False
+                    growth.add(len(data), position / max(source.size, 1))
+                    # A name that is not UTF-8 has no Arrow form, so its odd bytes are spelt out.
+                    yield number, name.encode(errors="surrogateescape").decode(errors="backslashreplace"), data
+                    bar.show((done + position) / MB)
+            done += source.size
     if is_empty:
         searched = brief([source.path for source in sources])
         raise ValueError(f"There are no files in {searched}, other than hidden ones. Check `paths`.")

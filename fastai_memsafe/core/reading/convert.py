@@ -45,7 +45,6 @@ from fastai_memsafe.core.reading.paths import (
     patterns_of,
     table_suffix,
 )
-from .progress import Progress
 from .room import Growth
 from .sources import Batch, Request, open_sources
 from ..storage.store import Store
@@ -53,6 +52,7 @@ from ..storage.table import write_batches
 from ..system.arguments import MB
 from ..system.heap import trim_heap
 from ..system.messages import warn
+from ..system.progress import Bar
 
 # %% ../../../nbs/core/reading/convert.ipynb #35a74377
 _READERS = {"csv": read_csv, "json": read_json, "arrow": read_arrow}
@@ -210,21 +210,21 @@ class _Conversion:
         return arrays
 
     def _converted(self, comment: str) -> Generator[_Converted, None, None]:
-        progress, done = Progress(sum(file.size for file, _ in self.files), comment), 0
-        for file, folders in self.files:
-            self.growth.start(file.name, file.size)
-            with closing(_read_file(file, self.request, folders)) as batches:
-                for batch, partitions in batches:
-                    try:
-                        arrays = self._convert(batch, partitions)
-                    except ValueError:
-                        file.check_unchanged()
-                        raise
-                    if batch.n:
-                        yield _Converted(batch, partitions, arrays)
-                    progress.show(done + file.size * batch.share_read)
-            done += file.size
-        progress.finish()
+        done = 0
+        with Bar(sum(file.size for file, _ in self.files) / MB, comment) as bar:
+            for file, folders in self.files:
+                self.growth.start(file.name, file.size)
+                with closing(_read_file(file, self.request, folders)) as batches:
+                    for batch, partitions in batches:
+                        try:
+                            arrays = self._convert(batch, partitions)
+                        except ValueError:
+                            file.check_unchanged()
+                            raise
+                        if batch.n:
+                            yield _Converted(batch, partitions, arrays)
+                        bar.show((done + file.size * batch.share_read) / MB)
+                done += file.size
         self._check_result()
 
     def _check_result(self) -> None:

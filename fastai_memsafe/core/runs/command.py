@@ -118,7 +118,8 @@ def _prune(arguments: argparse.Namespace) -> int:
     ]
     rows: list[list[Cell]] = []
     freed = 0
-    for surplus in plan:
+    order = {fit: number for number, fit in enumerate([*fits, None])}
+    for surplus in sorted(plan, key=lambda surplus: order[surplus.fit]):
         name = fits[surplus.fit].name if surplus.fit else name_below(surplus.home.location, top)
         if arguments.yes and (why := carry_out(surplus)):
             remarks.append(f"{name} is not pruned: {why}.")

@@ -192,5 +192,5 @@ class Reporter:
         if isinstance(error, KeyboardInterrupt):
             return "SIGINT"
         if error is not None:
-            return summarise_error(error)
+            return summarise_error(error).removeprefix(f"{type(error).__module__}.")
         return "its weights became NaN or infinite" if self.writer.has_diverged else "it was cancelled"

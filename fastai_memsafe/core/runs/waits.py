@@ -24,15 +24,15 @@ def recent_share(rows: Sequence[Sequence[float]]) -> float | None:
 
 class Waits:
     def __init__(self, rows: Iterable[Sequence[float]] = ()) -> None:
-        self._epochs = {int(epoch): (waited, seconds) for epoch, waited, seconds in rows}
+        self._epochs = {epoch: (waited, seconds) for epoch, waited, seconds in rows}
 
-    def note(self, epoch: int, loader: Any) -> None:
-        "Call after each step of training."
+    def note(self, epoch: float, loader: Any) -> None:
+        "Call after each step of training. `epoch` is its number, or the time at which it began."
         if hasattr(type(loader), "pass_time"):  # fastai's loaders pass unknown names on to their dataset.
             self._epochs[epoch] = loader.pass_time
             if len(self._epochs) > _KEPT:
                 del self._epochs[next(iter(self._epochs))]
 
     def rows(self) -> list[list[float]]:
-        "For each epoch: its number, the seconds that it waited, and all its seconds."
+        "For each epoch: its key, the seconds that it waited, and all its seconds."
         return [[epoch, round(waited, 6), round(seconds, 6)] for epoch, (waited, seconds) in list(self._epochs.items())]

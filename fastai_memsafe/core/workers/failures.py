@@ -14,7 +14,6 @@ import pickle
 import signal
 import socket
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from ..storage.pages import StoreError
+from ..system.tracebacks import short_text
 
 # %% ../../../nbs/core/workers/failures.ipynb #1d338229
 NO_ITEM = -1
@@ -117,9 +117,7 @@ def failure_from(error: Exception, index: int | None, ambient: BaseException | N
         if isinstance(link, StoreError):
             return Failure(index, str(link), kind=Kind.DAMAGED, cause=error)
     what = f"it raised {type(error).__name__}: {str(error)[:500].removesuffix('.')}"  # A message adds its own.
-    return Failure(
-        index, what, "".join(traceback.format_exception(error)), _kind_of(chain), error, _sendable_type(error)
-    )
+    return Failure(index, what, short_text(error), _kind_of(chain), error, _sendable_type(error))
 
 # %% ../../../nbs/core/workers/failures.ipynb #c794f067
 def cause_of_death(code: int | None, oom_kills_before: int | None, oom_kills: int | None) -> str:

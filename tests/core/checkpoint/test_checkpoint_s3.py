@@ -12,8 +12,10 @@ from processes import Child, in_child, wait_until
 from resuming import At, Strike, finish, learner, outcome, resume, run, saver, working_in
 
 from benchmarks.support.s3 import s3_server
+from fastai_memsafe import list_runs
 from fastai_memsafe.core.checkpoint.folder import list_checkpoints, numbered
 from fastai_memsafe.core.checkpoint.location import Url
+from fastai_memsafe.core.runs.command import main
 
 pytest.importorskip("s3fs")
 pytest.importorskip("moto")
@@ -42,6 +44,9 @@ def test_a_kill_during_an_upload_leaves_the_checkpoint_before_it(server):
     child.wait()
     server.hold.unlink()
     assert in_child(lambda: (len(numbered(Url(url))), len(list_checkpoints(Url(url))))) == (3, 2)
+    assert in_child(main, ["prune", "s3://bucket", "--yes"]) == 0
+    (row,) = in_child(list_runs, url).itertuples()
+    assert (row.state, row.why[:6], row.checkpoints) == ("stopped", "killed", 1) and row.bytes > 10_000
     assert resume(fit, at=(0, 4), steps=8, folder="another", fname=url) == finish(fit, folder="unbroken")
     assert in_child(lambda: len(numbered(Url(url))) == len(list_checkpoints(Url(url))))
     assert not list(Path("another").rglob("*.pth"))

@@ -86,10 +86,10 @@ def test_links_in_a_folder_are_followed_but_not_in_a_circle():
 
 def test_many_files_and_large_ones_with_a_progress_bar(monkeypatch):
     shown = []
-    monkeypatch.setattr("fastprogress.fastprogress.ProgressBar.update", lambda bar, value: shown.append(value))
+    monkeypatch.setattr("fastai_memsafe.core.system.progress.Bar.show", lambda bar, done: shown.append(int(done)))
     members = {f"{i}": bytes([i]) * (3 * 2**20 if i % 50 == 0 else i) for i in range(200)}
     assert rows(save("a.tar", tarred(members))) == list(members.items())
-    assert shown == [0, 3, 6, 9, 12]
+    assert list(dict.fromkeys(shown)) == [3, 6, 9, 12]
 
 
 TAR = tarred({"a": b"1" * 600, "b": b"2" * 600})
