@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from fastai.text.all import BaseTokenizer, CategoryBlock, ColReader, DataBlock, TextBlock, TokenizeWithRules
+from fastai.text.all import BaseTokenizer, CategoryBlock, ColReader, DataBlock, TextBlock, compose, defaults
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
@@ -85,7 +85,7 @@ def our_start(folder: Path) -> Callable[[], object]:
 
 
 def with_tokens(block: dict[str, list[str]]) -> dict[str, list[list[str]]]:
-    return {"tokens": [list(tokens) for tokens in TokenizeWithRules(BaseTokenizer())(block["text"])]}
+    return {"tokens": list(BaseTokenizer()(map(compose(*defaults.text_proc_rules), block["text"])))}
 
 
 def hugging_faces_start(folder: Path) -> Callable[[], object]:

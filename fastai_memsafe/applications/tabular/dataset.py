@@ -159,7 +159,9 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
     def tensors(self, positions: Positions) -> tuple[torch.Tensor, ...]:
         "The batch of the records at `positions`."
         fields = self.records().at(positions)
-        return tuple(torch.from_numpy(part) for name, part in fields.items() if self.with_cont or name != "conts")
+        if not self.with_cont:
+            del fields["conts"]
+        return tuple(map(torch.from_numpy, fields.values()))
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
         positions = self.rows.take(np.array([checked_position(index, len(self))]))

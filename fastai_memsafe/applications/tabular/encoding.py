@@ -26,7 +26,7 @@ from ...core.reading.options import brief
 from ...core.storage.columns import PandasArray
 from ...core.storage.selection import Positions, as_array
 from ...core.storage.table import Table, write_batches
-from ...core.storage.view import column_of, view_of
+from ...core.storage.view import view_of
 
 # %% ../../../nbs/applications/tabular/encoding.ipynb #42668969
 def _check_finite(block: Block, labels: Sequence[Label], positions: np.ndarray, frame: SharedFrame) -> None:
@@ -166,8 +166,10 @@ class Records:
         self.dtype = np.dtype(fields)
         schema = pa.schema([("record", pa.binary(self.dtype.itemsize))])
         batches = (pa.record_batch([self._packed(block)], schema=schema) for block in chain([first], blocks))
-        self.view = view_of(SharedFrame, Table(write_batches(schema, batches)))
-        self._column = column_of(self.view, "record")
+        self._store = write_batches(schema, batches)
+        self.view = view_of(SharedFrame, Table(self._store))
+        self._bytes = np.dtype((np.void, self.dtype.itemsize))
+        self._types = [(name, np.dtype(np.int64) if name == "cats" else self.dtype[name].base) for name, *_ in fields]
 
     @property
     def has_targets(self) -> bool:
@@ -186,11 +188,10 @@ class Records:
 
     def at(self, positions: Positions) -> dict[str, np.ndarray]:
         "Each field of the records at `positions`, as a new array with a column for each of its names."
-        stored = self._column.arrow(positions)
-        data = stored.buffers()[1] if len(stored) else b""
-        records = np.frombuffer(data, self.dtype, len(stored), stored.offset * self.dtype.itemsize if data else 0)
-        fields = {name: records[name].copy() for name in self.dtype.names or () if name != "cats"}
-        return {"cats": records["cats"].astype(np.int64), **fields}
+        # As plain bytes, since numpy takes records field by field
+        cells = self._store.stored(0).take_cells(as_array(positions), self._bytes)
+        records = np.ndarray(len(cells), self.dtype, cells)
+        return {name: records[name].astype(kind, order="C") for name, kind in self._types}
 
 
 def encode(frame: SharedFrame, dtypes: Dtypes, encoder: Encoder, process: bool = True) -> Records:

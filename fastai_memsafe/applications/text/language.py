@@ -19,7 +19,7 @@ from fastai.text.data import LMDataLoader, LMTensorText, TensorText
 
 from .corpus import Corpus, DatasetTexts, Stream, text_at
 from .lengths import MeasuringDL
-from .stored_texts import StoredTexts, only_stacks, reading_of
+from .stored_texts import StoredTexts, as_text, only_stacks, reading_of
 from ...compat import is_stock
 from ...core.loader.context import Context
 from ...core.loader.makers import BatchMaker, Made
@@ -64,14 +64,14 @@ class Strips:
     def locate(self, indices: np.ndarray) -> tuple[Stream, np.ndarray, np.ndarray]:
         "The stream of these windows, which are of one pass, and where each starts and stops, its last target included."
         self.check_is_filled()
-        shuffles, places = np.divmod(indices, _PLACES)
+        length, places = self.length, indices & (_PLACES - 1)
         if places.max() >= self.n_windows:
             raise IndexError(f"There is no window {places.max()}: the texts fill {self.n_windows} windows.")
-        steps, slots = np.divmod(places, self.slots)
-        offsets = steps * self.seq_len
-        starts = slots * self.length + offsets
-        stops = starts + np.minimum(self.seq_len, self.length - offsets) + 1
-        return self.prepare(int(shuffles[0])), starts, stops
+        steps = places // self.slots
+        strips = (places - steps * self.slots) * length
+        starts = strips + steps * self.seq_len
+        stops = np.minimum(starts + self.seq_len, strips + length) + 1
+        return self.prepare(int(indices[0]) // _PLACES), starts, stops
 
     def samples(self, indices: np.ndarray, current: Current) -> list[tuple[torch.Tensor, torch.Tensor]]:
         "The input and the target of each of these windows."
@@ -141,8 +141,7 @@ class WholeBatchMaker(WindowMaker):
         if (sizes != sizes[0]).any():  # fastai has the message for windows that do not fit together.
             return super().make(indices, positions, current)
         windows = self.texts.ids(stream.pieces(starts, stops)).reshape(len(sizes), -1)
-        inputs, targets = torch.from_numpy(windows[:, :-1].copy()), torch.from_numpy(windows[:, 1:].copy())
-        return (inputs.as_subclass(LMTensorText), targets.as_subclass(TensorText)), []
+        return (as_text(windows[:, :-1], LMTensorText), as_text(windows[:, 1:])), []
 
 # %% ../../../nbs/applications/text/language.ipynb #bd506d08
 class _TokenIds(Sequence):

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Reading', 'reading_of', 'only_stacks', 'Pieces', 'StoredTexts']
+__all__ = ['Reading', 'reading_of', 'only_stacks', 'Pieces', 'StoredTexts', 'as_text']
 
 # %% ../../../nbs/applications/text/stored_texts.ipynb #b295bad3
 from collections.abc import Iterable
@@ -20,11 +20,10 @@ from fastai.text.core import Tokenizer
 from fastai.text.data import Numericalize, TensorText, reverse_text
 from fasttransform import Pipeline
 
-from .token_store import TOKENS, Part, distinct_tokens, has_codes, write_tokens
+from .token_store import CODE, TOKENS, Part, distinct_tokens, has_codes, write_tokens
 from .tokens import Chunks, store_tokens
 from ...compat import dispatches_as_usual, find_encodes, is_fastais, is_stock, wrapped_function
 from ...core.storage.access import arrow_blocks
-from ...core.storage.pages import spread
 from ...core.storage.selection import Listed, Selection, Span, as_array
 from ...core.storage.shared_list import SharedList
 from ...core.storage.store import Store
@@ -130,18 +129,24 @@ class StoredTexts:
         id_of = self.numericalize.o2i
         vocabulary = list(id_of), list(id_of.values())  # Lists compare several times as fast as a dict does.
         if vocabulary != self._vocabulary:
-            self._ids = np.fromiter((id_of.get(token, 0) for token in distinct_tokens(self.store)), np.int64)
+            self._ids = np.fromiter((id_of.get(token, 0) for token in distinct_tokens(self.store)), np.int32)
             self._vocabulary = vocabulary
 
     def ids(self, pieces: Pieces) -> np.ndarray:
         "The token ids of `pieces`, end to end."
-        firsts = self._firsts.rows[pieces.texts]
-        if self.backwards:
-            lasts = firsts + pieces.lengths - 1
-            places = -spread(pieces.starts - lasts, pieces.stops - lasts)  # Counting down from each last token
-        else:
-            places = spread(firsts + pieces.starts, firsts + pieces.stops)
-        return self._ids.take(self.store.stored(Part.CODES).take(places).to_numpy())
+        firsts, codes = self._firsts.rows[pieces.texts], self.store.stored(Part.CODES)
+        if not self.backwards:
+            return self._ids.take(codes.take_stretches(firsts + pieces.starts, firsts + pieces.stops, CODE))
+        # The pieces are read last first, so that turning the whole round puts them back in order, each backwards.
+        ends = firsts + pieces.lengths
+        return self._ids.take(codes.take_stretches((ends - pieces.stops)[::-1], (ends - pieces.starts)[::-1], CODE))[
+            ::-1
+        ]
 
     def read(self, pieces: Pieces, current: Current) -> torch.Tensor:
-        return torch.from_numpy(self.ids(pieces)).as_subclass(TensorText)
+        return as_text(self.ids(pieces))
+
+
+def as_text(ids: np.ndarray, kind: type[TensorText] = TensorText) -> torch.Tensor:
+    "A copy of `ids`, in the type that fastai gives them."
+    return torch.from_numpy(ids.astype(np.int64, order="C")).as_subclass(kind)

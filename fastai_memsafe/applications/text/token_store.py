@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['TOKENS_VERSION', 'TOKENS', 'Part', 'write_tokens', 'has_codes', 'distinct_tokens', 'token_counts']
+__all__ = ['TOKENS_VERSION', 'TOKENS', 'CODE', 'Part', 'write_tokens', 'has_codes', 'distinct_tokens', 'token_counts']
 
 # %% ../../../nbs/applications/text/token_store.ipynb #52955385
 from collections import Counter
@@ -25,6 +25,7 @@ from ...core.storage.table import table_meta
 # %% ../../../nbs/applications/text/token_store.ipynb #485ef4b5
 TOKENS_VERSION = 1  # Raise it whenever the same texts would give another store.
 TOKENS = pa.large_list(pa.large_string())
+CODE = np.dtype(np.int32)
 
 
 class Part(IntEnum):
@@ -49,7 +50,7 @@ class _Codebook:
     def encode(self, tokens: pa.Array) -> np.ndarray:
         "The code of each of `tokens`, which are counted."
         encoded, known = tokens.dictionary_encode(null_encoding="encode"), self.codes
-        codes = np.array([known.setdefault(token, len(known)) for token in encoded.dictionary.to_pylist()], np.int32)
+        codes = np.array([known.setdefault(token, len(known)) for token in encoded.dictionary.to_pylist()], CODE)
         if len(known) > len(self.counts):
             self.counts = np.pad(self.counts, (0, 2 * len(known) - len(self.counts)))
         places = encoded.indices.to_numpy()

@@ -50,7 +50,7 @@ class Planned(RowSource):
         self.plan, self.count, self._views = plan, len(plan), views
         self._numbers = iter(range(plan.first, len(plan)))
         self._indices = plan.through(Span(range(n_items)))
-        self._plans = {view.rows: plan.through(view.rows) for view in views}
+        self._plans = {view.rows: self._indices.through(view.rows) for view in views}
 
     def positions_of(self, number: int) -> Sequence[Positions]:
         if not self._views or self.ends_at(number):

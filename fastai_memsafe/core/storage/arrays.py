@@ -159,6 +159,12 @@ class _Node:
             child.ask_for(starts, stops)
 
 # %% ../../../nbs/core/storage/arrays.ipynb #5290e505
+def _as_cells(rows: pa.Array, dtype: np.dtype) -> np.ndarray:
+    if not len(rows):
+        return np.zeros(0, dtype)
+    return np.frombuffer(rows.buffers()[1], dtype, len(rows), rows.offset * dtype.itemsize)
+
+
 class StoredArray:
     "One array of a store."
 
@@ -231,6 +237,31 @@ class StoredArray:
         if len(positions) == 1:
             return self._at_random.slice(int(positions[0]), 1)
         return pc.call_function("array_take", [self._at_random, pa.array(positions)])  # `take`, less its wrappers
+
+    def take_cells(self, positions: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        "`take` of values of one width without gaps, read as `dtype`. It spares the cost of a call to Arrow."
+        self._file.check_unchanged()
+        with self._disk:
+            is_cold = len(positions) > _FEW and self._needs_asking(positions)
+            if is_cold or self._spares_page_tables or not self._is_verified():
+                cells = _as_cells(self._copy(positions, is_cold), dtype)
+            else:
+                assert self._root.data is not None
+                mapped = np.frombuffer(self._file.at_random, dtype, self._root.length, self._root.data.start)
+                cells = mapped.take(positions)
+        self._file.check_unchanged()
+        return cells
+
+    def take_stretches(self, starts: np.ndarray, stops: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        "`take_cells` of every row from each of `starts` to its stop. What is not mapped takes one read for a stretch."
+        is_cold = self._disk.is_cold(len(starts))
+        if not is_cold and not self._spares_page_tables:
+            return self.take_cells(spread(starts, stops), dtype)
+        self._file.check_unchanged()
+        with self._disk:
+            rows = self._root.copy(starts, stops, is_cold)
+        self._file.check_unchanged()
+        return _as_cells(rows, dtype)
 
     def _copy(self, positions: np.ndarray, is_cold: bool) -> pa.Array:
         if not len(positions):

@@ -75,8 +75,9 @@ def page_checksums(content: memoryview) -> np.ndarray:
 def spread(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     "Every number of each range, in turn."
     lengths = stops - starts
-    before = np.cumsum(lengths) - lengths
-    return np.repeat(starts - before, lengths) + np.arange(lengths.sum())
+    numbers = (stops - lengths.cumsum()).repeat(lengths)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 def _pages_under(starts: np.ndarray, stops: np.ndarray, size: int) -> np.ndarray:

@@ -168,6 +168,11 @@ def test_damaged_tokens_and_those_of_another_version_are_made_again(written, mon
     assert start() == expected and len(written) == 3
 
 
+def test_a_cache_too_large_to_check_at_once_is_checked_as_it_is_read(monkeypatch):
+    monkeypatch.setattr("fastai_memsafe.core.reading.cache._VERIFIED_AT_ONCE", 0)
+    assert start() == start()
+
+
 def test_a_read_only_cache_serves_with_or_without_tokens(written, monkeypatch):
     def refuse(folder):
         raise PermissionError(13, "Permission denied")

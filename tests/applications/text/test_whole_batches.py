@@ -108,6 +108,12 @@ def test_pickled_loaders_which_have_only_the_strings_give_the_same(label):
     assert_same(ours, stock)
 
 
+@pytest.mark.parametrize("label, backwards", [(None, False), (None, True), ("category", True)])
+def test_tokens_too_many_to_map_give_the_same(label, backwards, monkeypatch):
+    monkeypatch.setattr("fastai_memsafe.core.storage.pages.StoreFile.may_map", lambda file, extent: False)
+    assert_same(*both(queries(15), label, backwards))
+
+
 def test_a_column_of_the_users_own_tokens_and_a_test_set_without_labels():
     df = queries(15).assign(text=lambda df: df.text.str.split())
 
