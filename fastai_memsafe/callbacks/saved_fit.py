@@ -141,9 +141,8 @@ class SavedFit:
             return
         resumed, ranks = saver.resumed, self.state.ranks
         ranks.on_first(lambda: restore_csv(learn, logs))
-        if saver.phase is not Phase.FINISHED:
-            ranks.on_first(lambda: recover_best_models(learn, resumed, saver.earlier_models))
-            spread_best_models(learn, ranks)
+        ranks.on_first(lambda: recover_best_models(learn, resumed, saver.earlier_models))
+        spread_best_models(learn, ranks)
 
     def epochs(self, body: Body) -> None:
         "Run the fit's epochs, and again if a resume turns out to be none."

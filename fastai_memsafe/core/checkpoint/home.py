@@ -118,7 +118,8 @@ class Home:
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 self.release()
-                raise TakenError(f"Another live run is saving in {home}. Stop it, or {ELSEWHERE}.") from None
+                ranks = " If it is a rank of this run, fit in `learn.distrib_ctx()`." if "RANK" in os.environ else ""
+                raise TakenError(f"Another live run is saving in {home}. Stop it, or {ELSEWHERE}.{ranks}") from None
             warn(f"{home} cannot be locked ({error}), so keep other runs away from it.")
 
     def release(self) -> None:
@@ -134,7 +135,10 @@ class Home:
 
     def try_writing(self) -> None:
         put_text(trial := self.location / ".trial", self._token)
+        is_listed = trial.name in names_in(self.location)
         delete(trial)
+        if not is_listed:
+            raise OSError("a file that is written there is not listed afterwards. Give the plain URL of the folder")
 
     def sweep(self) -> None:
         "Delete what a kill has left half written or half deleted."

@@ -78,11 +78,12 @@ def location_of(given: str | Location, parent: Path = Path()) -> Location:
     if isinstance(given, str) and re.match(r"[\w+.:-]{2,}://", given):
         return Path(given.removeprefix("file://")) if given.startswith("file://") else Url(given.rstrip("/"))
     path = parent.expanduser() / Path(given).expanduser()
-    if len(path.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9+]+:", path.parts[0]):
-        raise ValueError(
-            f"{path} is a URL that has been made a Path, which loses its `//`. Give the URL as a string, as the "
-            "callback's `fname` or `resume`, or as a Checkpointer's `folder`."
-        )
+    for one in (Path(given), path):
+        if len(one.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9+]+:", one.parts[0]):
+            raise ValueError(
+                f"{one} is a URL that has been made a Path, which loses its `//`. Give the URL as a string, as the "
+                "callback's `fname` or `resume`, or as a Checkpointer's `folder`."
+            )
     return path
 
 # %% ../../../nbs/core/checkpoint/location.ipynb #0b9632bb

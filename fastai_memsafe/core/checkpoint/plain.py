@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['to_plain', 'from_plain', 'map_tensors', 'like', 'PackedSeries']
+__all__ = ['to_plain', 'from_plain', 'join_shards', 'map_tensors', 'like', 'PackedSeries']
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #ac2a73bf
 import copy
@@ -21,7 +21,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..system.messages import a_type
-from ..system.shards import is_sharded, local_part
+from ..system.shards import is_sharded, layout_of, local_part, spread_like
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #56081789
 _TAG = "fastai_memsafe.type"
@@ -34,8 +34,14 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
     """
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if is_sharded(value):
+        return (
+            {_TAG: "sharded", "parts": (to_plain(local_part(value)), *layout_of(value))}
+            if reversible
+            else value.detach()
+        )
     if isinstance(value, torch.Tensor):
-        tensor = value.detach() if is_sharded(value) and not reversible else local_part(value)
+        tensor = local_part(value)
         return {_TAG: "on device", "parts": tensor} if reversible and tensor.device.type != "cpu" else tensor
     if isinstance(value, (np.ndarray, np.generic)) and not reversible:
         return value.tolist()
@@ -69,15 +75,19 @@ def _plain_entry(key: object, value: object, reversible: bool) -> Any:
         raise TypeError(f"{key}: {error}") from None
 
 
-def from_plain(value: Any, device: torch.device | None = None) -> Any:
-    "Undo `to_plain`. Tensors that were on a device go to `device`."
+def from_plain(value: Any, device: torch.device | None = None, weights: Sequence[Any] = ()) -> Any:
+    "Undo `to_plain`. Tensors that were on a device go to `device`, and sharded ones to the mesh of one of `weights`."
     if isinstance(value, (list, tuple)):
-        return type(value)(from_plain(part, device) for part in value)
+        return type(value)(from_plain(part, device, weights) for part in value)
     if not isinstance(value, dict):
         return value
     if _TAG not in value:
-        return {key: from_plain(part, device) for key, part in value.items()}
-    kind, parts = value[_TAG], from_plain(value["parts"], device)
+        return {key: from_plain(part, device, weights) for key, part in value.items()}
+    kind, parts = value[_TAG], from_plain(value["parts"], device, weights)
+    if kind == "sharded":
+        values, shape, placements, _ = parts
+        alike = (one for one in weights if is_sharded(one) and repr(one.placements) == placements)
+        return next((spread_like(values, shape, one) for one in alike), values)
     if kind == "on device":
         return parts if device is None else parts.to(device)
     if kind == "numpy":
@@ -91,6 +101,27 @@ def from_plain(value: Any, device: torch.device | None = None) -> Any:
     return Path(parts) if kind == "path" else bytes.fromhex(parts)
 
 # %% ../../../nbs/core/checkpoint/plain.ipynb #d3ac5b53
+def _shards_in(value: Any) -> list[dict[str, Any]]:
+    if isinstance(value, dict) and value.get(_TAG) == "sharded":
+        return [value] if "Shard" in value["parts"][2] else []
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return [shard for part in parts for shard in _shards_in(part)]
+
+
+def join_shards(plain: Any, every: Sequence[Any]) -> bool:
+    "Make the sharded tensors in `plain` whole, from the parts that `every` rank saved. False if some cannot be."
+    of_ranks = [[shard["parts"] for shard in _shards_in(one)] for one in every]
+    if len({tuple(parts[1:] for parts in its) for its in of_ranks}) > 1:
+        return False
+    for shard, *of_each in zip(_shards_in(plain), *of_ranks, strict=True):
+        _, shape, placements, dimension = shard["parts"]
+        if dimension is None:
+            return False
+        whole = torch.cat([from_plain(parts[0]) for parts in of_each], dimension)
+        shard["parts"] = whole, shape, placements, dimension
+    return True
+
+
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     "`value`, with each tensor in its dicts, lists and tuples changed."
     if isinstance(value, dict):

@@ -38,6 +38,7 @@ from ..runs.reporter import Reporter
 from ..state.run import RunState
 from ..state.split import OwnSplit
 from ..system.messages import warn
+from ..system.shards import hides_gradients
 
 # %% ../../../nbs/core/checkpoint/saver.ipynb #ee523c55
 class Phase(Enum):
@@ -337,7 +338,9 @@ class Saver:
         "A fresh copy of the state to start from. Keeping one would hold the weights twice."
         checkpoint, state = self.resumed, self.loop.state
         assert checkpoint is not None
-        snapshot = load_snapshot(checkpoint, self.ranks, state.device, is_closing=self.phase is Phase.CHECKING)
+        snapshot = load_snapshot(
+            checkpoint, self.ranks, state.device, state.weights_at_start, self.phase is Phase.CHECKING
+        )
         is_old = checkpoint.version < CHECKPOINT_VERSION
         return current_snapshot(snapshot, state, self.loop.subject) if is_old else snapshot
 
@@ -486,7 +489,7 @@ class Saver:
         if stop is not None and self.phase is not Phase.TRAINING:
             self._stop_report = f"at {self.loop.position}: its checkpoint stands"
             return self._stop(stop)
-        if save is None or not (is_due or stop):
+        if save is None or not (is_due or stop) or self.ranks.highest(hides_gradients(self.loop.state.given_models))[0]:
             return False
         self.writer.may_defer = stop is None
         try:

@@ -18,7 +18,7 @@ import torch
 from .digests import digest
 from .folder import CLOSING, STATE, WEIGHTS, Checkpoint
 from .own_weights import take_own
-from .plain import from_plain, map_tensors
+from .plain import from_plain, join_shards, map_tensors
 from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/checkpoint/snapshot.ipynb #34199fb5
@@ -88,7 +88,13 @@ def pooled(own: Any, ranks: Ranks) -> list[Any]:
     return every
 
 
-def load_snapshot(checkpoint: Checkpoint, ranks: Ranks, device: torch.device, is_closing: bool = False) -> Snapshot:
+def load_snapshot(
+    checkpoint: Checkpoint,
+    ranks: Ranks,
+    device: torch.device,
+    parameters: Sequence[torch.Tensor],
+    is_closing: bool = False,
+) -> Snapshot:
     "Each rank reads the files itself, unless some are on a machine that does not have them."
 
     def read() -> tuple[Any, Any, Any]:
@@ -104,8 +110,14 @@ def load_snapshot(checkpoint: Checkpoint, ranks: Ranks, device: torch.device, is
             f"Each of the {count} ranks that saved {checkpoint.folder} had its own {'.'.join(map(str, keys[0]))}, so "
             f"{ranks.size} cannot go on from it. Run with {count} processes."
         )
-    take_own(weights, state["ranks"][ranks.rank % count].pop("weights", []))
-    shared, own = from_plain([state["shared"], state["ranks"][ranks.rank % count]], device)
+    own = state["ranks"][ranks.rank % count]
+    if count != ranks.size and not join_shards(own, state["ranks"]):
+        raise ValueError(
+            f"{checkpoint.folder} has gradients or variables that are sharded for its {count} ranks, so {ranks.size} "
+            f"cannot go on from it. Run with {count} processes."
+        )
+    take_own(weights, own.pop("weights", []))
+    shared, own = from_plain([state["shared"], own], device, parameters)
     has_moved = device.type != "cpu" and state.get("device", "cpu") == "cpu"
     return Snapshot(
         weights, shared, own, position=Position(**position), ranks=count, moved_to=device if has_moved else None

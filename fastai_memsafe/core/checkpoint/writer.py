@@ -92,7 +92,9 @@ class HeldSnapshot:
             split.take(parts)
         if isinstance(split, OwnSplit):
             split.take_fitted_state(fitted)
-        state.back_to_start(Snapshot(weights, {}, from_plain(own, state.device), ranks=state.ranks.size))
+        state.back_to_start(
+            Snapshot(weights, {}, from_plain(own, state.device, state.weights_at_start), ranks=state.ranks.size)
+        )
 
     def close(self) -> None:
         self._file.close()

@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['T', 'named_callbacks', 'is_part_of_experiment', 'callback_roots', 'best_model_files', 'recover_best_model']
 
 # %% ../../../nbs/core/state/callbacks.ipynb #357747da
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -61,8 +62,16 @@ def best_model_files(paths: Mapping[str, Path]) -> dict[str, Any]:
 def recover_best_model(name: str, path: Path, checkpoint: Checkpoint, earlier_models: Path | None) -> bool:
     "Whether the best model of the callback `name` is at `path`, once it has been fetched from the run being resumed."
     for file in checkpoint.about.get("files", ()):
-        if file.rpartition("-")[0] == f"best-{name}":
+        stem, _, written = file.removesuffix(".pth").rpartition("-")
+        if stem != f"best-{name}":
+            continue
+        # A finished fit leaves a later one's file alone.
+        if not (checkpoint.is_finished and path.exists() and path.stat().st_mtime_ns >= int(written)):
             checkpoint.copy_out(file, path)
+            if checkpoint.is_finished:
+                os.utime(path, ns=(int(written), int(written)))
+    if checkpoint.is_finished:
+        return path.exists()
     if not path.exists() and earlier_models is not None and (earlier_models / path.name).exists():
         copyfile(earlier_models / path.name, path)
     if not path.exists():

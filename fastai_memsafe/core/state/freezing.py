@@ -25,7 +25,7 @@ from ..order.reach import attributes_of
 from .kinds import Kind, kind_of, kind_of_type, name_of, unwrapped
 from .slots import put
 from .walk import FEW, Walk
-from ..system.shards import local_part
+from ..system.shards import is_sharded, local_part
 
 # %% ../../../nbs/core/state/freezing.ipynb #beb61046
 class TooLarge(Exception):
@@ -128,7 +128,7 @@ class Freezer:
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         self._spend(tensor.nbytes if tensor.layout == torch.strided else 0)
-        return self.keep(local_part(tensor))
+        return self.keep(tensor.detach() if is_sharded(tensor) else local_part(tensor))
 
     def _pairs(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         return [(self._frozen(key), self._frozen(value)) for key, value in list(pairs)]
@@ -249,11 +249,14 @@ class Thawer:
     def _tensor(
         self, number: int, name: str, target: Any, present: Any, values: torch.Tensor, trains: bool, gradient: Any
     ) -> torch.Tensor:
+        if name.endswith(":DTensor") and not is_sharded(values):  # No weight is placed as it was.
+            raise Lost(False)
         has_device = isinstance(present, torch.Tensor) and (target is not None or self.moved_to is not None)
         device = present.device if has_device else self.moved_to or values.device
         if target is None:
             kind, target = self._class(name, torch.Tensor, present), values.to(device, copy=True)
-            target = torch.nn.Parameter(target, trains) if kind is torch.nn.Parameter else target.as_subclass(kind)
+            if kind is not type(target):
+                target = torch.nn.Parameter(target, trains) if kind is torch.nn.Parameter else target.as_subclass(kind)
         elif (target.shape, target.dtype) == (values.shape, values.dtype):
             target.detach().copy_(values)
         else:

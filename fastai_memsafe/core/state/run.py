@@ -48,13 +48,13 @@ from fastai_memsafe.core.state.weights import (
 from ..storage.permutation import derive_seed
 from ..system.arguments import MB
 from ..system.ranks import Ranks
-from ..system.shards import local_optimizer
+from ..system.shards import local_optimizer, refuse_older_fsdp
 
 # %% ../../../nbs/core/state/run.ipynb #135de279
 def _optimizer_roots(optimizer: Any, name: str) -> list[Node]:
     in_weights = ("state", "slow_weights", "count") if "opt" in vars(optimizer) else ("state",)
     if local_optimizer(optimizer) is not optimizer:  # All else in it is made from its groups.
-        return [Node(name, optimizer, STATE_ONLY, only=("param_groups",))]
+        return [Node(name, inner_optimizer(optimizer), STATE_ONLY, only=("param_groups",))]
     inner = inner_optimizer(optimizer)
     roots = [Node(name, optimizer, STATE_ONLY, hidden=in_weights), Node(f"{name}'s class", type(optimizer), OUTER)]
     return roots if inner is optimizer else [Node(f"{name}.opt", inner, STATE_ONLY, hidden=("state",)), *roots]
@@ -110,6 +110,7 @@ class RunState:
         split: Split | None = None,
         drawn: Sequence[torch.Tensor] = (),  # Taken from a random batch, as the statistics of `Normalize` are
     ) -> None:
+        refuse_older_fsdp(models.values())
         self.models = {name: unwrapped(model) for name, model in models.items()}
         self.given_models = list(models.values())  # With their wrappers
         self.optimizers, self.ranks, self.split = optimizers, ranks, split
@@ -118,7 +119,7 @@ class RunState:
         self.spared: set[str] = set()  # Paths that keep this run's values, with all below them
         self._replicas = [number for model in models.values() for number in vars(model).get("device_ids") or ()]
         weights = [one for model in self.models.values() for one in model.state_dict(keep_vars=True).values()]
-        weights = [one for one in weights if isinstance(one, torch.Tensor)]
+        self.weights_at_start = weights = [one for one in weights if isinstance(one, torch.Tensor)]
         own = [Node(name, model, Role(is_firm=True)) for name, model in self.models.items()]
         own += [root for name, optimizer in optimizers().items() for root in _optimizer_roots(optimizer, name)]
         statistics = [Node(f"statistics {number}", one, STATE_ONLY) for number, one in enumerate(drawn)]
@@ -169,8 +170,9 @@ class RunState:
 
     def capture(self, passing: Iterable[Node] = ()) -> Snapshot:
         "It shares its tensors with the run."
-        changes = self.ledger.changes(passing=passing)
+        # These come first, since `state_dict` makes FSDP2 put back the shards that a forward pass has gathered.
         weights = {name: plain_weights(model) for name, model in self.models.items()}
+        changes = self.ledger.changes(passing=passing)
         for name, optimizer in self.optimizers().items():
             weights[name] = to_plain(local_optimizer(optimizer).state_dict(), reversible=False)
         own = {

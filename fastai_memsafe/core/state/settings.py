@@ -10,7 +10,6 @@ __all__ = ['atom_setting', 'array_setting', 'value_setting', 'code_settings', 's
 
 # %% ../../../nbs/core/state/settings.ipynb #47cef1b1
 import linecache
-import math
 import re
 import sys
 import time
@@ -28,6 +27,7 @@ from .kinds import Kind, kind_of, name_of
 from .slots import HOOKS
 from .walk import FEW, Node, Walk, array_mark, shows, spread
 from ..system.authors import is_users
+from ..system.shards import is_sharded
 
 # %% ../../../nbs/core/state/settings.ipynb #ab3ac304
 _OF_THE_MACHINE = re.compile(
@@ -69,8 +69,8 @@ def array_setting(array: Any, mark: str) -> Setting:
     "Besides its digest, enough to tell another draw of the same distribution from other values."
     setting: dict[str, Any] = {"shape": list(array.shape) if mark else [], "digest": mark}
     is_tensor = isinstance(array, torch.Tensor)
-    if mark and (array.is_floating_point() if is_tensor else array.dtype.kind == "f") and math.prod(array.shape):
-        values = spread(array, 2048)
+    is_float = array.is_floating_point() if is_tensor else array.dtype.kind == "f"
+    if mark and is_float and len(values := spread(array, 2048)):  # A rank's shard may be empty.
         values = np.nan_to_num(values.float().cpu().numpy() if is_tensor else values.astype(np.float32)).astype(float)
         sample = [float(f"{value:.7g}") for value in values[:: max(1, len(values) // _SHOWN)][:_SHOWN]]
         setting["numbers"] = {"count": len(values), "mean": values.mean(), "spread": values.std(), "sample": sample}
@@ -126,7 +126,8 @@ def _settings_of(walk: Walk, node: Node, is_now: bool) -> Iterator[tuple[str, Se
         # Without a seed, these are drawn anew in each run.
         is_drawn = thing.requires_grad if isinstance(thing, torch.nn.Parameter) else is_weight
         yield (
-            node.path,
+            # Only a run with as many ranks has the same shard.
+            f"{node.path}, one of {thing.device_mesh.size()} shards" if is_sharded(thing) else node.path,
             {**setting, "may be drawn": is_drawn, "is saved": id(thing) in walk.carried},
             role.is_firm and not is_weight,
         )  # type: ignore[dict-item]

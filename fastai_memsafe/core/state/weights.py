@@ -188,7 +188,7 @@ def restore_gradients(model: torch.nn.Module, state: Gradients, with_freezing: b
         if gradient is None or trains != parameter.requires_grad:
             parameter.grad = None
         elif isinstance(gradient, torch.Tensor):
-            parameter.grad = sharded_as(gradient.to(parameter.device, parameter.dtype), parameter)
+            parameter.grad = gradient.to(parameter.device, parameter.dtype)
         else:
             parameter.grad = torch.zeros_like(parameter)
 

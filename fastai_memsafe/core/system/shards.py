@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_sharded', 'local_part', 'sharded_as', 'local_optimizer']
+__all__ = ['is_sharded', 'local_part', 'layout_of', 'spread_like', 'sharded_as', 'local_optimizer', 'refuse_older_fsdp',
+           'hides_gradients']
 
 # %% ../../../nbs/core/system/shards.ipynb #f32d093f
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,21 +27,61 @@ def local_part(tensor: Any) -> torch.Tensor:
     return torch.Tensor.as_subclass(values, torch.Tensor).detach()
 
 
-def sharded_as(saved: Any, present: Any) -> Any:
-    "`saved`, which is a whole tensor or this rank's part, spread over the ranks as `present` is. Nothing is sent."
-    if not is_sharded(present) or not isinstance(saved, torch.Tensor) or is_sharded(saved):
-        return saved
+def layout_of(tensor: Any) -> tuple[tuple[int, ...], str, int | None]:
+    "Of a sharded tensor: its whole shape, how it is placed, and the dimension that is cut if there is one mesh axis."
+    first, *others = tensor.placements
+    return tuple(tensor.shape), repr(tensor.placements), first.dim if first.is_shard() and not others else None
+
+
+def spread_like(saved: torch.Tensor, shape: tuple[int, ...], model: Any) -> Any:
+    "`saved`, which is a whole tensor of `shape` or this rank's part, placed as the tensor `model` is. Nothing is sent."
     from torch.distributed.tensor import DTensor, distribute_tensor
 
-    mesh, placements = present.device_mesh, present.placements
-    if saved.shape == present.shape:
+    mesh, placements = model.device_mesh, model.placements
+    if saved.shape == shape:
         return distribute_tensor(saved, mesh, placements, src_data_rank=None)
-    if saved.shape == local_part(present).shape:
-        return DTensor.from_local(saved, mesh, placements, shape=present.shape, stride=present.stride())
-    return saved
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(saved, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def sharded_as(saved: Any, present: Any) -> Any:
+    "`saved`, spread over the ranks if it is the whole of a tensor such as `present`."
+    is_whole = isinstance(saved, torch.Tensor) and not is_sharded(saved) and is_sharded(present)
+    return spread_like(saved, present.shape, present) if is_whole and saved.shape == present.shape else saved
 
 
 def local_optimizer(optimizer: Any) -> Any:
     "The one that has this rank's state."
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
-    return optimizer.optim if isinstance(optimizer, zero) else optimizer
+    # fastai's `OptimWrapper` has no state of its own.
+    inner = optimizer if hasattr(type(optimizer), "state_dict") else vars(optimizer).get("opt")
+    return inner.optim if isinstance(inner, zero) else optimizer  # type: ignore[union-attr]
+
+
+def _layers_of_class(models: Iterable[torch.nn.Module], name: str) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), name, None)
+    return [layer for model in models for layer in model.modules() if isinstance(layer, kind)] if kind else []
+
+
+def refuse_older_fsdp(models: Iterable[torch.nn.Module]) -> None:
+    if _layers_of_class(models, "FullyShardedDataParallel"):
+        raise TypeError(
+            "A model in FullyShardedDataParallel cannot be saved here. Shard it with "
+            "`torch.distributed.fsdp.fully_shard`, which has taken its place."
+        )
+
+
+def hides_gradients(models: Iterable[torch.nn.Module]) -> bool:
+    "After `set_requires_gradient_sync(False)`, FSDP2 keeps them to itself until a backward pass that syncs."
+    for layer in _layers_of_class(models, "FSDPModule"):
+        state = vars(layer._get_fsdp_state())
+        for group in filter(None, state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]):
+            hidden = [vars(group).get("_partial_reduce_output")]
+            for weight in map(vars, group.fsdp_params):
+                hidden += [
+                    weight.get("unsharded_accumulated_grad"),
+                    getattr(weight.get("_unsharded_param"), "grad", None),
+                ]
+            if any(one is not None for one in hidden):
+                return True
+    return False

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -13,13 +14,15 @@ from unittest.mock import patch
 import psutil
 import pytest
 import torch
+import torch.distributed.fsdp  # Once, and not in each rank
+import torch.distributed.optim
 from fastai.vision import all as fa
 from processes import Child, wait_until
 from resuming import Strike, learner, outcome, saver, working_in
 
 from benchmarks.support import ranked_run
 from benchmarks.support.ranked_run import as_rank, train
-from fastai_memsafe import RAMTrackerCallback
+from fastai_memsafe import Checkpointer, RAMTrackerCallback
 from fastai_memsafe.core.system.ranks import Ranks
 
 pytestmark = pytest.mark.slow
@@ -40,9 +43,6 @@ def launch(machines, work, *args, dies_at="", **options):
 
 @pytest.mark.parametrize("kind", ["FSDP2", "ZeRO", "own head"])
 def test_a_run_resumes_exactly_on_the_same_disks_in_another_order(kind):
-    import torch.distributed.fsdp
-    import torch.distributed.optim  # noqa: F401  # Once, and not in each rank
-
     launch("AB", train, "run", kind, dies_at=8)
     unbroken = launch("UU", train, "run", kind)
     assert [type(one) for one in unbroken] == [tuple] * 2, unbroken
@@ -57,6 +57,53 @@ def test_fsdp2_goes_on_with_another_number_of_ranks():
     assert resumed[1] == pytest.approx(unbroken[1], abs=1e-5)
 
 
+def whole(tensors):
+    return torch.cat([one.detach().full_tensor().flatten() for one in tensors]).tolist()
+
+
+def everyday_fsdp2(syncs_each_batch=True, **options):
+    """It accumulates two batches, validates in between, and keeps an average and the best weights."""
+    warnings.simplefilter("error", RuntimeWarning)
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    model, opt = ranked_run.built("FSDP2", rank)
+    average, best = [one.detach().clone() for one in model.parameters()], {}
+    with Checkpointer("run", {"model": model, "opt": opt}, every_batches=5, **options) as checkpointer:
+        first = checkpointer.steps
+        while checkpointer.steps < 12:
+            ranked_run.note(checkpointer.steps)
+            model.set_requires_gradient_sync(syncs_each_batch or checkpointer.steps % 2 == 1)
+            model(torch.randn(8, 4)[rank::size]).square().mean().backward()
+            if checkpointer.steps % 2:
+                opt.step(), opt.zero_grad()
+            for mean, weight in zip(average, model.parameters(), strict=True):
+                mean.lerp_(weight.detach(), 0.1)
+            if checkpointer.steps == 3:
+                best = {name: weight.clone() for name, weight in model.state_dict().items()}
+            if checkpointer.steps in (4, 5):
+                with torch.no_grad():
+                    model(torch.ones(1, 4))
+            checkpointer.step()
+    return first, whole([*model.parameters(), *average, *best.values()])
+
+
+@pytest.mark.parametrize(("syncs", "machines", "first"), [(True, "AA", 5), (False, "AA", 6), (True, "A", 5)])
+def test_fsdp2_with_accumulation_validation_and_sharded_variables(syncs, machines, first):
+    launch("AA", everyday_fsdp2, syncs, dies_at=8)
+    resumed = launch(machines, everyday_fsdp2, syncs, allow_changes=len(machines) == 1)[0]
+    unbroken = launch("UU", everyday_fsdp2, syncs)[0]
+    assert (resumed[0], unbroken[0]) == (first, 0), (resumed, unbroken)
+    assert resumed[1] == pytest.approx(unbroken[1], rel=0, abs=1e-5 if len(machines) == 1 else 0)
+
+
+def test_the_older_fsdp_is_refused_by_name():
+    def script():
+        model = torch.distributed.fsdp.FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu"))
+        with Checkpointer("run", {"model": model}):
+            pass
+
+    assert "Shard it with `torch.distributed.fsdp.fully_shard`" in launch("A", script)[0]
+
+
 def test_weights_of_one_rank_need_the_same_number_of_ranks():
     launch("AA", train, "run", "own head", dies_at=4)
     assert "own model.2.weight, so 1 cannot go on" in str(launch("A", train, "run", "own head", allow_changes=True))
@@ -67,10 +114,10 @@ def test_an_error_on_one_rank_is_raised_on_all():
     assert "Rank 1 has failed with ZeroDivisionError" in str(first) and "ZeroDivisionError" in str(second)
 
 
-def fit(callbacks):
+def fit(callbacks, **options):
     import fastai.distributed  # noqa: F401
 
-    learn = learner()
+    learn = learner(**options)
     with learn.distrib_ctx(cpu=True, sync_bn=False):
         learn.fit(4, cbs=callbacks())
     return outcome(learn)["weights"]
@@ -89,6 +136,18 @@ def test_the_best_model_and_the_log_are_those_of_an_unbroken_run(machines):
     resumed, unbroken = launch(machines[::-1], fit, callbacks(Strike())), launch("UU", fit, callbacks(Strike()))
     assert isinstance(unbroken[0], dict), unbroken
     assert resumed == unbroken and log(machines[-1]) == log("U") and len(log("U")) == 5
+
+
+def test_a_learner_with_a_zero_optimizer_resumes_exactly():
+    def zero(groups, lr):
+        weights = [weight for group in groups for weight in group]
+        return fa.OptimWrapper(opt=torch.distributed.optim.ZeroRedundancyOptimizer(weights, torch.optim.Adam, lr=lr))
+
+    pytest.importorskip("accelerate")
+    launch("AA", fit, lambda: [saver(), Strike("after_step", 8)], opt_func=zero)
+    assert list(Path("A").rglob("checkpoint.json"))
+    resumed, unbroken = (launch(one, fit, lambda: [saver(), Strike()], opt_func=zero) for one in ("AA", "UU"))
+    assert isinstance(unbroken[0], dict) and resumed == unbroken, resumed
 
 
 @pytest.mark.parametrize("kind", [saver, RAMTrackerCallback])

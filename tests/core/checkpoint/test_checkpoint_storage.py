@@ -12,7 +12,7 @@ import pytest
 import torch
 from fastai.vision import all as fa
 from processes import in_child
-from resuming import At, Strike, crash, interrupted, learner, loop, outcome, resume, run, saver, trained_by
+from resuming import At, Strike, crash, finish, interrupted, learner, loop, outcome, resume, run, saver, trained_by
 
 from fastai_memsafe.core.checkpoint import location
 from fastai_memsafe.core.checkpoint.home import Home
@@ -34,6 +34,25 @@ def test_a_url_is_all_that_a_resume_needs():
     assert torch.load(checkpointer.last_saved_path)["model"]["bias"].tolist() == bias
     with pytest.raises(ValueError, match="Give the URL as a string"):
         loop(Path(url))
+
+
+def test_a_place_that_could_not_be_resumed_from_is_refused(tmp_path):
+    with pytest.raises(OSError, match="not listed afterwards"):
+        loop(f"dir::local://{tmp_path}/run", each_step=pytest.fail)
+    with pytest.raises(ValueError, match="Give the URL as a string"):
+        location.location_of(Path("s3://bucket/run"), parent=Path("models"))
+
+
+@pytest.mark.slow
+def test_finished_fits_bring_the_last_best_model_to_another_machine(tmp_path):
+    def script(watch):
+        learn = learner()
+        for rate in (1e-3, 1e-2):
+            learn.fit(1, rate, cbs=[saver(fname=f"local://{tmp_path}/run"), fa.SaveModelCallback(), watch])
+        return Path("models/model.pth").read_bytes(), watch.trained[1]
+
+    best, steps = finish(script, folder="first")
+    assert steps == 12 and finish(script, folder="second") == finish(script, folder="first") == (best, 0)
 
 
 def test_a_run_stops_once_another_has_taken_its_url():
