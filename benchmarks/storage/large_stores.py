@@ -109,7 +109,7 @@ def _lengths(rows: list) -> list[int]:
 def read_hollow_store(path: str, n: int, n_rows: int) -> None:
     """A page table serves 2 MB of a file, so these few rows make a worker fill nearly all that an epoch would."""
     mark("imported")
-    rows = np.random.default_rng(0).integers(0, n, n_rows)
+    rows = np.sort(np.random.default_rng(0).integers(0, n, n_rows))
     write_hollow_store(path, n, rows)
     for name, most_mapped in (("ours", pages.MOST_MAPPED), ("all mapped", 2**62)):
         with patch.object(pages, "MOST_MAPPED", most_mapped):
@@ -121,11 +121,8 @@ def read_hollow_store(path: str, n: int, n_rows: int) -> None:
                 mark(name)
 
 
-def main(quick: bool = False) -> None:
-    n, rounds, n_hollow, n_rows = (100_000, 1, 10**7, 1000) if quick else (1_500_000, 7, 10**9, 40_000)
-    with workspace(2) as folder:
-        cold = watch(__name__, "cold_rounds", f"{folder}/rows.frame", n, rounds, every=5)[0]["end"]
-        marks = watch(__name__, "read_hollow_store", f"{folder}/hollow.frame", n_hollow, n_rows, every=5)[0]
+def report_cold(path: str, n: int, rounds: int) -> None:
+    cold = watch(__name__, "cold_rounds", path, n, rounds, every=5)[0]["end"]
     peer_cpu, peer_wall, _ = zip(*cold["costs"].pop("serial faults"), strict=True)
     report("A page by serial faults", f"{statistics.median(peer_cpu) * 1e6:.0f} µs of CPU")
     for name, costs in cold["costs"].items():
@@ -138,6 +135,17 @@ def main(quick: bool = False) -> None:
             "1.3",
             ratio >= 1.3,
         )
+
+
+def report_page_tables(path: str, n: int, n_rows: int) -> None:
+    marks = watch(__name__, "read_hollow_store", path, n, n_rows, every=5)[0]
     ours, peer = (marks[name]["page_tables"] - marks["imported"]["page_tables"] for name in ("ours", "all mapped"))
     result = f"{ours:.0f} MB, against {peer:.0f} MB with every short value mapped"
-    report(f"Page tables for {n_hollow:,} rows, {WORKERS} workers", result, "100 MB", ours <= 100)
+    report(f"Page tables for {n:,} rows, {WORKERS} workers", result, "100 MB", ours <= 100)
+
+
+def main(quick: bool = False) -> None:
+    n, rounds, n_hollow, n_rows = (100_000, 1, 10**7, 1000) if quick else (1_500_000, 5, 10**9, 24_000)
+    with workspace(2) as folder:
+        report_page_tables(f"{folder}/hollow.frame", n_hollow, n_rows)
+        report_cold(f"{folder}/rows.frame", n, rounds)

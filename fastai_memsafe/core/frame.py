@@ -237,6 +237,8 @@ class SharedFrame(Frame):
         "As `iloc`, by the labels of rows and of columns. A slice includes its end."
         return _Labels(view_of(type(self), *parts_of(self)))  # No circle, so a dropped frame frees its file at once
 
+    __getitems__ = Frame.__getitems__  # A loader would take an inherited one for a bypass of `__getitem__`.
+
     def __getitem__(self, key: Any) -> Any:
         "A column by its label, or a view by a mask, a slice or a list of labels. A Series mask goes by its index."
         table, rows, header = parts_of(self)

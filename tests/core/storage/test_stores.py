@@ -18,8 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from places import FORMATS
 from processes import Child, in_child, wait_until
+from torch.utils.data import DataLoader
 
-from fastai_memsafe import SafeRandomSplitter, SharedFrame, SharedList, WorkerError, safe_dataloaders
+from fastai_memsafe import SafeDataLoader, SafeRandomSplitter, SharedFrame, SharedList, WorkerError, safe_dataloaders
 from fastai_memsafe.core.storage import pages
 from fastai_memsafe.core.storage.digests import column_digests
 from fastai_memsafe.core.storage.selection import Listed
@@ -231,6 +232,14 @@ def test_a_cold_store_gives_the_same_batches_and_is_asked_ahead(monkeypatch):
         assert (numbers.tolist(), texts) == warm[number]
         if 2 <= number < len(warm) - 1:
             assert {text_start + 100 * int(row) for row in warm[number + 1][0]} <= asked
+
+
+def test_a_frame_is_a_dataset_of_rows_as_it_is_for_torch():
+    def texts(rows):
+        return [row.text for row in rows]
+
+    frame = SharedFrame(notes(5))
+    assert list(SafeDataLoader(frame, 2, collate_fn=texts)) == list(DataLoader(frame, 2, collate_fn=texts))
 
 
 def test_reads_from_the_disk_are_noticed():

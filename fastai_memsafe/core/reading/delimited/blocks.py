@@ -24,7 +24,7 @@ from ..text_window import arrays_of, arrow_copy
 
 # %% ../../../../nbs/core/reading/delimited/blocks.ipynb #eb81d1d0
 _MOST_COLUMNS = 2000  # Arrow's parser sets aside room for hundreds of rows in each, which is too much for more.
-_LONG_CELL = 16  # Bytes, on average. Cutting costs by the cell, and parsing by the byte.
+_LONG_CELL = 20  # Bytes, on average. Cutting costs by the cell, and parsing by the byte.
 
 
 class Rows(NamedTuple):
