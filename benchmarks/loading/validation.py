@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import multiprocessing
 import os
@@ -40,6 +41,7 @@ def _cost(kind: type, metric: Any, words: int) -> tuple[float, float]:
     model = torch.nn.Sequential(torch.nn.Embedding(words, 8), torch.nn.Linear(8, words))
     learn = Learner(dls, model, CrossEntropyLossFlat(), metrics=metric)
     with redirect_stdout(io.StringIO()), learn.distrib_ctx(cpu=True, sync_bn=False):
+        gc.collect()  # Or else an earlier learner could be freed meanwhile, and hide some of the peak.
         Path("/proc/self/clear_refs").write_text("5")
         before, started = proc_mb(os.getpid(), "status")["VmHWM"], time.process_time()
         learn.validate()
@@ -66,7 +68,7 @@ def _rank(rank: int, port: int, words: int, rounds: int) -> None:
 
 
 def main(quick: bool = False) -> None:
-    arguments = (free_port(), 1000, 1) if quick else (free_port(), 10_000, 5)
+    arguments = (free_port(), 1000, 1) if quick else (free_port(), 10_000, 3)
     ranks = [multiprocessing.get_context("fork").Process(target=_rank, args=(rank, *arguments)) for rank in range(2)]
     for process in ranks:
         process.start()
