@@ -16,6 +16,8 @@ from fastai_memsafe.core.operations import advice
 from fastai_memsafe.core.storage import access
 
 LONG_IDS = [2**60 + 1, 2**60 + 2]
+ASKS_FOR_A_COPY = np.lib.NumpyVersion(np.__version__) >= "2.1.0"  # Before, `np.array` asks as `pd.DataFrame` does.
+REFUSALS = "SharedFrame has no|Compare one column|used more than once" + ("" if ASKS_FOR_A_COPY else "|lie apart")
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -23,7 +25,7 @@ def test_generated_chains(route, tmp_path):
     outcomes = [run_chain(seed, tmp_path, route) for seed in range(ROUTES.index(route), 150, len(ROUTES))]
     for verdict, _, story in outcomes:
         assert verdict != "different", story
-        assert verdict == "same" or re.search("SharedFrame has no|Compare one column|used more than once", story), story
+        assert verdict == "same" or re.search(REFUSALS, story), story
     assert sum(outcome.steps for outcome in outcomes) > 3 * len(outcomes)
 
 
@@ -63,7 +65,8 @@ def test_pandas_is_not_given_an_array_without_labels():
     for function in (pd.DataFrame, pd.isna):
         with pytest.raises(ValueError, match=r"frame\.to_pandas\(\)"):
             function(rows)
-    assert np.array(rows[["n"]]).tolist() == np.asarray(rows[["n"]], int).tolist() == [[n] for n in range(40)]
+    assert np.asarray(rows[["n"]], int).tolist() == [[n] for n in range(40)]
+    assert not ASKS_FOR_A_COPY or np.array(rows[["n"]]).tolist() == [[n] for n in range(40)]
 
 
 def test_gaps_compare_as_nan_unless_the_type_was_nullable():
