@@ -41,8 +41,7 @@ class Scores:
     def progress(self) -> Progress:
         "The fit's plan and scores, with the loss of training as it is now."
         learn, recorder = self.learn, self.learn.recorder
-        names = [name if name not in ("epoch", "time", "ram_mb") else None for name in recorder.metric_names]
-        rows = [{name: cell for name, cell in zip(names, row, strict=False) if name} for row in self.table]
+        rows = [dict(zip(recorder.metric_names, row, strict=False)) for row in self.table]
         latest, best = latest_and_best(rows)
         if recorder.losses and (loss := as_score(recorder.losses[-1])) is not None:
             latest["train_loss"] = loss

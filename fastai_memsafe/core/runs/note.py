@@ -77,11 +77,14 @@ def read_note(home: Location, fit: str) -> Note | None:
     return None
 
 # %% ../../../nbs/core/runs/note.ipynb #33682f1e
+_NO_SCORES = ("epoch", "time", "ram_mb")
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(r?msl?e|rmspe|s?mape|mae|[wc]er|nll)(\b|_)", re.IGNORECASE)
 
 
 def as_score(value: object) -> Score | None:
     "None for what is not one number, such as a time."
+    if hasattr(type(value), "device_mesh"):  # A sharded tensor would wait for the other ranks.
+        return None
     with suppress(TypeError, ValueError, RuntimeError):
         number = float(value.item() if hasattr(value, "item") else value)  # type: ignore[arg-type]
         return number if math.isfinite(number) else str(number)
@@ -92,7 +95,7 @@ def latest_and_best(table: Sequence[Mapping[str, object]]) -> tuple[dict[str, Sc
     "`table` has each epoch's scores by name."
     latest: dict[str, Score] = {}
     best: dict[str, Score] = {}
-    for name in dict.fromkeys(name for row in table for name in row):
+    for name in dict.fromkeys(name for row in table for name in row if name not in _NO_SCORES):
         scores = [score for row in table if (score := as_score(row.get(name))) is not None]
         if scores:
             latest[name] = scores[-1]

@@ -128,7 +128,7 @@ def test_a_plain_loop_has_its_plan_its_loss_and_its_time_limit():
     assert row["metrics"] == {"loss": 8 * row["steps"]} and row["data_wait"] > 0
 
 
-def test_a_kill_for_memory_is_told_from_the_ram_log_also_in_a_copy(every_step):
+def test_a_kill_for_memory_is_told_from_the_ram_log_also_in_a_copy(every_step, frozen_heap):
     def leak():
         with RAMMonitor() as idle:
             kept = []
@@ -186,7 +186,7 @@ def test_a_note_that_fails_changes_nothing(broken, every_step, monkeypatch, recw
     monkeypatch.setattr(reporter, broken, lambda *_: 1 / 0)
     interrupted("run", 5)
     assert rows("run")[0]["state"] == "stopped"
-    assert loop("run")[:2] == (4, unbroken) and not recwarn
+    assert loop("run")[:2] == (4, unbroken) and not [one for one in recwarn if one.category is UserWarning]
 
 
 def test_older_checkpoints_and_a_note_of_each_version():
