@@ -10,6 +10,7 @@ __all__ = ['Leaving', 'MemoryGauge']
 
 # %% ../../../nbs/core/workers/gauge.ipynb #791e8b3e
 import mmap
+import os
 import sys
 import time
 from enum import IntEnum
@@ -42,7 +43,8 @@ def _private_bytes(slot_bytes: int) -> int | None:
     sizes = {words[0]: int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
     if "Private_Dirty:" not in sizes:
         return None
-    in_slots = 2 * sizes.get("Pss_Shmem:", slot_bytes) - slot_bytes
+    are_in_ram = hasattr(os, "memfd_create") and "Pss_Shmem:" in sizes
+    in_slots = 2 * sizes["Pss_Shmem:"] - slot_bytes if are_in_ram else slot_bytes
     return sizes["Private_Dirty:"] - min(max(0, in_slots), slot_bytes)
 
 

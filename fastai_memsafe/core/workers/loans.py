@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Lender']
+__all__ = ['CAN_LEND', 'Lender']
 
 # %% ../../../nbs/core/workers/loans.ipynb #69458b4d
 import os
@@ -18,6 +18,8 @@ import numpy as np
 import torch
 
 # %% ../../../nbs/core/workers/loans.ipynb #274cfa14
+# Elsewhere a slot is on disk, which the batches that are kept would fill.
+CAN_LEND = sys.platform == "linux" and hasattr(os, "memfd_create")
 _forks = 0
 
 
@@ -55,7 +57,7 @@ class Lender:
         return lent
 
     def _mapped(self, size: int) -> torch.Tensor | None:
-        if sys.platform == "linux":
+        if CAN_LEND:
             with suppress(RuntimeError):  # Python's own mmap would keep a descriptor.
                 path = f"/proc/self/fd/{self._descriptor}"
                 return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")

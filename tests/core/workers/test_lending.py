@@ -2,8 +2,8 @@
 
 import os
 import socket
-import sys
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,7 +13,7 @@ import torch
 from fastai_memsafe import SafeDataLoader
 from fastai_memsafe.core.workers import gauge, loans
 
-pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="others copy"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.skipif(not loans.CAN_LEND, reason="others copy"), pytest.mark.filterwarnings("ignore")]
 WIDTH = 2**18  # A megabyte of float32
 
 
@@ -32,8 +32,9 @@ def loader(workers=1, **options):
 def slot_files():
     """The address ranges of the slots that this process has mapped, and their files."""
     with open("/proc/self/maps") as maps:
-        rows = [line.split() for line in maps if "memfd:fastai_memsafe" in line]
-    return {range(*(int(end, 16) for end in row[0].split("-"))): row[4] for row in rows}
+        rows = [line.split() for line in maps if " rw-s " in line and "(deleted)" in line]
+    files = {range(*(int(end, 16) for end in row[0].split("-"))): row[4] for row in rows}
+    return {addresses: file for addresses, file in files.items() if len(addresses) >= 4 * WIDTH}
 
 
 def file_of(tensor):
@@ -117,9 +118,11 @@ def test_where_a_slot_cannot_be_mapped_its_batch_is_copied(monkeypatch):
     assert [tensor.unique().item() for tensor in kept] == list(range(24)) and not any(map(file_of, kept))
 
 
-@pytest.mark.parametrize("shared", [0, 30, 80])
-def test_a_workers_memory_leaves_out_its_slots_whoever_maps_them(shared, monkeypatch):
-    rollup = f"00-ff ---p 0 00:00 0 [rollup]\nPss_Shmem: {80 - shared // 2} kB\nPrivate_Dirty: {500 + 80 - shared} kB\n"
+@pytest.mark.parametrize(("shared", "in_ram"), [(0, True), (30, True), (80, True), (0, False)])
+def test_a_workers_memory_leaves_out_its_slots_whoever_maps_them(shared, in_ram, monkeypatch):
+    monkeypatch.setattr(gauge, "os", SimpleNamespace(memfd_create=None) if in_ram else SimpleNamespace())
+    shmem = 80 - shared // 2 if in_ram else 0
+    rollup = f"00-ff ---p 0 00:00 0 [rollup]\nPss_Shmem: {shmem} kB\nPrivate_Dirty: {500 + 80 - shared} kB\n"
     monkeypatch.setattr(gauge, "read_text", lambda path: rollup)
     over, within = (gauge.MemoryGauge().after_batch(size * 1024, 2**50, slot_bytes=80 * 1024) for size in (499, 500))
     assert (over, within) == (gauge.Leaving.PAST_BOUND, gauge.Leaving.NO)
