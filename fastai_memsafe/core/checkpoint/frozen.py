@@ -38,7 +38,7 @@ def frozen_keys(models: Mapping[str, torch.nn.Module], weights: Mapping[str, Any
 
 def _digest(tensor: torch.Tensor) -> str:
     values = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return f"{xxhash.xxh3_128_hexdigest(values)} {tensor.dtype} {tuple(tensor.shape)}"
+    return f"{xxhash.xxh3_128_hexdigest(values.data)} {tensor.dtype} {tuple(tensor.shape)}"
 
 
 class Frozen:

@@ -57,7 +57,7 @@ def _bring(fit: str, here: list[Checkpoint], source: int, shelf: Shelf | None, r
         if FROZEN in about:
             targets[FROZEN] = Path(scratch, about[FROZEN]["files"][0])
         for name, target in targets.items():
-            send_file(sent and sent.fetch(name), target if shelf else None, ranks, source)
+            send_file(sent.fetch(name) if sent else None, target if shelf else None, ranks, source)
 
         def take() -> None:
             assert shelf is not None

@@ -55,7 +55,8 @@ def own_weights(weights: Mapping[str, Any], apart: Mapping[str, Any], ranks: Ran
 
     tensors = {name: marked(name) for name in weights if apart.get(name, ()) is not None}
     marks = ranks.on_each(lambda: {name: {keys: _mark(one) for keys, one in tensors[name].items()} for name in tensors})
-    firsts, own = ranks.share(marks), []
+    firsts = ranks.share(marks)
+    own: list[tuple[Keys, Any]] = []
     for name in weights if ranks.rank else ():
         if name not in marks or marks[name].keys() != firsts.get(name, {}).keys():
             own.append(((name,), weights[name]))

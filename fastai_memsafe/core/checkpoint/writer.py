@@ -138,7 +138,7 @@ class Writer:
         "Raise now what every save would fail with."
         try:
             self.ranks.on_each(lambda: to_plain(self.state.capture().own) and None)
-            self.ranks.on_first(lambda: self.shelf and self.shelf.folder.try_writing())
+            self.ranks.on_first(lambda: self.shelf.folder.try_writing() if self.shelf else None)
         except Exception as error:
             kind = next((one for one in (TypeError, OSError) if isinstance(error, one)), RuntimeError)
             raise kind(

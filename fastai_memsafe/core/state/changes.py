@@ -69,12 +69,6 @@ class Changes:
     is_whole: bool = True  # Whether all else was as at the start
 
 
-def _is_own_number(node: Node, key: object, value: object) -> bool:
-    "Of the globals and closure variables, only these come back. Eight steps may not show what a count decides."
-    is_users_own = node.role.is_compared and node.kind in (Kind.CODE, Kind.DICT, Kind.OBJECT)
-    return is_users_own and key != HOOKS and key in node.start and type(value) in (int, float)
-
-
 def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
@@ -115,7 +109,7 @@ class Ledger:
         found, freezer = Changes(), Freezer(self.walk, self.limit, keep)
         for node, key, name, value in self._places(passing):
             found.names.append(name)
-            if node.role.is_outer and not (key and _is_own_number(node, key[0], value)):
+            if node.role.is_outer:
                 if node.role.is_compared:
                     found.outer[name] = _outer_mark(value, freezer)
                 continue
@@ -140,7 +134,7 @@ class Ledger:
         thawer, self.unrestored, restored = Thawer(self.walk, moved_to), {}, set()
         for path, frozen_key, frozen in changes.entries:
             node, name = nodes.get(path), path
-            if node is None or not (node.role.is_restored or (node.role.is_outer and frozen_key)):
+            if node is None or not node.role.is_restored:
                 continue
             try:
                 key = [thawer.thaw(one) for one in frozen_key]
@@ -187,9 +181,6 @@ class Ledger:
     def rewind(self) -> None:
         "Give every slot and list what it held at the start."
         for node in self.walk.nodes.values():
-            for key, value in changed_slots(node).items() if node.role.is_outer and node.has_slots else ():
-                if _is_own_number(node, key, value):
-                    put(node.thing, key, node.start[key])
             if not node.role.is_restored or node.kind in (Kind.SPEAKER, Kind.GENERATOR):
                 continue
             if type(node.start) is list and has_other_content(node):

@@ -83,18 +83,6 @@ def slots_of(thing: Any, kind: Kind) -> dict[Any, Any]:
     return {key: unwrapped(value) for key, value in slots.items()}
 
 # %% ../../../nbs/core/state/slots.ipynb #105b4af9
-def _put_variable(function: FunctionType, name: str, value: Any) -> None:
-    "In its closure, among its globals, or in a module among those, as for `config.step`."
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if name in cells:
-        cells[name].cell_contents = value
-        return
-    namespace, (*modules, last) = function.__globals__, name.split(".")
-    for module in modules:
-        namespace = vars(namespace[module])
-    namespace[last] = value
-
-
 def put(thing: Any, key: Any, value: Any) -> None:
     "Fill a slot, without running the user's `__setattr__`."
     if issubclass(type(thing), dict):
@@ -103,10 +91,6 @@ def put(thing: Any, key: Any, value: Any) -> None:
         thing.f_locals[key] = value
         if sys.version_info < (3, 13):  # From then on, `f_locals` writes through.
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(thing), ctypes.c_int(0))
-    elif type(thing) is FunctionType:
-        _put_variable(thing, key, value)
-    elif isinstance(thing, type):
-        type.__setattr__(thing, key, value)
     elif issubclass(type(thing), torch.nn.Module):
         torch.nn.Module.__setattr__(thing, key, value)
     else:

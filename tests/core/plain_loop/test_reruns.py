@@ -195,13 +195,7 @@ def test_a_harmless_slice_resumes_exactly(batches_of):
     assert weights == unbroken[1] and trained < unbroken[0] - 7
 
 
-CALLS, TOTAL, HISTORY = 0, 0.0, []
-
-
-def counted(x):
-    global CALLS
-    CALLS += 1
-    return x / CALLS
+HISTORY = []
 
 
 def remembered(x):
@@ -210,19 +204,12 @@ def remembered(x):
 
 
 def with_globals(scale, every, folder="run", killed_at=None):
-    global TOTAL
     run = Run(killed_at)
     with Checkpointer(folder, run.parts, every) as saver:
         for step in saver.range(8):
-            TOTAL += 0.1
-            run.train(scale(torch.tensor([step / 8 + TOTAL])))
+            run.train(scale(torch.tensor([step / 8])))
             saver.step()
     return run.outcome()
-
-
-def test_numbers_in_globals_come_back_where_no_step_was_recorded():
-    assert Child(with_globals, counted, 1, killed_at=5).wait() == -signal.SIGKILL
-    assert in_child(with_globals, counted, 1) == (3, in_child(with_globals, counted, 1, "unbroken")[1])
 
 
 def test_a_lost_global_that_changes_the_next_steps_is_refused_by_name():
