@@ -110,3 +110,30 @@ def test_a_plain_loop_with_a_scaler_and_a_fused_optimizer(dtype, is_compiled):
     with pytest.raises(AssertionError, match="InterruptedError"):
         in_child(plain_loop, 16, dtype, is_compiled)
     assert in_child(plain_loop, None, dtype, is_compiled) == (12, 30, 30)
+
+
+def sharded_loop(dies_at, folder):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.manual_seed(0)
+    model = fully_shard(nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 3)).cuda())
+    opt, average = torch.optim.Adam(model.parameters()), [one.detach().clone() for one in model.parameters()]
+    with Checkpointer(folder, {"model": model, "opt": opt}, every_batches=3) as checkpointer:
+        first = checkpointer.steps
+        for step in checkpointer.range(8):
+            if step == dies_at:
+                raise InterruptedError
+            model(torch.randn(8, 4).cuda()).square().mean().backward()
+            if step % 2:
+                opt.step(), opt.zero_grad()
+            for mean, weight in zip(average, model.parameters(), strict=True):
+                mean.lerp_(weight.detach(), 0.1)
+            checkpointer.step()
+    return first, [one.full_tensor().tolist() for one in (*model.parameters(), *average)]
+
+
+def test_fsdp2_over_nccl_on_one_rank():
+    with pytest.raises(AssertionError, match="InterruptedError"):
+        in_child(sharded_loop, 5, "run")
+    assert in_child(sharded_loop, None, "run") == (3, in_child(sharded_loop, None, "unbroken")[1])
