@@ -30,7 +30,8 @@ def loss_weight(loss_func: Any, pred: torch.Tensor, target: torch.Tensor) -> flo
     "What the mean loss of these rows counts for among others of their shape, or None if it may be no such mean."
     is_flattened = type(loss_func) in _FLATTENING
     loss = loss_func.func if is_flattened else loss_func
-    if getattr(loss, "reduction", None) != "mean":
+    is_hooked = getattr(loss, "_forward_hooks", None) or getattr(loss, "_forward_pre_hooks", None)
+    if getattr(loss, "reduction", None) != "mean" or is_hooked:
         return None
     if type(loss) is nn.CrossEntropyLoss and not target.is_floating_point():
         counted = target[target != loss.ignore_index].long()

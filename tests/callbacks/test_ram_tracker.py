@@ -133,12 +133,14 @@ def test_no_random_number_is_drawn():
     assert train() == train(RAMTrackerCallback())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make, cause",
     [
         (lambda: planted.main_leak(lambda cb: filled(6 * 1024), workers=0), "main-leak"),
         (lambda: planted.worker_leak(150, 4800, workers=1), "worker-leak"),
-        (lambda: planted.paced(planted.copied_list(200_000, 1500, workers=1), 0.025), "copy-on-write"),
+        # A forecast needs four exact readings of the copied pages, which are rationed.
+        (lambda: planted.paced(planted.copied_list(200_000, 1500, workers=1), 0.2), "copy-on-write"),
     ],
 )
 def test_the_guard_warns_once_then_saves_and_stops_before_the_limit(make, cause):

@@ -43,6 +43,7 @@ def test_a_kill_at_any_moment(moment, at, steps):
     assert_resumes_exactly(one_cycle, Strike(*moment), at=at, steps=steps, same_as="one cycle")
 
 
+@pytest.mark.slow
 def test_several_kills_and_another_worker_count(capfd):
     assert_resumes_exactly(
         one_cycle,
@@ -248,6 +249,7 @@ def test_the_cell_run_again_after_ctrl_c(name):
     assert Path("run/again").read_text() == str(expected)
 
 
+@pytest.mark.slow
 def test_a_finished_fit_loads_and_can_be_trained_further(capfd):
     def script(strike, fits=1):
         learn = learner()
@@ -315,6 +317,7 @@ def test_the_ram_guard_leaves_a_resumable_checkpoint(kind):
     assert resume(script, at=(0, 1), steps=11) == finish(script, folder="unbroken")
 
 
+@pytest.mark.slow
 def test_a_learner_that_overrides_call():
     class Traced(fa.Learner):
         def __call__(self, event_name):
@@ -413,6 +416,7 @@ def stock_script(strike, kind, seed=0):
     return outcome(learn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fastai", "torch"])
 def test_stock_loaders_with_workers_resume_exactly(kind):
     script = partial(stock_script, kind=kind)
@@ -420,6 +424,7 @@ def test_stock_loaders_with_workers_resume_exactly(kind):
     assert resume(script, at=(1, 3), steps=9) == finish(script, folder="unbroken")
 
 
+@pytest.mark.slow
 def test_stock_loaders_with_another_split_are_refused():
     run(stock_script, Strike("after_backward", 9, signal.SIGTERM), kind="fastai")
     assert "RandomSplitter(seed=42)" in run(stock_script, kind="fastai", seed=1).value

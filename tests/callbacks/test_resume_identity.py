@@ -298,6 +298,7 @@ def test_rows_that_were_shuffled_without_a_seed_are_refused_with_the_seed_to_set
         trained_by(fit, dls=dls)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_listed_in_another_order_resumes_on_the_same_files():
     def script(watch, step):
         files = [Path(f"/disk {step}/{number % 2}/{number}.png") for number in range(40)][::step]
@@ -313,6 +314,7 @@ def test_a_folder_that_is_listed_in_another_order_resumes_on_the_same_files():
         assert watch.trained == ((0, 4), 12) and resumed == script(Crash(), step=1)
 
 
+@pytest.mark.slow
 def test_other_pretrained_weights_are_noticed_without_a_seed():
     def script(watch, pretrained, after_another_fit=False):
         learn = small(seed=None)
@@ -403,6 +405,7 @@ def test_other_shapes_are_refused_even_so():
         learn.fit_one_cycle(2, 0.01, cbs=saver(allow_changes=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "splitter", [partial(SafeRandomSplitter, seed=0), partial(fa.RandomSplitter, seed=0), SafeRandomSplitter]
 )
@@ -422,6 +425,7 @@ def test_more_rows_with_the_same_validation_rows_do_not_warn():
     assert trained_by(fit, dls=lambda: numbers(56), allow=True) == ((0, 4), 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_same_kernel", [True, False])
 def test_the_line_in_the_nan_warning_goes_on_with_a_lower_rate(is_same_kernel):
     class Diverge(Crash):
@@ -515,6 +519,7 @@ def test_a_cell_that_was_interrupted_and_changed_trains_afresh(capsys):
     assert trained_by(fit, lr=0.02) == ((0, 0), 16) and "Training afresh" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_by_default_a_finished_fit_trains_afresh_unless_an_unfinished_one_follows_it():
     def folds(watch):
         for fold in range(2):

@@ -230,6 +230,7 @@ class FailInValidation(Crash):
             raise self.failure[1]("validation failed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "every"), [(InterruptedError, {}), (SystemExit, {"every_epochs": 1})])
 def test_a_failed_validation_keeps_its_epoch_and_not_the_weights_swapped_in_for_it(error, every):
     build = lambda: classifier(SavedAverage())  # noqa: E731
@@ -254,6 +255,7 @@ def test_a_leak_is_left_out_and_named(capsys):
     assert (leak.count, len(leak.kept)) == (15, 11)
 
 
+@pytest.mark.slow
 def test_a_resume_and_a_finished_fit_leave_the_files_of_earlier_epochs_alone():
     class Snapshots(fa.Callback):
         def before_epoch(self):
@@ -272,6 +274,7 @@ def test_a_resume_and_a_finished_fit_leave_the_files_of_earlier_epochs_alone():
     assert counts == ((None, 0), 4) and files() == unbroken and len(set(unbroken.values())) == 3
 
 
+@pytest.mark.slow
 def test_a_fit_ends_on_its_own_best_model_whatever_has_been_written_to_its_file():
     build = lambda: classifier(fa.SaveModelCallback(min_delta=9))  # noqa: E731
     crash(train, 9, build=build)
@@ -279,6 +282,7 @@ def test_a_fit_ends_on_its_own_best_model_whatever_has_been_written_to_its_file(
     assert_ends_as_unbroken(build, (1, 3), 7)
 
 
+@pytest.mark.slow
 def test_an_exception_in_after_epoch_saves_the_state_from_before_it():
     class Upload(Crash):
         order = 99

@@ -154,6 +154,7 @@ def test_a_workers_tensors_are_read_straight_into_the_pinned_blocks(blocks):
     assert array.tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_a_sparse_tensor_comes_from_a_worker(layout):

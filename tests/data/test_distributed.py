@@ -65,6 +65,20 @@ def test_validation_equals_a_single_process(rows):
     assert first == second and b"fastai.distributed" not in Path("run/export.pkl").read_bytes()
 
 
+def test_a_loss_with_a_hook_is_taken_over_the_whole_step():
+    def script(rank, strike):
+        torch.manual_seed(0)
+        rows, loss = [(torch.randn(2), number % 3) for number in range(17)], torch.nn.CrossEntropyLoss()
+        loss.register_forward_hook(lambda layer, inputs, output: output**2)
+        train, valid, whole_steps = (SafeDL(rows, bs, num_workers=0) for bs in (4, 4, 8))
+        learn = fa.Learner(fa.DataLoaders(train, valid), torch.nn.Linear(2, 3), loss_func=loss)
+        with together(learn):
+            (shared,) = learn.validate()
+        assert [shared] == pytest.approx(list(learn.validate(dl=whole_steps)), abs=1e-5)
+
+    results(on_two_ranks(script))
+
+
 def test_padded_targets_and_outputs_that_are_not_rows_give_a_single_processs_loss():
     class Tagger(torch.nn.Embedding):
         def forward(self, tokens):
@@ -134,6 +148,7 @@ def test_a_killed_rank_resumes_exactly(unbroken):
     assert_goes_on(unbroken, (1, 2), 10)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both(unbroken, capfd):
     children = on_two_ranks(training, Strike(), Strike("after_backward", 9, signal.SIGTERM), every_batches=999)
     assert [child.code for child in children] == [-signal.SIGTERM] * 2

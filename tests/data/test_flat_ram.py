@@ -85,6 +85,7 @@ def test_workers_stay_flat_where_stock_ones_do_not():
     assert flat == ["safe_dataloaders", "SharedList"], found
 
 
+@pytest.mark.slow
 def test_loaders_cost_no_ram_that_depends_on_the_rows():
     SharedFrame(dataframe(500_000)).save("rows")
 
@@ -100,6 +101,7 @@ def test_loaders_cost_no_ram_that_depends_on_the_rows():
     assert in_child(added_mb) < 3  # One 64-bit index for each row would be 3.8.
 
 
+@pytest.mark.slow
 def test_gaps_in_the_heap_are_given_back_during_a_fit():
     def left_mb():
         kept, rows = [], [(torch.ones(1), torch.ones(1))] * 6
@@ -184,6 +186,7 @@ def test_a_full_collection_at_the_start_of_an_epoch_copies_no_shared_objects():
     assert in_child(copied_mb, False) < in_child(copied_mb, True) - 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt, CancelFitException])
 def test_new_garbage_goes_during_a_long_epoch_and_old_garbage_after_it(error):
     def run():
@@ -226,6 +229,7 @@ def test_the_heap_thaws_although_the_iterator_of_a_pass_is_kept():
     in_child(run)
 
 
+@pytest.mark.slow
 def test_old_garbage_goes_after_many_short_epochs():
     def run():
         now = [0]

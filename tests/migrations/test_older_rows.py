@@ -47,6 +47,7 @@ def unpacked(name):
     return getattr(scripts, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in UNBROKEN]
 )

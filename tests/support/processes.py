@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import torch._dynamo  # noqa: F401  # The first optimizer imports it, which would take each child three seconds.
 
 
 class Child:

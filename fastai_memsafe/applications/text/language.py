@@ -191,7 +191,7 @@ class SafeLMDL(MeasuringDL):
         return Corpus(DatasetTexts(self.dataset, lengths, self.cache))
 
     def _strips(self) -> Strips:
-        corpus = self._once(("corpus", id(self.lens), self.cache), self._find_corpus)
+        corpus = self._once(("corpus", id(self.lens), self.cache, reading_of(self.dataset)), self._find_corpus)
         return Strips(corpus, self._step_rows(self._context()), self.seq_len)
 
     @property

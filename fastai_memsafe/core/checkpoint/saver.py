@@ -210,7 +210,8 @@ class Saver:
         is_same_fit = checkpoint.is_finished or not match.differences
         if is_same_fit:
             shelf.keep_those_of(checkpoint)
-        record = None if self._is_late or (self.options.allow_changes and is_open) else checkpoint.record()
+        may_differ = self.options.allow_changes and (is_open or not checkpoint.is_finished)
+        record = None if self._is_late or may_differ else checkpoint.record()
         first_home = None if shelf.holds(checkpoint) else checkpoint.folder.parent
         return _Found(
             checkpoint.fit if is_same_fit else new_id, match, record, search.may_abandon(checkpoint), first_home

@@ -68,7 +68,7 @@ class LoaderJob:
         return LoaderJob, (self.workshop,)
 
     def start_worker(self) -> None:
-        self._is_in_worker, self._disk = True, DiskWatch()
+        self._is_in_worker = True
         if not self.workshop.has_hooks():
             self.workshop.call_hooks()
             return
@@ -114,11 +114,12 @@ class LoaderJob:
     def make(self, ticket: Ticket | str, left_out: Sequence[int], current: Current) -> Reply:
         if isinstance(ticket, str):
             return Reply(self._hook_seeds, [], False)
-        self._read_ahead(ticket.following)
-        if ticket.seed is None:
-            made = self._made(ticket, current)
-        else:
-            made = self._seeded(ticket, ticket.seed, current)
-            if not self._has_looked_again and self._has_new_generators():
+        with self._disk:
+            self._read_ahead(ticket.following)
+            if ticket.seed is None:
+                made = self._made(ticket, current)
+            else:
                 made = self._seeded(ticket, ticket.seed, current)
+                if not self._has_looked_again and self._has_new_generators():
+                    made = self._seeded(ticket, ticket.seed, current)
         return Reply(*made, bool(self.maker.views) and self._disk.is_cold(len(ticket.rows.indices)))

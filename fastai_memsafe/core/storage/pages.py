@@ -95,9 +95,9 @@ def _distinct(pages: np.ndarray) -> np.ndarray:
     return pages[np.append(True, pages[1:] != pages[:-1])]
 
 
-def _runs(pages: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _runs(pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The byte ranges of sorted `pages`, with neighbours joined."
-    breaks = np.flatnonzero(np.diff(pages) > 1)
+    breaks, size = np.flatnonzero(np.diff(pages) > 1), mmap.PAGESIZE
     return pages[np.append(0, breaks + 1)] * size, (pages[np.append(breaks, -1)] + 1) * size
 
 # %% ../../../nbs/core/storage/pages.ipynb #9154dffd
@@ -252,7 +252,7 @@ class StoreFile:
         pages = pages[pages * mmap.PAGESIZE < self.size]
         if not len(pages):
             return
-        starts, stops = _runs(pages, mmap.PAGESIZE)
+        starts, stops = _runs(pages)
         if sys.platform == "linux" and self.is_open:  # The cheaper call
             for start, length in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
                 os.posix_fadvise(self.descriptor, start, length, os.POSIX_FADV_WILLNEED)

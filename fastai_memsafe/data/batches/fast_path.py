@@ -105,7 +105,7 @@ class DataBlockMaker(BatchMaker):
     "Makes the batches of a loader that reads `Datasets` in the usual way, or only the elements that `tls` give."
 
     def __init__(self, dl: TfmdDL, route: Route, tls: Sequence[TfmdLists] | None = None) -> None:
-        self.dl, self.route, is_shared = dl, route, _has_shared_rows(dl)
+        self.route, is_shared = route, _has_shared_rows(dl)
         self.elements = [_Element(tl, route, is_shared) for tl in (dl.dataset.tls if tls is None else tls)]
         self.views = [parts_of(element.items) for element in self.elements] if is_shared else []
         self.after_item = route.after_item()

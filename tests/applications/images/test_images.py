@@ -112,6 +112,7 @@ def outcome(*args, **options):
         return type(error)
 
 
+@pytest.mark.slow
 @settings(phases=[Phase.generate])  # Shrinking would take minutes.
 @given(
     st.lists(SIZES, min_size=1, max_size=3),
@@ -413,6 +414,7 @@ def test_a_moved_private_name_gives_one_warning_and_the_same_batches(which):
     assert len(said) == 1 and "Batches are the same" in said[0]
 
 
+@pytest.mark.slow
 def test_fast_images_resume_exactly():
     class Stop(fa.Callback):
         steps = 0

@@ -53,6 +53,7 @@ def predict(path, die_at=None, die=interrupt, seed=0, rows=None, bs=4, block=Non
     return batches.count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "die_at", "row", "batches_left"),
     [
@@ -203,6 +204,7 @@ class Noise(fa.Callback):
         self.learn.pred = self.pred + 3 * torch.randn_like(self.pred)
 
 
+@pytest.mark.slow
 def test_a_finished_output_is_kept_only_while_nothing_differs(capsys):
     call = partial(predict, "out.csv", rows=table(12), decode=partial(sure, above=2))
     assert call() == 3

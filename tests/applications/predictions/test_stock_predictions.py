@@ -96,6 +96,7 @@ def test_an_export_holds_no_rows_and_outlives_the_store():
     assert output.rstrip().endswith(str(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "read"), [("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)])
 def test_written_scores_equal_get_preds(pair, name, read):
     df = table(9000).assign(name=lambda df: [f'a,"b"\n {i} ' for i in range(len(df))])

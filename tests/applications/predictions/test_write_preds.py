@@ -54,6 +54,7 @@ def test_each_round_of_tta_draws_its_own_transforms():
     assert len(seen) == len(set(seen)) == 4
 
 
+@pytest.mark.slow
 def test_learners_are_averaged_each_through_its_own_transforms():
     learners = [learner(fold, batch_tfms=fa.Normalize.from_stats([fold / 4], [0.3], cuda=False)) for fold in range(3)]
     test = table(70).drop(columns="word")
@@ -79,6 +80,7 @@ def test_the_validation_rows_of_folds_are_not_averaged():
         write_preds([first, second], [first.dls.valid, second.dls.valid], "out.csv")
 
 
+@pytest.mark.slow
 def test_a_loaders_own_transforms_serve_learners_that_agree():
     learners = [learner(0), learner(1)]
     dl = learners[0].dls.test_dl(table(6), after_batch=fa.IntToFloatTensor(div=20))
@@ -244,6 +246,7 @@ def test_metrics_collect_nothing():
     assert learn.metrics[0].preds == [] and learn.validate()[1] > 0
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.booleans(), min_size=1, max_size=60).filter(any), st.integers(1, 9), *[st.booleans()] * 3)
 def test_groups_and_spills_keep_every_row_in_place(is_kept, bs, has_ids, is_parquet, has_lists):

@@ -78,6 +78,7 @@ def test_banking77_matches_stock(real_data):
     assert len(ours.vocab[1]) == 77
 
 
+@pytest.mark.slow
 def test_a_text_classifier_trains_and_predicts_as_on_stock_loaders():
     df, options = queries(120), {"tok": text.BaseTokenizer(), "n_workers": 0, "min_freq": 1}
     config = {**text.awd_lstm_clas_config, "emb_sz": 8, "n_hid": 8, "n_layers": 1}

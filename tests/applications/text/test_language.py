@@ -190,3 +190,14 @@ def test_another_split_is_measured_again_and_forgets_what_was_skipped():
     assert strips(list(dl)).tolist() == [[6, 6, 6, 3]] and dl.skipped == [1]
     dl.dataset.take_splits([Span(range(2, 5)), Span(range(2))])
     assert strips(list(dl)).tolist() == [[3, 3, 2, 2, 2, 1]] and dl.skipped == []
+
+
+def test_a_transform_that_is_added_after_a_pass_is_applied():
+    def windows(has_passed):
+        dls = SafeTextDataLoaders.from_df(queries(30), **OPTIONS)
+        before = epoch_of(dls.valid) if has_passed else None
+        dls.valid_ds.tls[0].tfms.add(text.Transform(text.reverse_text, order=99))
+        return before, epoch_of(dls.valid)
+
+    forwards, backwards = windows(has_passed=True)
+    assert forwards != backwards == windows(has_passed=False)[1]

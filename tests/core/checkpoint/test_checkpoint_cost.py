@@ -35,6 +35,7 @@ def writers(monkeypatch):
     return threads
 
 
+@pytest.mark.slow
 def test_a_background_save_holds_the_state_of_its_own_step(writers):
     interrupted("run", 7)
     assert len(writers) == 3 and threading.main_thread() not in writers and not any(one.is_alive() for one in writers)
@@ -114,6 +115,7 @@ def test_frozen_weights_are_left_out_of_later_saves_and_outlast_damage(damaged, 
     assert size_of("next") < 1.1 * 2**21
 
 
+@pytest.mark.slow
 def test_a_finished_fit_is_small_and_still_checked(monkeypatch):
     def fit():
         fa.set_seed(0)

@@ -145,6 +145,7 @@ def other_model():
     return learn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "epochs", "lr", "message"),
     [
@@ -247,6 +248,7 @@ def fold(train, valid):
     return fa.Learner(dls, torch.nn.Sequential(torch.nn.LazyLinear(1)), torch.nn.MSELoss())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "name"), [((1, 8), "data"), ((0, 9), "validation rows")])
 def test_another_fold_of_your_own_dataset_is_told_apart(rows, name):
     crash_elsewhere(lambda watch: fold(0, 8).fit(2, cbs=[saver(), watch]), 5)

@@ -80,6 +80,7 @@ def test_only_our_own_leftovers_are_swept():
     assert not Path("run/000002").exists() and Path("run/2024/photo.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.pth", "checkpoint.json", "record.json"])
 def test_a_read_error_is_waited_out_or_raised(name, monkeypatch):
     def failing(place, mode, usual=location._open):
@@ -171,3 +172,12 @@ def test_the_time_limit_counts_from_the_launchers_start(monkeypatch):
         return process_age()
 
     assert in_child(as_restarted_rank) >= before - 0.1
+
+
+@pytest.mark.slow
+def test_changes_go_on_from_a_named_checkpoint_of_a_fit_that_has_since_finished():
+    def script(watch, rate=1e-3, **options):
+        learner().fit(2, rate, cbs=[saver(keep=9, **options), watch])
+
+    finish(script)
+    resume(script, at=(0, 4), steps=8, rate=1e-2, fname="lower", resume=str(HOME / "000002"), allow_changes=True)

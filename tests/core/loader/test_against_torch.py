@@ -98,6 +98,7 @@ def outcome(kind, build):
         return isinstance(error, TypeError)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(drawn=st.data())
 def test_generated_loaders_give_torchs_batches(forking, drawn):
@@ -219,6 +220,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 def test_an_unseeded_pass_resumes_through_a_saved_file(order):
     dl, restored = (SafeDataLoader(Noisy(), 4, num_workers=n, **ORDERS[order]()) for n in (2, 1))

@@ -32,6 +32,7 @@ def examine(name, tool):
     return diagnose(run.loaders(), seconds=120) if tool == "diagnose" else run.fit().report()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, tool, words",
     [
@@ -127,6 +128,7 @@ def test_persistent_workers_and_an_open_file_are_untouched():
         assert "no length" in str(diagnose(DataLoader(Lines(), 2), seconds=60)) and len(file.readlines()) == 100
 
 
+@pytest.mark.slow
 def test_a_stuck_loader_is_given_up_and_leaves_no_process():
     def stuck():
         loader = DataLoader(
@@ -157,6 +159,7 @@ def test_bad_arguments_are_refused():
         diagnose(DataLoader(range(4)), seconds=0)
 
 
+@pytest.mark.slow
 def test_copies_are_projected_from_the_start_of_a_long_epoch():
     def start_of_epoch():
         loader = planted.copied_list(400_000, loader="torch").loaders().train

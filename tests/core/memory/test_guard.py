@@ -115,6 +115,7 @@ def test_a_healthy_fit_with_room_is_left_alone():
     assert not said and "guard" not in report
 
 
+@pytest.mark.slow
 def test_a_plain_loop_is_healed_too():
     def loop():
         leaking = Rows(400, lambda rows, index: rows.kept.append(filled(KB)))

@@ -54,6 +54,7 @@ def test_the_probe_agrees_with_an_independent_reading_and_leaves_mapped_files_ou
     assert (followed.total - exact.total) / MB == pytest.approx(later - outside, abs=15) and later - outside > 60
 
 
+@pytest.mark.slow
 def test_a_plain_loop_is_sampled_while_stuck_and_its_leak_is_named():
     def loop():
         kept = []

@@ -136,6 +136,7 @@ def windows_with(hook, rng, workers):
     return SafeLMDL(texts, 2, seq_len=8, seed=0, num_workers=workers, **{hook: with_a_draw(rng)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["after_item", "after_batch"])
 @pytest.mark.parametrize("new_loader", [table_with, windows_with])
 def test_tables_and_language_models(new_loader, hook):
@@ -188,6 +189,7 @@ def test_batches_from_the_global_generators_are_those_of_the_release():
         assert values(dl) == [2.914598800700743, 3.5298817054262623, 2.4146990829610426]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [None, 137])
 def test_albumentations(seed, monkeypatch):

@@ -17,12 +17,6 @@ from fastai_memsafe import Checkpointer, SafeDataLoader
 NUMBERS = list(range(24))
 
 
-@pytest.fixture(autouse=True, scope="module")
-def optimizers_imported():
-    """The first one takes seconds, which each child would spend again."""
-    torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
-
-
 def write(numbers=NUMBERS):
     Path("numbers.txt").write_text("".join(f"{number}\n" for number in numbers))
 

@@ -178,6 +178,7 @@ def test_gaps_are_those_of_pandas():
     assert np.isnan(frame.iloc[1].label) and len(frame[frame["label"].notna()]) == 1
 
 
+@pytest.mark.slow
 def test_cells_of_several_megabytes():
     cell = 'a "é", b\r\n' * 400_000
     quoted = cell.replace('"', '""')

@@ -52,6 +52,7 @@ def test_it_deletes_only_with_yes_and_frees_what_it_said(capsys):
     assert "already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_fine_tune_goes_on_exactly():
     def script(strike):
         learn = learner()

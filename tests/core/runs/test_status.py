@@ -64,6 +64,7 @@ def test_a_finished_and_a_failed_fit_in_one_folder(capsys):
     assert [row["metrics"] for row in json.loads(capsys.readouterr().out)] == [done["metrics"], failed["metrics"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "why"),
     [(signal.SIGKILL, "killed"), (signal.SIGTERM, "SIGTERM"), (signal.SIGINT, "Ctrl-C (SIGINT)")],

@@ -261,6 +261,7 @@ def test_dropped_frames_hold_no_descriptors():
     assert psutil.Process().num_fds() <= before
 
 
+@pytest.mark.slow
 def test_hundreds_of_frames_fit_in_the_usual_open_files():
     SharedFrame(pd.DataFrame({"a": ["x", "y"]})).save("rows")
 

@@ -1,5 +1,6 @@
 """Stores that are damaged, replaced, cold or large, and the digests of their columns."""
 
+import itertools
 import os
 import pickle
 import shutil
@@ -130,6 +131,7 @@ def test_a_damaged_offset_of_version_1_is_not_followed():
     in_child(read)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("harm", ["flip", "copy over", "truncate"])
 def test_harm_between_epochs_ends_the_run_with_the_name(harm, workers):
@@ -227,7 +229,9 @@ def test_a_cold_store_gives_the_same_batches_and_is_asked_ahead(monkeypatch):
         ask_for(file, starts, stops)
 
     monkeypatch.setattr(pages.StoreFile, "ask_for", note)
-    monkeypatch.setattr(pages.DiskWatch, "is_cold", lambda self, values: True)
+    monkeypatch.setattr(
+        pages.DiskWatch, "_pages_read", itertools.count(step=10**6).__next__
+    )  # A disk that is always busy
     for number, (numbers, texts) in enumerate(dls[1]):
         assert (numbers.tolist(), texts) == warm[number]
         if 2 <= number < len(warm) - 1:

@@ -53,6 +53,7 @@ def test_large_parts_are_not_copied_and_their_memory_is_reused(workers, most_fil
     assert None not in files and len(files) <= most_files and not set(slot_files().values()) - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "view",
     [lambda x, _: x, lambda x, _: x[5:9].numpy()[1:], lambda _, a: a[::7].T, lambda _, a: memoryview(a[:9])],
@@ -69,6 +70,7 @@ def test_whatever_is_kept_stays_whole_and_holds_no_descriptor(view):
     assert psutil.Process().num_fds() <= descriptors
 
 
+@pytest.mark.slow
 def test_kept_batches_outlive_their_workers_and_changes_in_place_go_no_further():
     kept, others = [], set(psutil.Process().children())
     for number, (tensor, _, _) in enumerate(loader(2)):

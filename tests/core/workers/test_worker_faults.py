@@ -37,6 +37,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_lost_worker_is_replaced_with_one_warning(name, recwarn):
     fault, expected = FAULTS[name]
@@ -91,6 +92,7 @@ def test_slow_steps_and_slow_batches_are_no_stall(recwarn):
     assert messages(recwarn) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["leak", "copy-on-write"])
 def test_a_bloated_worker_is_replaced(kind):
     kept, inherited = [], np.ones((40, 4 * 2**20), np.uint8)
@@ -107,6 +109,7 @@ def test_a_bloated_worker_is_replaced(kind):
     assert len(messages(caught)) == 1 and 2 <= len(list(Path().glob("worker-*"))) < 10
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("fault", "workers", "evidence"),

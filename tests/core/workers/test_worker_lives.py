@@ -65,6 +65,7 @@ def plain_reader(files, mode="rb"):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", [tar_reader, zip_reader, plain_reader, lambda files: plain_reader(files, "r+b")])
 def test_a_file_that_was_opened_once_gives_every_item_its_own_bytes(reader, recwarn):
     with ExitStack() as files:
@@ -122,6 +123,7 @@ def test_a_stream_that_another_thread_holds_at_the_fork(route):
     assert in_child(run) == 2 and Path("out").read_text().split() == ["0", "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("ending", ["stall", "worker killed", "parent killed", "break"])
 def test_a_workers_programs_end_with_it(ending):
