@@ -47,7 +47,7 @@ def hold(folder, megabytes, rounds):
 
     model, ours, stock, theirs = Heavy(megabytes), [], [], []
     with Checkpointer(folder / "hold", {"model": model}, every_batches=1, keep=1) as checkpointer:
-        for _ in checkpointer.range(rounds):
+        while checkpointer.steps < rounds:  # Here `step` itself saves. In a `range`, the end of the round does.
             stock.append(timed(lambda: torch.save(model.state_dict(), folder / "stock.pth"))[0])
             (folder / "stock.pth").unlink()
             seconds, future = timed(lambda: async_save(model.state_dict(), checkpoint_id=folder / "theirs"))
@@ -99,7 +99,7 @@ def space(folder):
     model, sizes = Heavy(50, trained=0.01), []
     opt = torch.optim.Adam([model.blocks[0]])
     with Checkpointer(folder / "frozen", {"model": model, "opt": opt}, every_batches=1, keep=9) as checkpointer:
-        for _ in checkpointer.range(4):
+        while checkpointer.steps < 4:
             model(0).backward()
             opt.step(), opt.zero_grad()
             checkpointer.step()
@@ -140,13 +140,16 @@ def _launch(machines, home, steps, lifetime=None):
 
 
 def kills(folder, name, count, machines, home=lambda: "run"):
-    """Each run is killed until it gets through, with its machines in a new order each time."""
+    """Each run is killed within half its length until it gets through, with its machines in a new order each time."""
     steps, done, runs, wrong = 60, 0, 0, 0
     unbroken = [folder / name / "unbroken" / machine for machine in machines]
-    _launch(unbroken, "run", steps)
+    _launch(unbroken, home(), steps)
+    seconds = (unbroken[0] / "weights.pt").stat().st_mtime - (unbroken[0] / "training").stat().st_mtime
     while done < count:
         places, where = [folder / name / str(runs) / machine for machine in machines], home()
-        while done < count and _launch(random.sample(places, len(places)), where, steps, random.uniform(0, 0.4)):
+        while done < count and _launch(
+            random.sample(places, len(places)), where, steps, random.uniform(0, seconds / 2)
+        ):
             done += 1
         _launch(places, where, steps)
         runs += 1

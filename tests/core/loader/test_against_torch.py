@@ -353,6 +353,7 @@ def test_persistent_workers_keep_their_state_and_end_with_the_loader():
             self.kept.add(index)
             return index, os.getpid()
 
+    gc.collect()  # An earlier test's pass that is collected during ours would keep our frames.
     loads = multiprocessing.get_context("fork").Value("i", 0)
     dl = SafeDataLoader(Cached(), 2, num_workers=2, persistent_workers=True)
     first = batches(dl)
