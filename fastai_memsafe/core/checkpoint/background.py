@@ -15,7 +15,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -42,12 +41,10 @@ def has_room_for(size: int) -> bool:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     is_plain = tensor.layout == torch.strided and not tensor.is_quantized and tensor.is_contiguous()
-    if not (is_plain and hasattr(mmap, "MADV_HUGEPAGE") and tensor.nbytes >= 2**21):
+    if not (is_plain and hasattr(mmap, "MAP_POPULATE") and tensor.nbytes >= 2**21):
         return tensor.to("cpu", copy=True)
-    # Most of a copy's time goes on faulting in new pages. Huge ones spare that, and go back to the system at once.
-    pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    # Most of a copy's time goes on faulting in new pages. These come in one call, and go back to the system at once.
+    pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
     return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
