@@ -181,6 +181,7 @@ def test_the_guard_obeys_a_cgroup_and_stop_at_none_only_tracks(tmp_path, monkeyp
     assert ram.peak_mb > ram.history.limit_mb.max() == 20
 
 
+@pytest.mark.slow
 def test_a_guarded_run_resumes_to_the_same_weights():
     def train(folder, limit):
         random.seed(0), torch.manual_seed(0)
@@ -221,6 +222,7 @@ def test_all_ranks_stop_when_one_is_over(tmp_path):
     assert [pd.read_csv(name).run.nunique() for name in ("ram.csv", "ram.rank1.csv")] == [1, 1]
 
 
+@pytest.mark.slow
 def test_the_plot_has_both_parts_the_limit_and_the_epochs():
     ax = Run(Rows(160), epochs=3).fit(limit="64GB").plot()
     assert [text.get_text()[:5] for text in ax.get_legend().get_texts()] == ["main", "worke", "limit"]

@@ -186,6 +186,7 @@ class Forget(Strike):
             self.loaded.clear()
 
 
+@pytest.mark.slow
 def test_no_skipped_item_is_loaded():
     def script(strike):
         loaded = []

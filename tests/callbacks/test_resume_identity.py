@@ -169,12 +169,14 @@ def test_the_first_half_of_fine_tune_is_part_of_the_unfinished_run(capsys):
     assert in_child(trained_by, fine_tune, cbs=[fa.GradientClip(99)]) == (None, 0)
 
 
+@pytest.mark.slow
 def test_fine_tune_goes_on_in_one_kernel_with_a_lower_rate():
     crash(fine_tune, 13, learn=(learn := small()))
     assert trained_by(fine_tune, learn=learn, lr=0.001, allow=True) == ((0, 4), 12)
     assert max(learn.recorder.lrs[4:]) <= 0.0005
 
 
+@pytest.mark.slow
 def test_what_an_interrupted_fit_has_moved_is_no_difference_in_the_same_kernel():
     class Harder(fa.Callback):
         def before_epoch(self):
@@ -258,6 +260,7 @@ def held_out(dls):
     return sorted(round(100 * float(x)) for x, _ in dls.valid.dataset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dls",
     [lambda: split_by(fa.RandomSplitter()), lambda: split_by(fa.TrainTestSplitter(0.2)), subsets],
@@ -420,6 +423,7 @@ def test_more_rows_warn_of_the_validation_rows_that_were_trained_on(splitter):
         assert trained_by(lambda watch: grown.fit(2, cbs=[saver(allow_changes=True), watch])) == ((0, 4), 20)
 
 
+@pytest.mark.slow
 def test_more_rows_with_the_same_validation_rows_do_not_warn():
     crash(fit, 5)
     assert trained_by(fit, dls=lambda: numbers(56), allow=True) == ((0, 4), 20)
@@ -469,6 +473,7 @@ def test_odd_settings_and_an_iterable_dataset_stop_no_fit():
     assert trained_by(script) == ((0, 2), 6)
 
 
+@pytest.mark.slow
 def test_an_opaque_dataset_is_judged_by_its_items():
     class Opaque:
         def __init__(self, offset):
@@ -529,6 +534,7 @@ def test_by_default_a_finished_fit_trains_afresh_unless_an_unfinished_one_follow
     assert in_child(trained_by, folds) == ((0, 4), 4) and in_child(trained_by, folds) == ((0, 0), 16)
 
 
+@pytest.mark.slow
 def test_of_two_checkpoints_of_one_run_the_one_that_is_further_on_wins():
     for steps in (14, 5):
         crash_elsewhere(secretly, steps, resume=False)

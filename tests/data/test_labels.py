@@ -22,6 +22,7 @@ def vocab(dblock, rows, **kwargs):
     return list(safe_dataloaders(dblock, rows, bs=1, num_workers=0, **kwargs).vocab)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The empty label", "ignore:Couldn't infer")
 @given(
     st.lists(st.lists(st.sampled_from(["a", "b", "é", "c d", "", ";"]), max_size=3), min_size=2, max_size=9),

@@ -97,6 +97,7 @@ def test_no_object_is_made_for_each_row():
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_an_unseeded_split_is_resumed():
     def script(strike):
         fa.set_seed(0 if not fa.Path("models").exists() else 1)

@@ -62,6 +62,7 @@ def epochs_of(dl, numbers=range(3)):
         yield len(dl), [plain(batch) for batch in dl]
 
 
+@pytest.mark.slow
 @given(st.data(), st.sampled_from(sorted(SHAPES)), st.sampled_from(sorted(ORDERS)), st.integers(2, 12))
 def test_batches_are_torchs(data, shape, order, n):
     dataset = [SHAPES[shape](i) for i in range(n)]

@@ -46,6 +46,7 @@ CONSTRUCTORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONSTRUCTORS)
 def test_image_constructors_match_stock(name, files):
     def share(items):
@@ -70,6 +71,7 @@ TARGETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_masks_and_boxes_match_stock(name, files):
     def dblock():

@@ -94,6 +94,7 @@ def test_outputs_whose_length_differs_from_batch_to_batch():
     assert np.allclose(np.concatenate(written["scores"]), torch.cat(expected))
 
 
+@pytest.mark.slow
 def test_the_learner_is_free_between_batches():
     events = []
     names = ("before_fit", "before_validate", "after_batch", "after_validate", "after_fit")

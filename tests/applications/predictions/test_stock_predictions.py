@@ -124,6 +124,7 @@ def fussy(row):
     return draw(row) if row.name not in (3, 40) else 1 / 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Item")
 def test_ids_stay_aligned_when_items_are_skipped(pair):
     expected = pair[1].get_preds(dl=pair[1].dls.test_dl(table()))[0].numpy()

@@ -27,6 +27,7 @@ def assert_same_text_loaders(ours, stock):
     assert epoch_of(ours.valid) == epoch_of(stock.valid)
 
 
+@pytest.mark.slow
 def test_text_matches_stock():
     options = {"columns": ["title", "text"], "tok": text.BaseTokenizer(), "n_workers": 1}
     ours = safe_dataloaders(text_block(**options), queries(1300), bs=16, num_workers=1)

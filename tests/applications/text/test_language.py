@@ -36,6 +36,7 @@ def assert_same_loaders(ours, stock):
     assert epoch_of(ours.train.new(shuffle=False)) == epoch_of(stock.train.new(shuffle=False))
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=12), st.integers(1, 4), st.integers(1, 9))
 def test_any_texts_give_the_batches_of_stock(lengths, bs, seq_len):
     texts = numbered_texts([bs + 1, *lengths])
@@ -153,6 +154,7 @@ def written(learn):
     return learn.predict("w1 Card", 4, no_bar=True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("forking")
 @pytest.mark.filterwarnings("ignore:.*pickle")
 def test_a_learner_trains_validates_writes_and_exports_as_on_stock_loaders():

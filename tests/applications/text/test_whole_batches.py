@@ -45,6 +45,7 @@ def assert_same(ours, stock):
     assert [epoch_of(dl) for dl in ours.loaders] == [epoch_of(dl) for dl in stock.loaders]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.sampled_from([None, *LABELS]), st.booleans(), st.integers(1, 9), st.booleans(), st.integers(0, 3))
 def test_any_settings_give_the_batches_of_stock(label, backwards, seq_len, pad_first, pad_idx):

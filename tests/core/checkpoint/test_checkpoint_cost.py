@@ -99,6 +99,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("damaged", "drift"), [(0, 0), (1, 1)])
 def test_frozen_weights_are_left_out_of_later_saves_and_outlast_damage(damaged, drift, monkeypatch):

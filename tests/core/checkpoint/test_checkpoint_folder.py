@@ -221,6 +221,7 @@ def weights(learn):
     return describe(dict(learn.model.state_dict()))
 
 
+@pytest.mark.slow
 def test_no_callback_undoes_the_weights_of_a_finished_fit():
     def script():
         learn, watch = learner(), Crash()
@@ -276,6 +277,7 @@ def test_a_run_with_other_fits_before_it_is_refused_until_it_is_named():
     assert watch.trained == ((1, 2), 4)
 
 
+@pytest.mark.slow
 def test_a_new_fit_after_an_interruption_is_not_taken_for_an_old_one():
     learn = learner()
     learn.fit(1, cbs=saver())

@@ -234,6 +234,7 @@ def test_an_unseeded_pass_resumes_through_a_saved_file(order):
         assert batches(restored) == batches(dl)
 
 
+@pytest.mark.slow
 def test_out_of_order_batches_pass_a_slow_one_and_resume():
     def slow_at_first(items):
         while items == [0] and not Path("go").exists():

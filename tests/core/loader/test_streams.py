@@ -81,6 +81,7 @@ class Stream(IterableDataset):
         return map(self.read, range(self.n)) if self.n else iter(())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_outage_is_waited_out_and_a_bug_is_raised_at_once(workers):
     def read(index):

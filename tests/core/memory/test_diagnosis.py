@@ -86,6 +86,7 @@ def test_freed_memory_does_not_hide_a_leak(name, tool):
     assert finding.cause == RUNS[name][0]
 
 
+@pytest.mark.slow
 def test_a_running_sum_of_losses_is_named():
     def add(cb):
         cb.total = vars(cb).get("total", 0) + cb.model(cb.x).mean()
@@ -94,6 +95,7 @@ def test_a_running_sum_of_losses_is_named():
     assert "`each_batch.total` keeps an autograd graph" in report.findings[0].evidence
 
 
+@pytest.mark.slow
 def test_a_leak_is_projected_to_the_end_of_the_epoch(monkeypatch):
     monkeypatch.setattr(diagnosis, "GB", 2**26)  # Ends the trial at 128 MB
     report = diagnose(planted.worker_leak(100, n=10**9, loader="safe").loaders().train, seconds=120)
@@ -115,6 +117,7 @@ def test_the_loader_and_the_generators_are_untouched(kind):
     assert epochs(lambda loader: diagnose(loader, seconds=60)) == epochs(len)
 
 
+@pytest.mark.slow
 def test_persistent_workers_and_an_open_file_are_untouched():
     class Lines(IterableDataset):
         def __iter__(self):
@@ -191,6 +194,7 @@ def test_other_start_methods_are_tried_by_forking_and_count_whole_copies(method=
     assert still == method and "a whole epoch" in str(leaking)
 
 
+@pytest.mark.slow
 def test_a_loaders_own_context_counts_and_the_default_is_left_open():
     def look():
         multiprocessing.set_start_method(None, force=True)

@@ -51,6 +51,7 @@ def killed_run(leak_mb):
     assert Child(train).wait() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_kill_for_memory_is_told_from_any_other(counter):
     killed_run(leak_mb=4)
     counter.write_text("oom_kill 5\n")

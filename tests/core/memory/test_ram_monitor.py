@@ -34,6 +34,7 @@ from fastai_memsafe.core.system.ranks import Ranks
 pytestmark = pytest.mark.usefixtures("frozen_heap")
 
 
+@pytest.mark.slow
 def test_the_probe_agrees_with_an_independent_reading_and_leaves_mapped_files_out():
     def read():
         Path("store").write_bytes(bytes(64 * MB))

@@ -133,6 +133,7 @@ def test_no_workers_are_advised_for_a_batch_transform(monkeypatch):
     assert finding.cause == "slow-step" and finding.fix.startswith("item_tfms")
 
 
+@pytest.mark.slow
 def test_a_loader_that_the_loop_did_not_wait_for_is_not_blamed(clock, monkeypatch):
     class Files:
         def __len__(self):

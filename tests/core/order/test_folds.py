@@ -103,6 +103,7 @@ def test_a_seed_gives_the_folds_that_it_always_has():
     ]
 
 
+@pytest.mark.slow
 def test_ram_does_not_grow_with_the_rows_or_the_groups():
     def peak(n):
         frame = SharedFrame(pd.DataFrame({"y": np.arange(n) % 7, "user": np.arange(n) // 2}))

@@ -113,6 +113,7 @@ def test_draws_never_repeat_and_resume_exactly(place):
     assert seen + values(resumed) == drawn
 
 
+@pytest.mark.slow
 def test_a_getter_on_the_fast_path():
     def epochs(workers):
         getter = closure()

@@ -53,6 +53,7 @@ def test_draws_follow_the_weights(weights, seed):
     assert may_come.sum() == 1 or chisquare(counts[may_come], 20_000 * weights[may_come] / weights.sum()).pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_more_rows_than_float32_can_count():
     n = 2**24 + 1000
     weights = np.zeros(n, np.float32)

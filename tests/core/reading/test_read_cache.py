@@ -179,6 +179,7 @@ def test_a_released_cache_of_a_parquet_file_is_used(monkeypatch, reads):
     assert SharedFrame.from_files("a.parquet", cache="cache").iloc[0].e.dtype == np.float32 and reads() == 1
 
 
+@pytest.mark.slow
 def test_no_open_file_is_renamed_which_windows_refuses(monkeypatch):
     renamed, replace = [], os.replace
 

@@ -369,6 +369,7 @@ def test_real_data(real_data):
     assert values(SharedFrame.from_files(path)) == pd.read_csv(path, keep_default_na=False).to_dict("list")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "start"), [("a.csv", 'a,b\n1,2\n3,"'), ("a.jsonl", '{"a": 1}\n\n{"a": "')])
 def test_an_unclosed_quote_in_a_huge_file_is_refused_early(name, start):
     os.truncate(save(name, start + "x" * (text_blocks.MAX_ROW_BYTES + 3 * 2**20)), 10 * 2**30)  # The rest is a hole.

@@ -174,6 +174,7 @@ LONG = ["+49151123456", "9007199254740993", "18446744073709551615", "0.123456789
 CELLS = st.sampled_from(SHORT + LONG)
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(CELLS, min_size=2, max_size=2), min_size=1, max_size=30))
 def test_a_column_is_guessed_among_others_as_it_is_alone(cells):
     def facts(guess):

@@ -126,6 +126,7 @@ def test_a_final_checkpoint_stays_when_its_fit_is_given_more_to_do():
     assert list_runs(".")[["state", "checkpoints", "epochs"]].values.tolist() == [["stopped", 2, 9]]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_a_changed_run_names_stays():
     def script(strike, rate=0.01, **options):
         learner().fit(2, rate, cbs=[saver(**options), strike])

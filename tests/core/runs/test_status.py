@@ -40,6 +40,7 @@ def fit(strike, epochs=3, rate=0.01, **options):
     return [list(row) for row in learn.recorder.values]
 
 
+@pytest.mark.slow
 def test_a_finished_and_a_failed_fit_in_one_folder(capsys):
     scores = np.array(fit(Crash()))
     with pytest.raises(InterruptedError):
@@ -90,6 +91,7 @@ def test_a_fit_that_ends_early_or_with_nan():
     assert diverged["state"] == "stopped" and "NaN" in diverged["why"] and np.isnan(diverged["metrics"]["valid_loss"])
 
 
+@pytest.mark.slow
 def test_a_live_run_is_seen_from_outside_and_inside_and_keeps_its_lock(every_step, capsys):
     def wait():
         Path("seen inside").write_text(rows()[0]["state"])

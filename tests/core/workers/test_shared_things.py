@@ -108,6 +108,7 @@ def test_a_pool_of_connections_opens_its_own():
     assert in_child(run) == (3, list(range(20)))
 
 
+@pytest.mark.slow
 def test_a_generator_that_is_made_at_the_first_item_does_not_repeat():
     class Late:
         rng = None

@@ -144,6 +144,7 @@ def test_an_item_that_fails_and_then_succeeds_gives_one_warning_with_the_first_e
     assert "fastai_memsafe" not in Path(recwarn[-1].filename).parent.parts[-3:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splitter", [SafeRandomSplitter(0.2, seed=1), RandomSplitter(seed=1)])
 def test_messages_name_the_row_of_the_frame(splitter):
     frame, bad = table(), splitter(range(120))[0][30]
@@ -324,6 +325,7 @@ def test_workers_end_with_the_main_process(ending):
     wait_until(lambda: all(has_ended(worker.pid) for worker in workers))
 
 
+@pytest.mark.slow
 def test_defaults_follow_the_usable_cores():
     def on_one_core():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
