@@ -16,7 +16,7 @@ LOCKED := $(addprefix -c ,$(LOCK))
 COMPILE := $(UV) pip compile -q --universal --python-version 3.10 --no-annotate --custom-compile-command "make lock"
 
 .PHONY: demo test lint test-main test-notebooks test-package test-quick test-kaggle test-fastai1 test-oldest
-.PHONY: test-s3 test-pythons try-newest lock refresh-lock export benchmarks docs
+.PHONY: test-s3 test-pythons try-newest lock refresh-lock export lessons benchmarks docs
 
 demo: $(ENV)/installed
 	$(BIN)/python -W ignore::FutureWarning -m fastai_memsafe.demo $(ARGS)
@@ -73,10 +73,13 @@ refresh-lock:
 
 export: $(OVERLAYS)/fastai1/installed
 	$(BIN)/ruff format nbs
-	$(BIN)/nbdev-clean --clear-all
+	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 	$(BIN)/python docs/write_reference.py reference.md
 	PYTHONPATH=$(OVERLAYS)/fastai1 $(BIN)/python docs/write_reference.py reference-fastai1.md
+
+lessons: $(ENV)/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python docs/run_lessons.py $(ARGS)
 
 benchmarks: $(ENV)/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

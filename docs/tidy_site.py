@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import sysconfig
-import tempfile
 import warnings
 
 from fastcore.nbio import mk_cell, read_nb
@@ -12,23 +10,10 @@ from nbdev.process import Processor
 
 import fastai_memsafe
 
-SCRATCH_FOLDER = re.compile(re.escape(tempfile.gettempdir()) + r"/tmp\w{8}/?")
-LIBRARIES = sysconfig.get_path("purelib") + "/"
 ENTRY_TITLE = re.compile(r"^#+ (\w+)", re.MULTILINE)
-NOTEBOOK_CELL = re.compile(r"<ipython-input-\d+-\w+>")
 
 # Importing fastai gives this warning, in whichever lesson comes first.
 warnings.filterwarnings("ignore", ".*torch.jit.script")
-
-
-def without_paths(text: str) -> str:
-    return NOTEBOOK_CELL.sub("<cell>", SCRATCH_FOLDER.sub("./", text)).replace(LIBRARIES, "")
-
-
-def as_on_a_terminal(text: str) -> str:
-    """Of a line that a progress bar has written over, only the last state is left."""
-    lines = [line.rpartition("\r")[2].rstrip() for line in text.split("\n")]
-    return "\n".join(line for line in lines if line != "█")
 
 
 def is_private_entry(cell: dict) -> bool:
@@ -58,16 +43,8 @@ def introduction(path: str) -> str:
 
 class TidyPage(Processor):
     def begin(self) -> None:
-        is_lesson = any("exec_doc" in cell.get("directives_", {}) for cell in self.nb.cells)
+        is_lesson = any(cell.get("outputs") for cell in read_nb(self.nb.path_).cells)
         if is_lesson:
             self.nb.cells = without_empty_sections([cell for cell in self.nb.cells if not is_private_entry(cell)])
         if text := introduction(self.nb.path_):
             self.nb.cells.insert(1, mk_cell(text, "markdown"))  # After the front matter
-
-    def cell(self, cell: dict) -> None:
-        for output in cell.get("outputs", []):
-            if "text" in output:
-                output["text"] = without_paths(as_on_a_terminal("".join(output["text"])))
-            data = output.get("data", {})
-            for kind in data.keys() & {"text/plain", "text/html"}:
-                data[kind] = without_paths("".join(data[kind]))

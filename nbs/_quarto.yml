@@ -70,6 +70,7 @@ website:
           - {text: SafeTextDataLoaders, href: applications/text/loaders.ipynb}
           - {text: SafeTabularDataLoaders, href: applications/tabular/loaders.ipynb}
           - {text: SafeCollabDataLoaders, href: applications/tabular/collab.ipynb}
+          - {text: iter_preds, href: applications/predictions/streaming.ipynb}
           - {text: write_preds, href: applications/predictions/writing.ipynb}
           - {text: SafeInterpretation, href: applications/predictions/interpretation.ipynb}
           - {text: PeriodicSaveCallback, href: callbacks/periodic_save.ipynb}
