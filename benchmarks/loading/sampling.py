@@ -1,23 +1,20 @@
-"""Balanced and weighted epochs at 10M rows, and what hard mining does to accuracy on the real drawings."""
+"""Balanced and weighted epochs at 10M rows."""
 
 from __future__ import annotations
 
 import statistics
-import time
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from fastai.vision.all import Learner, accuracy, set_seed
 from torch.utils.data import WeightedRandomSampler
 
 from benchmarks.support.measure import interleaved, mark, median_ratio, report, watch, workspace
-from benchmarks.support.pipelines import our_loaders, real_drawings
+from benchmarks.support.pipelines import our_loaders
 from benchmarks.support.rows import CLASSES
-from fastai_memsafe import HardMiningCallback, SafeRandomSplitter, SharedFrame, safe_dataloaders
-from fastai_memsafe.demo import doodle_block, small_cnn
+from fastai_memsafe import SharedFrame
 
 CHOICES = {"uniform": {}, "balanced": {"balance_by": "word"}, "weighted": {"weights": "weight"}}
 EPOCH = 102_400
@@ -77,25 +74,5 @@ def weighted_epochs(n: int) -> None:
             report(f"Rows a second, {name}", f"{rate:,.0f}, {ratio:.2f}x a uniform epoch", "0.8x", ratio >= 0.8)
 
 
-def hard_mining(n_seeds: int, n_epochs: int) -> None:
-    frame = real_drawings()
-    if frame is None:
-        return
-    torch.set_num_threads(1)
-    for name in ("shuffled", "hard-mined"):
-        scores, started = [], time.process_time()
-        for seed in range(n_seeds):
-            set_seed(seed)
-            dls = safe_dataloaders(doodle_block(SafeRandomSplitter(0.2, seed)), frame, bs=64, num_workers=0)
-            learn = Learner(dls, small_cnn(dls.c), metrics=accuracy)
-            with learn.no_bar(), learn.no_logging():
-                learn.fit_one_cycle(n_epochs, 0.01, cbs=[HardMiningCallback()] if name == "hard-mined" else [])
-            scores.append(learn.final_record[-1])
-        spread = f"{statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f} over {n_seeds} seeds"
-        each = (time.process_time() - started) / n_seeds
-        report(f"Accuracy on the real drawings, {n_epochs} {name} epochs", f"{spread}, {each:.1f} s a fit")
-
-
 def main(quick: bool = False) -> None:
     weighted_epochs(200_000 if quick else 10_000_000)
-    hard_mining(*((2, 2) if quick else (3, 5)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -12,6 +11,8 @@ from fastai.vision.all import CategoryBlock, ColReader, DataBlock, RandomSplitte
 from benchmarks.support.measure import ROOT
 from benchmarks.support.rows import CLASSES
 from fastai_memsafe import SafeRandomSplitter, SharedFrame, safe_dataloaders
+
+REAL_DATA = ROOT.parent / "shared" / "data"
 
 
 def light(strokes: str) -> torch.Tensor:
@@ -36,8 +37,16 @@ def tiny_model() -> torch.nn.Module:
     return torch.nn.Linear(1, CLASSES)
 
 
+def real_queries() -> SharedFrame | None:
+    file = REAL_DATA / "banking77" / "train.csv"
+    if not file.is_file():
+        print(f"Skipping the real queries: put BANKING77's training file at {file}.")
+        return None
+    return SharedFrame.from_files(file)
+
+
 def real_drawings() -> SharedFrame | None:
-    folder = Path(ROOT).parent / "shared" / "data" / "quickdraw"
+    folder = REAL_DATA / "quickdraw"
     if not folder.is_dir():
         print(f"Skipping the real drawings: put Quick, Draw! ndjson files in {folder}.")
         return None

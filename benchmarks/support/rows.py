@@ -57,5 +57,9 @@ def linked_csvs(folder: Path, n: int, distinct: int = 5_000_000) -> str:
     return pattern
 
 
+def rows_table(n: int) -> pa.Table:
+    return pa.concat_tables(class_table(number, size) for number, size in enumerate(_class_sizes(n)))
+
+
 def dataframe(n: int) -> pd.DataFrame:
-    return pa.concat_tables(class_table(number, size) for number, size in enumerate(_class_sizes(n))).to_pandas()
+    return rows_table(n).to_pandas()
