@@ -10,8 +10,10 @@ OVERLAYS := $(abspath $(ENV))/overlays
 LOCK := requirements/lock.txt
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --disable-warnings
 QUICK := -m "not slow"
+# Python compiles the few modules that are imported, which is quicker than an installer compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 # uv links files from its cache, so the other Pythons share one copy of torch's CUDA libraries.
-INSTALL := $(if $(PY),$(UV) pip install -q --compile-bytecode --python $(ENV),$(BIN)/python -m pip install -q)
+INSTALL := $(if $(PY),$(UV) pip install -q --python $(ENV),$(BIN)/python -m pip install -q --no-compile)
 LOCKED := $(addprefix -c ,$(LOCK))
 COMPILE := $(UV) pip compile -q --universal --python-version 3.10 --no-annotate --custom-compile-command "make lock"
 
@@ -53,7 +55,7 @@ test-fastai1: $(OVERLAYS)/fastai1/installed
 	PYTHONPATH=$(OVERLAYS)/fastai1 $(PYTEST) tests/v1
 
 test-s3: $(OVERLAYS)/s3/installed
-	PYTHONPATH=$(OVERLAYS)/s3 $(BIN)/python -m pytest -q tests/core/checkpoint/test_checkpoint_s3.py
+	PYTHONPATH=$(OVERLAYS)/s3 $(BIN)/python -m pytest -q -n 2 tests/core/checkpoint/test_checkpoint_s3.py tests/project/test_recipes_s3.py
 
 # The newest releases, with no lock and nothing held back, in an environment of their own.
 # Users have no nbdev, so the package is tested even where a release breaks that.
@@ -64,7 +66,7 @@ try-newest:
 # Follows a change in settings.ini or requirements/*.in, and keeps every locked version that still fits.
 lock: | $(UV)
 	$(COMPILE) $(ARGS) pyproject.toml --extra distributed --extra benchmark --extra dev -c requirements/held.in -o $(LOCK)
-	for name in kaggle fastai1 oldest s3; do \
+	for name in kaggle fastai1 oldest s3 peers; do \
 		$(COMPILE) $(ARGS) --no-deps requirements/$$name.in -o requirements/$$name.txt || exit; \
 	done
 
@@ -81,8 +83,8 @@ export: $(OVERLAYS)/fastai1/installed
 lessons: $(ENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python docs/run_lessons.py $(ARGS)
 
-benchmarks: $(ENV)/installed-benchmark
-	$(BIN)/python -m benchmarks $(ARGS)
+benchmarks: $(ENV)/installed-benchmark $(OVERLAYS)/s3/installed $(OVERLAYS)/peers/installed
+	PYTHONPATH=$(OVERLAYS)/s3:$(OVERLAYS)/peers $(BIN)/python -m benchmarks $(ARGS)
 
 # Other counts spawn their workers, and then the stock loaders in the lessons cannot fork theirs.
 docs: $(ENV)/installed-dev
