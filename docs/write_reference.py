@@ -25,13 +25,15 @@ SECTIONS = {
     ("DataBlocks", "data.md"): ["safe_dataloaders"],
     ("Splits", "splits.md"): ["SafeRandomSplitter", "SafeColSplitter", "SafeFoldSplitter"],
     ("Loaders and workers", "workers.md"): ["SafeDL", "WorkerError"],
-    ("Choosing the rows", "sampling.md"): ["RandomSamplerWithEpochSize", "HardMiningCallback"],
+    ("Choosing the rows", "sampling.md"): ["RandomSamplerWithEpochSize"],
+    ("Hard mining", "hard-mining.md"): ["HardMiningCallback"],
     ("Images", "images.md"): ["SafeImageDataLoaders"],
     ("Tables", "tabular.md"): ["SafeTabularDataLoaders", "SafeCollabDataLoaders"],
     ("Text", "text.md"): ["SafeTextDataLoaders"],
     ("Predictions", "predictions.md"): ["iter_preds", "write_preds", "SafeInterpretation"],
     ("Saving and resuming", "resume.md"): ["PeriodicSaveCallback"],
-    ("Plain PyTorch", "pytorch.md"): ["SafeDataLoader", "Checkpointer"],
+    ("Torch's loader", "dataloader.md"): ["SafeDataLoader"],
+    ("Plain PyTorch", "pytorch.md"): ["Checkpointer"],
     ("RAM", "memory.md"): ["RAMTrackerCallback", "RAMMonitor", "RAMLimitError", "diagnose", "postmortem"],
     ("Runs", "runs.md"): ["list_runs"],
 }
@@ -105,10 +107,18 @@ class Entry:
     def parameters(self) -> list[inspect.Parameter]:
         return [one for one in inspect.signature(self.function).parameters.values() if one.name != "self"]
 
-    def call(self) -> str:
+    def signature(self) -> str:
         bare = inspect.Signature([one.replace(annotation=one.empty) for one in self.parameters()])
-        shown = self.name + re.sub(r"<class '[\w.]+\.(\w+)'>", r"\1", str(bare))
-        return f"```python\n{textwrap.fill(shown, 88, subsequent_indent='    ', break_long_words=False)}\n```"
+        return self.name + re.sub(r"<class '[\w.]+\.(\w+)'>", r"\1", str(bare))
+
+    def call(self) -> str:
+        wrapped = textwrap.fill(self.signature(), 88, subsequent_indent="    ", break_long_words=False)
+        return f"```python\n{wrapped}\n```"
+
+    def row(self) -> str:
+        """The short form, for a table of methods. The lesson's page on the site also describes their parameters."""
+        shown = self.name if isinstance(self.thing, property) else self.signature()
+        return f"| {code(shown)} | {' '.join((inspect.getdoc(self.thing) or '').split())} |"
 
     def table(self) -> str:
         comments = docments(self.function, returns=False, args_kwargs=True)
@@ -122,7 +132,7 @@ class Entry:
         return "\n\n".join(piece for piece in pieces if piece)
 
 
-def method_entries(cls: type, events: Collection[str], level: int) -> Iterator[str]:
+def methods(cls: type, events: Collection[str]) -> Iterator[tuple[str, Any]]:
     """The methods that this package defines and describes. A callback's `events` are fastai's to call."""
     for name in dict.fromkeys(name for base in cls.__mro__ if is_ours(base) for name in vars(base)):
         if name.startswith("_") or name in events or (issubclass(cls, Placed) and name not in OF_A_LOADER):
@@ -130,7 +140,17 @@ def method_entries(cls: type, events: Collection[str], level: int) -> Iterator[s
         member = getattr(cls, name)
         function = member.fget if isinstance(member, property) else member
         if inspect.isroutine(function) and is_ours(function) and function.__doc__:
-            yield str(show_doc(member, Entry, f"{cls.__name__}.{name}", level))
+            yield name, member
+
+
+def method_entries(cls: type, events: Collection[str], level: int) -> Iterator[str]:
+    """A table of the methods, and then a whole entry for each constructor."""
+    constructors = {name: member for name, member in methods(cls, events) if name.startswith("from_")}
+    rows = [Entry(member, name, level).row() for name, member in methods(cls, events) if name not in constructors]
+    if rows:
+        yield "\n".join(["| Member | Meaning |", "|---|---|", *rows])
+    for name, member in constructors.items():
+        yield str(show_doc(member, Entry, f"{cls.__name__}.{name}", level))
 
 
 def entries(name: str) -> Iterator[str]:

@@ -35,6 +35,7 @@ website:
           - docs/data.md
           - docs/splits.md
           - docs/sampling.md
+          - docs/hard-mining.md
           - docs/workers.md
       - section: Applications
         contents:
@@ -89,6 +90,7 @@ website:
           - docs/versions.md
           - docs/formats.md
           - docs/contributing.md
+          - extending.ipynb
       - section: Source
         contents:
           - {section: Top level, contents: [package.ipynb, compat.ipynb, main.ipynb, demo.ipynb]}

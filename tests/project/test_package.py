@@ -1,6 +1,7 @@
 """The package as it is shipped: its names, its layers, its notebooks, its docs and its wheel."""
 
 import configparser
+import json
 import os
 import re
 import runpy
@@ -118,18 +119,22 @@ def test_the_demo_needs_no_data(capfd):
     assert "generated doodles" in capfd.readouterr().out and Path("demo_output/ram.png").exists()
 
 
+def run_code_of(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    in_child(lambda: exec(code, {}))
+
+
+@pytest.mark.slow
+def test_the_job_in_the_readme_runs_and_is_listed():
+    run_code_of("README.md")
+    (run,) = fastai_memsafe.list_runs(".").itertuples()
+    assert run.state == "finished" and run.metrics["accuracy"] > 0.9
+
+
 @pytest.mark.slow
 def test_the_tutorial_runs():
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL))
-    in_child(lambda: exec(code, {}))
+    run_code_of("docs/tutorial.md")
     assert list(pd.read_csv("submission.csv")) == ["key_id", "word"]
-
-
-def test_the_examples_for_contributors_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.DOTALL)
-    assert len(examples) == 3
-    for example in examples:
-        in_child(exec, example, {"__name__": "example"})
 
 
 def test_every_recipe_and_page_is_listed():
@@ -156,3 +161,13 @@ def test_every_page_is_on_the_site():
     sidebar = (ROOT / "nbs" / "_quarto.yml").read_text()
     for page in (ROOT / "docs").glob("*.md"):
         assert (ROOT / "nbs" / "docs" / page.name).resolve() == page and f"docs/{page.name}" in sidebar
+
+
+def test_every_public_name_has_a_lesson_that_shows_its_output():
+    lessons = runpy.run_path(str(ROOT / "docs" / "run_lessons.py"))["lessons"]()
+    linked = re.findall(r"Lesson: .*\(\.\./(.*)\)", (ROOT / "docs" / "reference.md").read_text())
+    assert len(linked) == len(fastai_memsafe.__all__) and {ROOT / path for path in linked} <= set(lessons)
+    for notebook in (ROOT / "nbs").rglob("[!.]*.ipynb"):
+        outputs = [output for cell in json.loads(notebook.read_text())["cells"] for output in cell.get("outputs", [])]
+        assert len(outputs) >= 3 if notebook in lessons else not outputs, f"{notebook.name}: run `make lessons`."
+        assert not re.search(r"/tmp/|/site-packages/|Warning:", json.dumps(outputs)), notebook.name
