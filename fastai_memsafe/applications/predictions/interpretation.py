@@ -27,6 +27,7 @@ from sklearn.metrics import classification_report
 
 from .label_counts import LabelCounts
 from .loaders import transformed_as, unshuffled
+from .long_texts import in_any_order, text_encoders
 from .passes import Batch, run_pass, showing_progress
 from .targets import meaning_of, target_of
 from ...core.order.row_tables import mapped_table, pieces
@@ -205,7 +206,7 @@ class SafeInterpretation(ClassificationInterpretation):
         "The inputs, scores, targets, decoded predictions and losses of the rows `idxs`."
         rows = _row_numbers(idxs, len(self.losses))
         dl = unshuffled(self.dl, get_idxs=lambda: rows, num_workers=0, on_bad_item="raise")
-        with transformed_as(dl, 1):
+        with transformed_as(dl, 1), in_any_order(text_encoders(self.learn.model)):
             inputs, scores, targets = self.learn.get_preds(
                 dl=dl, with_input=True, act=self._tally.activation, reorder=False
             )

@@ -12,6 +12,7 @@ __all__ = ['refuse_stream', 'unshuffled', 'transformed_as', 'sample_rows', 'desc
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -150,18 +151,35 @@ def loaders_for(learners: Sequence[Learner], dl: SafeDL, tta: int) -> list[SafeD
     )
 
 # %% ../../../nbs/applications/predictions/loaders.ipynb #4468769e
+def _with_made_up_masks(dl: SafeDL, vision: ModuleType) -> Datasets:
+    "A few images of `dl`, each with a mask in which any move shows."
+
+    def image(row: int) -> Any:
+        return dl.dataset[row][0]
+
+    def mask(row: int) -> Any:
+        return vision.PILMask.create(np.random.default_rng(0).integers(0, 256, image(row).shape[-2:], np.uint8))
+
+    return Datasets(sample_rows(dl).tolist(), [[image], [mask]], n_inp=1, do_setup=False)
+
+# %% ../../../nbs/applications/predictions/loaders.ipynb #72a54046
 def moves_targets(learn: Learner, dl: SafeDL) -> bool:
-    "Whether the training transforms of `dl` change the masks, images or points of some of the learner's labelled rows."
+    "Whether the training transforms of `dl` move the masks, images or points that `learn` predicts."
     vision = sys.modules.get("fastai.vision.core")  # Without it, nothing makes or moves them.
     labelled = learn.dls.valid_ds if len(learn.dls.valid_ds) else learn.dls.train_ds
-    if vision is None or not isinstance(labelled, Datasets) or not len(labelled):
+    if vision is None or not isinstance(labelled, Datasets):
         return False
+    if not len(labelled):  # An export has no rows, but it knows the types of its targets.
+        kinds = [tl.types[-1] for tl in labelled.tls[labelled.n_inp :] if tl.types]
+        if not any(isinstance(kind, type) and issubclass(kind, (vision.PILBase, vision.TensorPoint)) for kind in kinds):
+            return False
+        labelled = _with_made_up_masks(dl, vision)
     rows = np.linspace(0, len(labelled) - 1, 16).astype(np.int64)
     sample = unshuffled(dl, dataset=labelled, get_idxs=lambda: rows, bs=1, seed=0, num_workers=0, on_bad_item="skip")
 
     def places(split_idx: int) -> str:
         with transformed_as(sample, split_idx):
-            targets = (target for batch in sample for target in batch[learn.dls.n_inp :])
+            targets = (target for batch in sample for target in batch[labelled.n_inp :])
             return digest_of_tensors(
                 each for each in targets if isinstance(each, (TensorImageBase, vision.TensorPoint))
             )

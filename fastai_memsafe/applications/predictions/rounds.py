@@ -20,6 +20,7 @@ from fastai.learner import Learner
 from fastai.torch_core import apply
 
 from .loaders import unshuffled
+from .long_texts import in_any_order, text_encoders
 from .passes import run_pass
 from .targets import meaning_of
 from ...compat import ranks_of
@@ -88,9 +89,13 @@ class Round:
         stop = min(-(-rows.stop // self.step) * self.step, len(self.dl.dataset))
         dl = unshuffled(self.dl, get_idxs=lambda: Span(range(stop)), seed=self.seed)
         dl.load_state_dict({**dl.state_dict(), "batch": rows.start // self.step})
-        activation = meaning_of(self.learn).activation
+        activation, encoders = meaning_of(self.learn).activation, text_encoders(self.learn.model)
         with closing(run_pass(self.learn, dl, self.split_idx)) as batches:
-            for batch in batches:
+            while True:
+                with in_any_order(encoders):  # Not across a `yield`, where the caller may use or save the model
+                    batch = next(batches, None)
+                if batch is None:
+                    return
                 served, preds = batch.rows, activation(batch.outputs)
                 _check_rows(preds, len(served))
                 self.sample = self.sample or _sample_of(served, preds)

@@ -65,7 +65,7 @@ def checked_learners(learn: Learner | Sequence[Learner]) -> list[Learner]:
             )
     return learners
 
-
+# %% ../../../nbs/applications/predictions/streaming.ipynb #20b8b6ec
 def _are_different_splits(loaders: list[SafeDL]) -> bool:
     "Whether they hold different parts of their sources, as the validation loaders of folds do."
     parts: defaultdict[int, set[tuple[int, ...]]] = defaultdict(set)  # By the length of the source
@@ -75,7 +75,7 @@ def _are_different_splits(loaders: list[SafeDL]) -> bool:
             parts[len(source)].add(tuple(rows[index] for index in sample_rows(dl).tolist()))
     return any(len(of_one_source) > 1 for of_one_source in parts.values())
 
-
+# %% ../../../nbs/applications/predictions/streaming.ipynb #a96fb6d8
 def checked_loaders(learners: list[Learner], dl: TfmdDL | Sequence[TfmdDL], tta: int) -> list[SafeDL]:
     is_list = isinstance(dl, Sequence)
     loaders = [each if isinstance(each, SafeDL) else unshuffled(each) for each in (dl if is_list else [dl])]

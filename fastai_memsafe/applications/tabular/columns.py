@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Label', 'Dtypes', 'Block', 'block_ranges', 'read_column', 'dtype_of', 'as_numbers', 'codes_in', 'count_values',
-           'shrunk_dtypes', 'read_block']
+__all__ = ['Label', 'Dtypes', 'Block', 'GAPS', 'block_ranges', 'read_column', 'dtype_of', 'as_numbers', 'codes_in',
+           'count_values', 'shrunk_dtypes', 'read_block']
 
 # %% ../../../nbs/applications/tabular/columns.ipynb #0b060d47
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ Dtypes = Mapping[Label, Any]
 Block = dict[Label, PandasArray]
 _BLOCK_CELLS = 1_500_000
 _MOST_BLOCK_ROWS = 131_072
-_GAPS = [*MISSING_WORDS, "nan", "NaN"]  # A file with no number in a column gives these as text.
+GAPS = [*MISSING_WORDS, "nan", "NaN"]  # A file with no number in a column gives these as text.
 
 
 def block_ranges(frame: SharedFrame, width: int) -> Iterator[range]:
@@ -58,7 +58,7 @@ def as_numbers(values: PandasArray, label: Label) -> np.ndarray:
         if values.dtype.kind in "mM":
             raise TypeError(f"its type is {values.dtype}")
         if not pd.api.types.is_numeric_dtype(values.dtype):
-            series = pd.to_numeric(series.astype(object).mask(series.isna() | series.isin(_GAPS), np.nan))
+            series = pd.to_numeric(series.astype(object).mask(series.isna() | series.isin(GAPS), np.nan))
         return series.to_numpy(np.float64, na_value=np.nan)
     except (TypeError, ValueError) as error:
         raise TypeError(

@@ -25,12 +25,12 @@ from fasttransform import Pipeline
 
 from .columns import Dtypes, dtype_of, shrunk_dtypes
 from .encoding import Encoder, Records, encode
-from .procs import fastai_table, proc_name
+from .procs import CategorizeStep, fastai_table, proc_name
 from .splits import RowSet
 from ...core.checkpoint.digests import digest
 from ...core.frame import SharedFrame
 from ...core.loader.origins import SplitRows
-from ...core.storage.selection import Positions, Selection, Span, checked_position
+from ...core.storage.selection import Positions, Selection, Span, as_array, checked_position, slices
 from ...core.system.handover import is_for_worker
 
 # %% ../../../nbs/applications/tabular/dataset.ipynb #60143380
@@ -106,6 +106,21 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
         if self.encoded is None:
             raise ValueError("An exported learner has no rows. Give it some with `learn.dls.test_dl(rows)`.")
         return self.encoded.records()
+
+    def check_labels(self, rows: Selection, fix: str) -> None:
+        "A label that is no class would fail in the loss, perhaps only at the end of the first epoch."
+        has_classes = any(isinstance(step, CategorizeStep) for step in self.encoder.steps)
+        if not has_classes or not self.records().has_negative_targets:
+            return
+        for part in slices(len(rows), 4096):
+            positions = as_array(rows.take(range(part.start, part.stop)))
+            places, targets = np.nonzero(self.records().at(positions)["ys"] < 0)
+            if len(places):
+                row, label = self.source.iloc[int(positions[places[0]])], self.y_names[targets[0]]
+                raise ValueError(
+                    f"The target {label!r} holds {row.get(label)} in row {row.name}, which is not among its classes, "
+                    f"so the loss would fail. {fix}"
+                )
 
     def subset(self, i: int) -> SafeTabular:
         subset = copy.copy(self)

@@ -67,6 +67,8 @@ def _blocks(
         for step in steps:
             if isinstance(step, NormalizeStep):  # Afterwards every row would look alike.
                 _check_finite(block, step.roles.cont_names, positions, frame)
+            if left_out is None and rows.start == 0:  # A later block may be a few odd rows.
+                step.check(block)
             block = step.encode(block)
         _check_finite(block, finite, positions, frame)
         yield block
@@ -154,7 +156,7 @@ class Records:
     def __init__(
         self, frame: SharedFrame, dtypes: Dtypes, steps: Sequence[Step], roles: Roles, code_type: np.dtype
     ) -> None:
-        self.roles = roles
+        self.roles, self.has_negative_targets = roles, False
         blocks = _blocks(frame, dtypes, steps, roles.all(), finite=[*roles.cont_names, *roles.y_names])
         first = next(blocks)
         require_columns(first, [*roles.cat_names, *roles.cont_names], frame)
@@ -183,6 +185,8 @@ class Records:
             records["conts"][:, place] = as_numbers(block[label], label)
         for place, label in enumerate(self.roles.y_names if self.has_targets else ()):
             np.copyto(records["ys"][:, place], as_numbers(block[label], label), casting="same_kind")
+        if self.has_targets:
+            self.has_negative_targets |= bool((records["ys"] < 0).any())
         buffers = [None, pa.py_buffer(records.view(np.uint8))]
         return pa.Array.from_buffers(pa.binary(self.dtype.itemsize), len(records), buffers)
 

@@ -53,7 +53,7 @@ class RecordMaker(BatchMaker):
     def make(self, indices: Positions, positions: Sequence[Positions], current: Current) -> Made:
         return self.dataset.tensors(positions[0]) if len(indices) else None, []
 
-
+# %% ../../../nbs/applications/tabular/loaders.ipynb #a75ec55e
 class SafeTabDL(SafeDL):
     "The `SafeDL` of a table."
 
@@ -82,11 +82,11 @@ def shared_rows(rows: Any) -> SharedFrame:
         raise ValueError("The table has no rows. Check the filter or the file.")
     return frame
 
-
+# %% ../../../nbs/applications/tabular/loaders.ipynb #66ea89e9
 def _labels(names: Any) -> list[Label]:
     return [names] if isinstance(names, (str, int)) else [] if names is None else list(names)
 
-
+# %% ../../../nbs/applications/tabular/loaders.ipynb #6df19340
 def _target_procs(frame: SharedFrame, y_names: list[Label], y_block: Any) -> L:
     if y_block is None and y_names:
         targets = frame[[label for label in y_names if label in frame.columns]].head(0).to_pandas()
@@ -96,12 +96,12 @@ def _target_procs(frame: SharedFrame, y_names: list[Label], y_block: Any) -> L:
         return L()
     return (y_block() if callable(y_block) else y_block).type_tfms
 
-
+# %% ../../../nbs/applications/tabular/loaders.ipynb #5f21c5cc
 def split_by(splitter: Callable[[Any], Any], rows: Any, frame: SharedFrame) -> Split:
     "A splitter may know only pandas' ways, so it gets the user's DataFrame if there is one."
     return split_rows(splitter, rows if isinstance(rows, pd.DataFrame) else frame)
 
-
+# %% ../../../nbs/applications/tabular/loaders.ipynb #0d1931ca
 def fitted_table(
     frame: SharedFrame,
     procs: Pipeline,
@@ -135,10 +135,12 @@ def fitted_table(
     if not encoded.records().has_targets:
         raise KeyError(f"The targets {encoder.roles.y_names} are not all among the columns {brief(list(frame))}.")
     table = SafeTabular(encoder, encoded, L(list(split.parts)), with_cont)
+    for part in split.parts:
+        table.check_labels(part, "Leave out such rows, or name every class: y_block=CategoryBlock(vocab=[...]).")
     table.split_is_unseeded = split.is_unseeded
     return table
 
-
+# %% ../../../nbs/applications/tabular/loaders.ipynb #b5fbf5f8
 def loaders_of(cls: type[Loaders], table: SafeTabular, path: str | Path, **kwargs: Any) -> Loaders:
     dl_type = kwargs.pop("dl_type", None) or SafeTabDL
     if not issubclass(dl_type, SafeTabDL):
@@ -228,4 +230,5 @@ class SafeTabularDataLoaders(TabularDataLoaders):
         rows = self.train_ds.new(frame, process)
         if not rows.records().has_targets and with_labels:
             raise KeyError(f"with_labels=True needs the columns {y_names}, and the rows have {brief(list(frame))}.")
+        rows.check_labels(rows.rows, "To predict such rows, leave out that column, or pass with_labels=False.")
         return self.valid.new(rows, **kwargs)

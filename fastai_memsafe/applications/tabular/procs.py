@@ -25,12 +25,11 @@ from fastai.data.transforms import Categorize, CategoryMap, EncodedMultiCategori
 from fastai.tabular.core import Categorify, FillMissing, FillStrategy, TabularPandas, TabularProc
 from fasttransform import Pipeline, Transform
 
-from .columns import Block, Label, as_numbers, codes_in
+from .columns import GAPS, Block, Label, as_numbers, codes_in
 from .statistics import Moments, ValueCounts, median, mode
 from ...compat import is_stock
 from ...core.storage.columns import PandasArray, series_of, values_of
 from ...core.storage.store import writing_store
-from ...core.system.messages import warn
 
 # %% ../../../nbs/applications/tabular/procs.ipynb #8363af30
 # The training rows after the earlier steps, with at least the columns that are asked for
@@ -69,6 +68,9 @@ class Step:
     def roles_after(self) -> Roles:
         "The roles with the columns that the fitted proc adds."
         return self.roles
+
+    def check(self, block: Block) -> None:
+        "Raise if the first block of a table shows that its columns do not fit the fitted proc."
 
     def encode(self, block: Block) -> Block:
         return block
@@ -184,6 +186,10 @@ def _as_read_alone(text: str) -> object:
     return text
 
 
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and isinstance(_as_read_alone(value), str)
+
+
 _KINDS = {"string": str, "boolean": bool, "integer": float, "floating": float, "mixed-integer-float": float}
 
 
@@ -212,13 +218,10 @@ class _Lookup:
         if values.dtype == object:
             values = values_of(series_of(values).infer_objects())
         if self._is_of_other_type(values):
-            return self._codes_across_types(values, label)
+            return self._codes_across_types(values)
         if self._are_float32 and pd.api.types.is_numeric_dtype(values.dtype):
             values = as_numbers(values, label).astype(np.float32)  # As the training rows were rounded
-        codes = codes_in(self.classes, values)
-        if len(self.classes) and codes.max(initial=-1) < 0:
-            self._warn_of_another_type(values[~pd.isna(values)], label)
-        return codes
+        return codes_in(self.classes, values)
 
     def _is_of_other_type(self, values: PandasArray) -> bool:
         kinds = {_KINDS.get(self.classes.inferred_type), _KINDS.get(pd.api.types.infer_dtype(values))}
@@ -230,7 +233,7 @@ class _Lookup:
         longest_first = sorted(enumerate(self.classes), key=lambda entry: -len(entry[1]))
         return {_as_read_alone(text): place for place, text in longest_first}
 
-    def _codes_across_types(self, values: PandasArray, label: Label) -> np.ndarray:
+    def _codes_across_types(self, values: PandasArray) -> np.ndarray:
         "One `02134` or `A7` makes a file's codes text, and another file may have none such, or 1 for `True`."
         codes, distinct = pd.factorize(values)
         if self._are_text:
@@ -239,19 +242,27 @@ class _Lookup:
             read = [_as_read_alone(value) if isinstance(value, str) else value for value in distinct]
             read = [np.float32(one) if self._are_float32 and isinstance(one, float) else one for one in read]
             places = [self._places_of_classes.get(value, -1) for value in read]
-        if max(places, default=0) < 0:
-            self._warn_of_another_type(distinct, label)
         return np.array([*places, -1])[codes]
 
     @cached_property
     def _places_of_classes(self) -> dict[object, int]:
         return {value: place for place, value in enumerate(self.classes)}
 
-    def _warn_of_another_type(self, values: PandasArray, label: Label) -> None:
-        if len(values) and isinstance(values[0], str) != self._are_text:
-            warn(
-                f"Column {label!r} holds values such as {_plain(values[0])!r}, and its classes are such as "
-                f"{_plain(self.classes[0])!r}, so none of them matches. Give it the type that it had in training."
+    @cached_property
+    def _wordiness(self) -> set[bool]:
+        return set(map(_is_word, self.classes))
+
+    def check_type(self, values: PandasArray, label: Label) -> None:
+        "Words among classes that are no words, or the reverse, would all be taken for unknown."
+        found = (value for value in pd.factorize(values)[1] if not (isinstance(value, str) and value in GAPS))
+        first = next(found, None)
+        if first is None or not len(self.classes) or isinstance(first, str) == self._are_text:
+            return
+        if self._wordiness.isdisjoint(map(_is_word, [first, *found])):
+            raise TypeError(
+                f"Column {label!r} holds values such as {_plain(first)!r}, and its classes are such as "
+                f"{_plain(self.classes[0])!r}, so none of them can match. Give it the type that it had in training, "
+                "with a missing value for an unknown class."
             )
 
 
@@ -274,6 +285,11 @@ class CategorifyStep(Step):
     def _lookups(self) -> dict[Label, _Lookup]:
         return {label: _Lookup(classes.items[1:]) for label, classes in self.proc.classes.items()}
 
+    def check(self, block: Block) -> None:
+        for label, lookup in self._lookups.items():
+            if label in block:
+                lookup.check_type(block[label], label)
+
     def encode(self, block: Block) -> Block:
         for label, lookup in self._lookups.items():
             if label in block:
@@ -282,6 +298,8 @@ class CategorifyStep(Step):
 
 
 class CategorizeStep(Step):
+    "A label that is not in the vocabulary gets the code -1, as in fastai."
+
     _has_learnt = False
 
     def learn_classes(self, training: TrainingBlocks) -> None:
@@ -312,13 +330,6 @@ class CategorizeStep(Step):
             if label not in block:
                 continue
             codes = self._lookup.codes(block[label], label)
-            if codes.min(initial=0) < 0:
-                unknown = _plain(block[label][codes.argmin()])
-                warn(
-                    f"The target {label!r} holds {unknown!r}, which is not among its classes. It is encoded as -1, on "
-                    "which the loss will fail. Leave out those rows, or pass y_block=CategoryBlock(vocab=[...]). For "
-                    "a test set, leave out the column."
-                )
             # pandas picks the type of the codes, and fastai passes it on.
             block[label] = pd.Categorical.from_codes(codes, self._lookup.classes).codes
         return block

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 from fastai.text.core import Tokenizer
-from fastai.text.data import Pad_Chunk, SortedDL
+from fastai.text.data import Pad_Chunk, SortedDL, TensorText
 from fastcore.foundation import L
 
 from .lengths import MeasuringDL
 from .padding import PaddingMaker, only_pads
-from .stored_texts import StoredTexts, reading_of
+from .stored_texts import StoredTexts, only_stacks, reading_of
 from .tokens import length_column, token_column
 from ...core.frame import SharedFrame
 from ...core.loader.context import Context
@@ -30,7 +30,6 @@ from ...core.order.orders import Order
 from ...core.storage.access import gather_numpy
 from ...core.storage.permutation import Permutation, derive_seed
 from ...core.storage.selection import Listed, Positions, Selection, as_array
-from ...core.system.messages import warn
 from ...data.batches.fast_path import DataBlockMaker
 from ...data.registry import stands_in_for
 
@@ -129,9 +128,9 @@ class SafeSortedDL(MeasuringDL):
         super().__init__(dataset, *args, **kwargs)
         for padding in self.before_batch.fs:
             if isinstance(padding, Pad_Chunk) and seq_len not in (None, padding.seq_len):
-                warn(
-                    f"seq_len={seq_len} has no effect on a classifier's loaders, which pad in chunks of "
-                    f"{padding.seq_len}. Give it to the TextBlock, and to text_classifier_learner."
+                raise ValueError(
+                    f"seq_len={seq_len} would be ignored, since the TextBlock pads a classifier's texts in chunks of "
+                    f"{padding.seq_len}. Leave it out, or give it to the TextBlock and to text_classifier_learner."
                 )
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
@@ -142,17 +141,20 @@ class SafeSortedDL(MeasuringDL):
                 kwargs["res"] = kwargs["val_res"]
         return super().new(dataset, cls, **kwargs)
 
+    def _raw_length(self, index: int) -> float:
+        return len(self.dataset[index][0])
+
     def _sort_key(self, index: int) -> float:
-        if self.sort_func is None:
-            return len(self.dataset[index][0])
         sample = self.do_item(index)
-        return 0 if sample is None else self.sort_func(sample)
+        return 0 if sample is None else len(sample[0]) if self.sort_func is None else self.sort_func(sample)
 
     def _lengths(self) -> Lengths:
         if self.res is not None:
             return self.res.take
-        stored = _stored_lengths(self.dataset) if self.sort_func is None else None
-        return stored or self._once(("sorted by", self.sort_func), partial(self._measure, self._sort_key)).take
+        # Item transforms may change a length. Training still goes by the one before them, as its order is stored.
+        if self.sort_func is None and (self.shuffle or only_stacks(self, [TensorText])):
+            return _stored_lengths(self.dataset) or self._once("lengths", partial(self._measure, self._raw_length)).take
+        return self._once(("sorted by", self.sort_func), partial(self._measure, self._sort_key)).take
 
     def _batch_maker(self) -> BatchMaker:
         maker = super()._batch_maker()

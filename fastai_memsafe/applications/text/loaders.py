@@ -71,6 +71,8 @@ class SafeTextDataLoaders(TextDataLoaders):
         **kwargs: Any,  # As for `safe_dataloaders`
     ) -> DataLoaders:
         "The loaders of `dblock`. `from_df` ends here."
+        if kwargs.get("seq_len") == getattr(dblock.dls_kwargs.get("before_batch"), "seq_len", None):
+            kwargs.pop("seq_len", None)  # `from_df` repeats the block's, even beside a `before_batch` of the user's.
         return safe_dataloaders(dblock, source, path=path, bs=bs, **kwargs)
 
     @classmethod

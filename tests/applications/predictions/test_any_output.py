@@ -160,6 +160,18 @@ def test_decode_turns_masks_into_run_lengths():
             iter_preds(flipping, flipping.dls.test_dl(table(9)), tta=2)
 
 
+def test_an_export_is_refused_the_tta_that_moves_its_masks():
+    def exported(learn):
+        learn.dls = learn.dls.new_empty()
+        return iter_preds(learn, learn.dls.test_dl(table(4)), tta=1)
+
+    assert len(joined(exported(segmenter(batch_tfms=fa.Brightness(p=1))))) == 4
+    assert len(joined(exported(learner(batch_tfms=fa.Flip())))) == 4
+    for moving in ({"batch_tfms": fa.Flip()}, {"item_tfms": fa.FlipItem()}):
+        with pytest.raises(ValueError, match="would average different places"):
+            exported(segmenter(**moving))
+
+
 def test_a_decoded_column_may_widen_until_parquet_has_settled_it(monkeypatch):
     learn = giving(lambda y: y)
 

@@ -83,6 +83,7 @@ def test_an_export_holds_no_rows_and_outlives_the_store():
     def export(n):
         SharedFrame(pd.DataFrame({"key_id": np.arange(n), "word": np.resize(list("abcd"), n)})).save("rows")
         block = {"get_x": lambda row: np.full((8, 8), row["key_id"] % 200, "uint8")}
+        block["splitter"] = fa.RandomSplitter(0.02, seed=0)
         (learn := build(rows=SharedFrame.open("rows"), block=block, epoch_size=32)).fit(1)
         learn.export()
         os.remove("rows")
@@ -92,19 +93,21 @@ def test_an_export_holds_no_rows_and_outlives_the_store():
     assert abs(large - small) < 500 and b"FMEMSAFE" not in Path("export.pkl").read_bytes()
     code = "import pandas as pd; from fastai.vision.all import load_learner\n"
     code += "print(); print(load_learner('export.pkl').predict(pd.Series({'key_id': 7}))[2].tolist())"
+    code += "; import os, sys; sys.stdout.flush(); os._exit(0)"  # Unloading torch takes a second.
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert output.rstrip().endswith(str(expected))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "read"), [("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)])
-def test_written_scores_equal_get_preds(pair, name, read):
+def test_written_scores_equal_get_preds(pair):
     df = table(9000).assign(name=lambda df: [f'a,"b"\n {i} ' for i in range(len(df))])
     for learn, rows in zip(pair, (df, df.head(50)), strict=True):
         dl = learn.dls.test_dl(rows, bs=512)
-        written = read(write_preds(learn, dl, name, id_col="name"))
-        assert list(written) == ["name", *learn.dls.vocab] and written["name"].tolist() == rows["name"].tolist()
-        assert np.array_equal(written.iloc[:, 1:].to_numpy(np.float32), learn.get_preds(dl=dl)[0].numpy())
+        expected = learn.get_preds(dl=dl)[0].numpy()
+        for name, read in (("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)):
+            written = read(write_preds(learn, dl, name, id_col="name"))
+            assert list(written) == ["name", *learn.dls.vocab] and written["name"].tolist() == rows["name"].tolist()
+            assert np.array_equal(written.iloc[:, 1:].to_numpy(np.float32), expected)
 
 
 def test_top_k_has_kaggles_shape(pair):

@@ -14,12 +14,13 @@ from fastai.text import all as text
 from fastai.vision import all as fa
 from ranks import on_two_ranks, results, together
 from tabular_data import adult_loaders, adults, quietly, ratings, settings
-from texts import language_learner
+from texts import SPACES, classifier, language_learner, queries
 
 from fastai_memsafe import (
     SafeCollabDataLoaders,
     SafeInterpretation,
     SafeTextDataLoaders,
+    iter_preds,
     safe_dataloaders,
     write_preds,
 )
@@ -72,8 +73,8 @@ def test_a_tables_interpretation_is_stocks(monkeypatch):
 
 def test_texts_sorted_by_length_keep_their_rows(monkeypatch):
     words = ["card", "top", "up", "failed", "again"]
-    queries = [" ".join(words[(row + i) % 5] for i in range(1 + row * 7 % 6)) for row in range(40)]
-    df = pd.DataFrame({"query": queries, "topic": list("abcd") * 10, "held": np.arange(40) % 3 == 0})
+    texts = [" ".join(words[(row + i) % 5] for i in range(1 + row * 7 % 6)) for row in range(40)]
+    df = pd.DataFrame({"query": texts, "topic": list("abcd") * 10, "held": np.arange(40) % 3 == 0})
     options = {"text_col": "query", "label_col": "topic", "valid_col": "held", "bs": 4, "num_workers": 0}
     dls = SafeTextDataLoaders.from_df(df, tok_tfm=text.BaseTokenizer(), **options)
     config = {**text.awd_lstm_clas_config, "emb_sz": 4, "n_hid": 4, "n_layers": 1}
@@ -88,8 +89,8 @@ def test_texts_sorted_by_length_keep_their_rows(monkeypatch):
     ours.plot_top_losses(3)
     assert shown[0]["target"].tolist() == ours.top_losses(3, items=True)[2]["topic"].tolist()
     written = pd.read_csv(write_preds([learn, learn], dls.test_dl(df["query"].tolist()), "out.csv", id_col=len))
-    assert written["id"].tolist() == list(map(len, queries))
-    dl, stops = dls.test_dl(queries), [KeyboardInterrupt]
+    assert written["id"].tolist() == list(map(len, texts))
+    dl, stops = dls.test_dl(texts), [KeyboardInterrupt]
 
     def stop_once(callback):
         if callback.iter == 2 and stops:
@@ -101,6 +102,19 @@ def test_texts_sorted_by_length_keep_their_rows(monkeypatch):
         warnings.simplefilter("error", UserWarning)  # The LSTM's state has moved, and that is no difference.
         resumed = write_preds(learn, dl, "resumed.csv", resume=True)
     assert resumed.read_text() == write_preds(learn, dl, "out.csv").read_text()
+
+
+def test_texts_of_several_chunks_get_what_predict_gives_in_any_order():
+    df, options = queries(24), {"tok_tfm": SPACES, "seed": 0, "seq_len": 6, "bs": 8, "num_workers": 0}
+    dls = SafeTextDataLoaders.from_df(df, label_col="category", valid_pct=0.5, **options)
+    torch.manual_seed(0)
+    learn = classifier(dls, seq_len=6, max_len=18)
+    learn.model[1].layers[0][0].running_var.fill_(1e-4)  # So that the scores differ much
+    alone = learn.get_preds(dl=dls.valid.new(bs=1))[0]
+    streamed = torch.cat([scores for _, scores in iter_preds(learn, dls.valid)])
+    shown = SafeInterpretation.from_learner(learn)[list(range(12))][1]
+    assert np.allclose(streamed, alone, atol=1e-5) and np.allclose(shown.tolist(), alone, atol=1e-5)
+    assert alone.std(0).min() > 1e-3 and not learn.model[0]._forward_pre_hooks
 
 
 def test_a_language_model_is_refused():

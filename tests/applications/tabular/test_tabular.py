@@ -372,12 +372,29 @@ def test_test_rows_that_do_not_fit_are_named():
         dls.test_dl(df.assign(age=np.nan))
     with pytest.raises(KeyError, match="with_labels=True needs"):
         dls.test_dl(df.drop(columns="salary"), with_labels=True)
-    with pytest.warns(UserWarning, match="'zone' holds values such as 'north.*none of them matches"):
-        dls.test_dl(df.assign(zone="north"))
-    with pytest.warns(UserWarning, match="'salary' holds 'rich', which is not among its classes"):
-        dls.test_dl(df.assign(salary="rich"))
+    for column, value in (("zone", "north"), ("workclass", 3)):
+        with pytest.raises(TypeError, match=f"'{column}' holds values such as {value!r}.*none of them can match"):
+            dls.test_dl(df.assign(**{column: value}))
+    for unknown in ("999", "NA", None):
+        assert not dls.test_dl(df.assign(zone=unknown)).dataset.cats["zone"].any()
+    df = df.assign(salary=df["salary"].mask(df.index == 7, "rich"))
+    with pytest.raises(ValueError, match="'salary' holds rich in row 7, which is not among its classes"):
+        dls.test_dl(df)
     assert len(dls.test_dl(df, with_labels=False).one_batch()) == 2
     assert_same_batches(dls.test_dl(pd.concat([dls.valid_ds.xs, dls.valid_ds.ys], axis=1), process=False), dls.valid)
+
+
+def test_an_odd_code_in_a_late_block_is_unknown(small_blocks):
+    rows = adults(38).assign(zone=["1"] * 37 + ["A7"])
+    assert adult_loaders(seed=0).test_dl(rows).dataset.cats["zone"].tolist() == [1] * 37 + [0]
+
+
+def test_a_label_that_training_lacks_is_refused_unless_its_row_is_in_no_split():
+    df = adults().assign(salary=lambda df: df["salary"].mask(df.index == 160, "rich"))
+    with pytest.raises(ValueError, match=r"'salary' holds rich in row 160.*CategoryBlock\(vocab="):
+        adult_loaders(df, valid_idx=VALID)
+    assert adult_loaders(df, valid_idx=VALID, y_block=fa.CategoryBlock(vocab=df["salary"].unique())).c == 3
+    assert adult_loaders(df, splitter=lambda rows: (list(range(120)), list(range(120, 150)))).c == 2
 
 
 def test_workers_epoch_size_and_item_hooks_give_the_same_batches():

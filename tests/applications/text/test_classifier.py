@@ -48,16 +48,18 @@ def test_stock_loaders_give_the_same_on_a_frame():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", ["", "import fastai.text.core"])
-def test_stock_loaders_take_a_frame_whichever_package_is_imported_first(first):
-    code = f"""
-import sys, pandas
-{first}
+def test_stock_loaders_take_a_frame_whichever_package_is_imported_first():
+    code = """
+import os, sys, matplotlib.pyplot, pandas, scipy.stats, sklearn.metrics, torch  # Once for both orders
+is_fastai_first = os.fork() == 0
+if is_fastai_first:
+    import fastai.text.core
 from fastai_memsafe import SharedFrame
 rows = SharedFrame(pandas.DataFrame(dict(query=["my card"])))
-assert ("fastai" in sys.modules) == {bool(first)}
+assert ("fastai" in sys.modules) == is_fastai_first
 from fastai.text.all import *
 assert TfmdLists(rows, [ColReader("text"), Tokenizer.from_df("query", BaseTokenizer())])[0] == ["xxbos", "my", "card"]
+os._exit(0 if is_fastai_first else os.waitstatus_to_exitcode(os.wait()[1]))
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
@@ -162,10 +164,30 @@ def test_the_arguments_of_a_sorted_loader():
         assert orders(safe_dataloaders, **kwargs) == orders(text.DataBlock.dataloaders, **kwargs)
     shortest_first = orders(safe_dataloaders, sort_func=lambda sample: -len(sample[0]) / 100)
     assert shortest_first[0] == orders(text.DataBlock.dataloaders, sort_func=lambda sample: -len(sample[0]) / 100)[0]
-    with pytest.raises(UserWarning, match="seq_len=9 has no effect"):
+    with pytest.raises(ValueError, match="seq_len=9 would be ignored"):
         orders(safe_dataloaders, seq_len=9)
+    safe_dataloaders(text_block(tok=SPACES, seq_len=9), queries(40), bs=4, seq_len=9)
+    own_padding = {"before_batch": text.Pad_Chunk(seq_len=9), "tok_tfm": SPACES, "bs": 4}
+    SafeTextDataLoaders.from_df(queries(40), label_col="category", **own_padding)
     with pytest.raises(ValueError, match="val_res"):
         orders(safe_dataloaders, res=range(32))
+
+
+class DropsUnknown(text.Transform):
+    def encodes(self, x: text.TensorText):
+        return x[x != 0]
+
+
+def test_texts_are_predicted_in_the_order_of_their_lengths_after_item_transforms():
+    def block():
+        dblock = text_block(tok=SPACES, n_workers=0)
+        dblock.item_tfms.append(DropsUnknown())
+        return dblock
+
+    df, texts = queries(40), ["new " * 9, "w1 w2 w3", "w1 new new new"]
+    ours, stock = (make(block(), df, bs=4, num_workers=0) for make in (safe_dataloaders, text.DataBlock.dataloaders))
+    assert epoch_of(ours.valid) == epoch_of(stock.valid)
+    assert epoch_of(ours.test_dl(texts)) == epoch_of(stock.test_dl(texts))
 
 
 @pytest.mark.filterwarnings("ignore:Item")
