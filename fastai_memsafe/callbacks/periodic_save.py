@@ -44,10 +44,7 @@ class PeriodicSaveCallback(LoopCallback):
         every_epochs: int | None = None,  # Save after this many epochs
         fname: str | Path = "checkpoint",  # The folder for the checkpoints, in `learn.path/learn.model_dir`, or a URL
         keep: int | None = None,  # How many checkpoints to keep. By default 3, and 1 of a finished run
-        resume: bool
-        | str
-        | Path
-        | None = None,  # True also loads a finished fit, and a folder is a further place to look
+        resume: bool | str | Path | None = None,  # True also loads a finished fit. A folder is searched too.
         stop_after_minutes: float | None = None,  # Save and end training this long after the process started
         allow_changes: bool = False,  # Go on from an unfinished run that differs, under the new settings
     ) -> None:
@@ -116,7 +113,7 @@ class PeriodicSaveCallback(LoopCallback):
 def periodic_save_of(learn: Learner) -> PeriodicSaveCallback | None:
     return next(iter(callbacks_of(learn, PeriodicSaveCallback)), None)
 
-
+# %% ../../nbs/callbacks/periodic_save.ipynb #47dbcce4
 def save_and_raise(callback: PeriodicSaveCallback, error: BaseException) -> None:
     "At the end of this batch, save and end the fit with `error`."
     assert callback._saver is not None

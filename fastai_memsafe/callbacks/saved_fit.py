@@ -12,6 +12,7 @@ __all__ = ['SavedFit']
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -323,8 +324,8 @@ class SavedFit:
         if self.position == Position(self.learn.n_epoch - 1, max(0, n_batches - CLOSING_STEPS)):
             self.saver.keep_closing_state()
 
-    def _restore_in_epoch(self) -> float:
-        "The opening events of fastai's own callbacks have reset some of the state. Gives the epoch's seconds so far."
+    def _restore_in_epoch(self) -> Snapshot:
+        "The opening events of fastai's own callbacks have reset some of the state. Gives the snapshot without weights."
         learn, snapshot = self.learn, self.saver.load()
         self._restore(
             snapshot,
@@ -335,25 +336,26 @@ class SavedFit:
         if self.saver.phase is Phase.TRAINING:
             self._bring_output()
         self._epoch_started -= snapshot.shared["seconds"]
-        return float(snapshot.shared["seconds"])
+        return replace(snapshot, weights={})
 
     def _skip_training(self, moment: str) -> None:
-        wind_clocks(self.learn, self._restore_in_epoch(), 0)
+        wind_clocks(self.learn, self._restore_in_epoch().shared["seconds"], 0)
         self.learn.n_iter = len(self.learn.dl)
         self._end_training(moment)
         if moment == _CUT_SHORT:
             raise CancelTrainException
 
     def _rest_of_epoch(self) -> None:
-        learn, seconds = self.learn, self._restore_in_epoch()
+        learn, snapshot = self.learn, self._restore_in_epoch()
         bookmark = self.subject.bookmarks()[0]
         batches: Iterator[Any]
         self._opening, batches = bookmark.rest(partial(iter, learn.dl))
         if self._opening.first and not bookmark.placed:  # Loading what was skipped may have left traces.
-            self.state.restore_changes(self.saver.load())
+            self.state.restore_changes(snapshot)
         first, learn.n_iter = self._opening.first, len(learn.dl)
         self.position = Position(learn.epoch, first)
-        wind_clocks(learn, seconds, min(first, learn.n_iter))
+        wind_clocks(learn, snapshot.shared["seconds"], min(first, learn.n_iter))
+        del snapshot  # It would keep the checkpoint's file mapped for the rest of the epoch.
         if any(difference.is_hard for difference in self.state.differences):
             learn.pct_train = (learn.epoch + min(first / learn.n_iter, 1)) / learn.n_epoch
         self.saver.note_restored()

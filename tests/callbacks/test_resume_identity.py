@@ -412,15 +412,28 @@ def test_other_shapes_are_refused_even_so():
 @pytest.mark.parametrize(
     "splitter", [partial(SafeRandomSplitter, seed=0), partial(fa.RandomSplitter, seed=0), SafeRandomSplitter]
 )
-def test_more_rows_warn_of_the_validation_rows_that_were_trained_on(splitter):
-    first, grown = (
-        small(lambda: numbers(40, splitter=splitter(0.2))),
-        small(lambda: numbers(80, splitter=splitter(0.4))),
-    )
-    leaked = set(first.dls.train.items["x"]) & set(grown.dls.valid.items["x"])
+def test_more_rows_are_refused_while_validation_holds_some_that_were_trained_on(splitter):
+    def grown(splitter, watch):
+        learn = small(lambda: numbers(80, splitter=splitter))
+        leaked[:] = set(first.dls.train.items["x"]) & set(learn.dls.valid.items["x"])
+        learn.fit(2, cbs=[saver(allow_changes=True), watch])
+
+    first, leaked = small(lambda: numbers(40, splitter=splitter(0.2))), []
     crash(lambda watch: first.fit(2, cbs=[saver(), watch]), 5)
-    with pytest.warns(UserWarning, match=f"now holds {len(leaked)} rows that were trained on"):
-        assert trained_by(lambda watch: grown.fit(2, cbs=[saver(allow_changes=True), watch])) == ((0, 4), 20)
+    with pytest.raises(ValueError, match="IndexSplitter") as refusal:
+        grown(splitter(0.4), Crash(0))
+    assert f"now holds {len(leaked)} rows that the run" in str(refusal.value)
+    held_out = fa.IndexSplitter([*first.dls.valid.items["x"], *range(56, 80)])
+    assert trained_by(partial(grown, held_out)) == ((0, 4), 20)
+
+
+def test_an_item_that_cannot_be_read_hides_no_other():
+    class Unreadable(list):
+        def __iter__(self):
+            raise OSError("closed")
+
+    first, second = (describe_dataset([Unreadable(), (label,), (1,)]) for label in (0, 1))
+    assert first.differences_from(second) and not first.differences_from(first)
 
 
 @pytest.mark.slow

@@ -26,7 +26,6 @@ from ..state.kinds import arguments_of
 from ..storage.selection import BLOCK, Selection, Shuffled, Span, as_array
 from ..storage.store import StoreError
 from ..system.arguments import MB, is_missing
-from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/describe_data.ipynb #94179cb3
 _MOST_OBJECTS = 20_000  # Of Python objects that have to be taken apart one by one
@@ -188,25 +187,36 @@ def _digests_of(values: Any) -> dict[str, str]:
     return {"values": _values_digest(values)}
 
 
-def _readable(dataset: Any, name: str) -> Iterator[tuple[str, Any, dict[str, str]]]:
+def _digest_of_readable(values: Any) -> str:
+    "Of a sample of the items. One that raises counts by its error."
+    running, by_position = Digest(), getattr(values, "iloc", values)
+    for position in evenly_spaced(len(values), _MOST_OBJECTS):
+        try:
+            running.add(by_position[position])
+        except Exception as error:
+            running.add_text(type(error).__name__)
+        if running.work > 32 * MB:
+            break
+    return str(running)
+
+
+def _digested(dataset: Any) -> Iterator[tuple[str, Any, dict[str, str]]]:
     for holder, values in _holdings(dataset):
         try:
             yield holder, values, _digests_of(values)
         except StoreError:
             raise
-        except Exception as error:  # An odd value must not stop a fit that stock fastai runs.
-            warn(
-                f"A checkpoint cannot tell whether the {name} changes, since it cannot be read: {error!r}. "
-                "If you change it, save under another name or pass resume=False."
-            )
+        except Exception:  # An odd value must not stop a fit that stock fastai runs, nor hide the others.
+            yield holder, None, {"readable values": _digest_of_readable(values)}
 
 
 def describe_dataset(dataset: Any, name: str = "data") -> Identity:
     "The length and the contents of a dataset, as texts. Stored files hold them, so they must not change."
     hard: dict[str, str] = {}
     samples = []
-    for holder, _, digests in _readable(dataset, name):
-        samples.append(digests.pop("values"))
+    for holder, _, digests in _digested(dataset):
+        if "values" in digests:
+            samples.append(digests.pop("values"))
         hard |= {f"{name}: {f'{holder} {key}'.strip()}": f"#{text}" for key, text in digests.items()}
     count = f"{len(dataset):,} rows" if isinstance(dataset, Sized) else "rows"
     return Identity({name: f"{count} #{digest(samples)}", **hard})
@@ -232,7 +242,7 @@ def _column_settings(table: Any, digests: dict[str, str]) -> dict[str, str]:
 def data_settings(dataset: Any, name: str = "data") -> dict[str, Any]:
     "The length of a dataset and the contents of its raw items, as far as it shows them. No transform is run."
     settings: dict[str, Any] = {name: {"rows": len(dataset) if isinstance(dataset, Sized) else None}}
-    for holder, values, digests in _readable(dataset, name):
+    for holder, values, digests in _digested(dataset):
         if hasattr(values, "columns"):
             digests = _column_settings(values, digests)
         elif isinstance(values, list) and values and isinstance(values[0], dict):  # A table, row by row

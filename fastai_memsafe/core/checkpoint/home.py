@@ -30,7 +30,6 @@ from fastai_memsafe.core.checkpoint.folder import (
 )
 from .location import Location, Write, delete, get_text, names_in, put, put_text
 from ..system.files import sync_folder
-from ..system.messages import warn
 
 # %% ../../../nbs/core/checkpoint/home.ipynb #64ca3f59
 # Closing any descriptor of a file drops the process's lock on it, so each file is opened once.
@@ -97,6 +96,7 @@ class Home:
         self.location, self._token = location, uuid.uuid4().hex
         self._key = (os.getpid(), location.resolve())
         self._last_number = 0
+        self._has_lock = False
         self._take()
 
     def _take(self) -> None:
@@ -120,7 +120,9 @@ class Home:
                 self.release()
                 ranks = " If it is a rank of this run, fit in `learn.distrib_ctx()`." if "RANK" in os.environ else ""
                 raise TakenError(f"Another live run is saving in {home}. Stop it, or {ELSEWHERE}.{ranks}") from None
-            warn(f"{home} cannot be locked ({error}), so keep other runs away from it.")
+            put_text(home / ".owner", self._token)  # This file system has no locks.
+        else:
+            self._has_lock = True
 
     def release(self) -> None:
         if file := _locks.pop(self._key, None):
@@ -128,9 +130,9 @@ class Home:
 
     def _check_owner(self) -> None:
         home = self.location
-        if (".lock" if isinstance(home, Path) else ".owner") not in names_in(home):  # The folder has been deleted.
+        if (".lock" if self._has_lock else ".owner") not in names_in(home):  # The folder has been deleted.
             self._take()
-        elif not isinstance(home, Path) and get_text(home / ".owner") != self._token:
+        elif not self._has_lock and get_text(home / ".owner") != self._token:
             raise TakenError(f"Another run has begun to save in {home}, so this one stops. For both, {ELSEWHERE}.")
 
     def try_writing(self) -> None:

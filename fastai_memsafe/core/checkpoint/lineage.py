@@ -108,6 +108,7 @@ class Script:
     stopped: dict[str, Fit] = field(default_factory=dict)  # Begun and not finished, by id
     unasked: list[Fit] = field(default_factory=list)  # Finished ones with `resume=None`, of any cell
     refuted: set[str] = field(default_factory=set)  # Interrupted here, and their recorded steps did not repeat
+    resume_folders: set[Location] = field(default_factory=set)  # Those that have proved to be no mistake
     _open_run: list[Fit] = field(default_factory=list)
 
     def used_in(self, cell: Cell) -> list[Fit]:

@@ -14,7 +14,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,15 @@ from ..system.shards import is_sharded, layout_of, local_part, spread_like
 _TAG = "fastai_memsafe.type"
 
 
+class _Shard(NamedTuple):
+    "One rank's part of a tensor. It is stored as a bare tuple."
+
+    values: Any
+    shape: tuple[int, ...]  # Of the whole
+    placements: str
+    dimension: int | None  # The one that is cut, if the mesh has one axis
+
+
 def to_plain(value: Any, reversible: bool = True) -> Any:
     """`value` in plain types and new containers. No tensor is copied.
 
@@ -34,12 +43,10 @@ def to_plain(value: Any, reversible: bool = True) -> Any:
     """
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if is_sharded(value) and not reversible:
+        return value.detach()
     if is_sharded(value):
-        return (
-            {_TAG: "sharded", "parts": (to_plain(local_part(value)), *layout_of(value))}
-            if reversible
-            else value.detach()
-        )
+        return {_TAG: "sharded", "parts": tuple(_Shard(to_plain(local_part(value)), *layout_of(value)))}
     if isinstance(value, torch.Tensor):
         tensor = local_part(value)
         return {_TAG: "on device", "parts": tensor} if reversible and tensor.device.type != "cpu" else tensor
@@ -85,9 +92,9 @@ def from_plain(value: Any, device: torch.device | None = None, weights: Sequence
         return {key: from_plain(part, device, weights) for key, part in value.items()}
     kind, parts = value[_TAG], from_plain(value["parts"], device, weights)
     if kind == "sharded":
-        values, shape, placements, _ = parts
-        alike = (one for one in weights if is_sharded(one) and repr(one.placements) == placements)
-        return next((spread_like(values, shape, one) for one in alike), values)
+        shard = _Shard(*parts)
+        alike = (one for one in weights if is_sharded(one) and repr(one.placements) == shard.placements)
+        return next((spread_like(shard.values, shard.shape, one) for one in alike), shard.values)
     if kind == "on device":
         return parts if device is None else parts.to(device)
     if kind == "numpy":
@@ -103,22 +110,22 @@ def from_plain(value: Any, device: torch.device | None = None, weights: Sequence
 # %% ../../../nbs/core/checkpoint/plain.ipynb #d3ac5b53
 def _shards_in(value: Any) -> list[dict[str, Any]]:
     if isinstance(value, dict) and value.get(_TAG) == "sharded":
-        return [value] if "Shard" in value["parts"][2] else []
+        return [value] if "Shard" in _Shard(*value["parts"]).placements else []
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
     return [shard for part in parts for shard in _shards_in(part)]
 
 
 def join_shards(plain: Any, every: Sequence[Any]) -> bool:
     "Make the sharded tensors in `plain` whole, from the parts that `every` rank saved. False if some cannot be."
-    of_ranks = [[shard["parts"] for shard in _shards_in(one)] for one in every]
-    if len({tuple(parts[1:] for parts in its) for its in of_ranks}) > 1:
+    of_ranks = [[_Shard(*tagged["parts"]) for tagged in _shards_in(one)] for one in every]
+    if len({tuple(shard._replace(values=None) for shard in its) for its in of_ranks}) > 1:
         return False
-    for shard, *of_each in zip(_shards_in(plain), *of_ranks, strict=True):
-        _, shape, placements, dimension = shard["parts"]
-        if dimension is None:
+    for tagged, *of_each in zip(_shards_in(plain), *of_ranks, strict=True):
+        shard = _Shard(*tagged["parts"])
+        if shard.dimension is None:
             return False
-        whole = torch.cat([from_plain(parts[0]) for parts in of_each], dimension)
-        shard["parts"] = whole, shape, placements, dimension
+        whole = torch.cat([from_plain(one.values) for one in of_each], shard.dimension)
+        tagged["parts"] = tuple(shard._replace(values=whole))
     return True
 
 

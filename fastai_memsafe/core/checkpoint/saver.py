@@ -10,24 +10,23 @@ __all__ = ['CLOSING_STEPS', 'Phase', 'Loop', 'Saver']
 
 # %% ../../../nbs/core/checkpoint/saver.ipynb #fb21186e
 import signal
-import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-import numpy as np
-
-from .choice import Advice, Match, OtherRunError, Search
-from .folder import CHECKPOINT_VERSION, CLOSING, WITHOUT, Checkpoint, all_damaged
-from .identity import Difference, Identity, agree, identity_from, listed
+from .choice import Advice, Match, OtherRunError
+from .finder import Finder, Found, Judge
+from .folder import CHECKPOINT_VERSION, CLOSING, WITHOUT, Checkpoint
+from .held_out import take_over_split
+from .identity import Difference, Identity, agree, listed
 from .lineage import Fit, Lineage, current_cell, this_script
-from .location import Location, location_of
+from .location import location_of
 from .machines import bring_to_first
 from .probe import UNREPEATABLE
-from .proof import Observer, Proof
+from .proof import Observer, Proof, conditions_of
 from .shelf import Shelf, mark_awaited
 from .snapshot import Position, Snapshot, load_snapshot
 from .timing import SaveOptions, Stop, Timer
@@ -36,8 +35,6 @@ from ..migrations.checkpoint_rows import match_with_old, take_older_rows
 from ..migrations.checkpoint_states import current_snapshot
 from ..runs.reporter import Reporter
 from ..state.run import RunState
-from ..state.split import OwnSplit
-from ..system.messages import warn
 from ..system.shards import hides_gradients
 
 # %% ../../../nbs/core/checkpoint/saver.ipynb #ee523c55
@@ -70,17 +67,6 @@ class Loop(Protocol):
 CLOSING_STEPS = 4  # A rerun of a finished fit repeats so many.
 _STEPS_AFTER_A_STOP = 2
 
-
-@dataclass
-class _Found:
-    "What the first rank tells the others of its search."
-
-    fit: str
-    match: Match | None = None
-    record: dict[str, Any] | None = None
-    may_abandon: bool = True
-    first_home: Location | None = None
-
 # %% ../../../nbs/core/checkpoint/saver.ipynb #c1d252e9
 class Saver:
     "The checkpoints of one fit, in the folder `options.fname` under `parent`."
@@ -92,18 +78,10 @@ class Saver:
         parent: Path,
         lineage: Lineage,
         advice: Advice,
-        other_inputs: Callable[
-            [Checkpoint], list[Difference]
-        ] = lambda _: [],  # Than a finished run with its settings read
+        other_inputs: Callable[[Checkpoint], list[Difference]] = lambda _: [],
     ) -> None:
-        self._other_inputs = other_inputs
-        self.loop, self.options, self.lineage, self.advice, self.ranks = (
-            loop,
-            options,
-            lineage,
-            advice,
-            loop.state.ranks,
-        )
+        self.loop, self.options, self.lineage, self.advice = loop, options, lineage, advice
+        self.ranks, self._other_inputs = loop.state.ranks, other_inputs
         self.home = location_of(options.fname, parent)
         self.timer, self.writer = Timer(options, self.ranks), Writer(loop.state, self.say, advice.after_nan)
         self.reporter = Reporter(self.home, loop, self.writer)
@@ -113,22 +91,20 @@ class Saver:
         self.earlier_models: Path | None = None  # The `parent` of its first home, if that was another folder
         self.stopped: str | None = None
         self.observer: Observer | None = None  # While steps are recorded or repeated
-        self._found = _Found("")
+        self._finder: Finder | None = None
+        self._found = Found("")
+        self._loaded: Snapshot | None = None  # Until the loop asks for it
         self._proof: Proof | None = None
         self._start: HeldSnapshot | None = None  # The state before a resume that is not yet proved
-        self._refuted: list[str] = []
         self._refusal: OtherRunError | None = None
         self._steps_before_stop: int | None = None  # Once a stop has been saved
         self._stop_report = ""
+        self._is_periodic = False  # The loop is making a save that an interval has asked for.
         self._older_rows = ExitStack()  # Closing it gives an older run's loaders today's rows again.
 
     def say(self, message: str) -> None:
         if self.ranks.rank == 0:
             print(message, flush=True)
-
-    def warn(self, message: str) -> None:
-        if self.ranks.rank == 0:
-            warn(message)
 
     # Which run this is
 
@@ -140,11 +116,8 @@ class Saver:
         (self._is_late,) = self.ranks.highest(self.timer.is_late)
         if self.lineage.out_of_time and (self._is_late or self._follows_a_timed_stop(repeated)):
             return self._leave_for_later()
-        self._earlier = self.lineage.finished[: None if self.options.resume is False else repeated]
-        while self.options.allow_changes and self._earlier and self._earlier[-1].has_diverged:
-            self._earlier.pop()  # This fit takes its place.
-        self._search = self._new_search()
-        self.ranks.on_first(self._open_shelf)
+        self._finder = finder = self._new_finder(repeated)
+        self.ranks.on_first(lambda: self._open_shelf(finder))
         if self.ranks.size > 1 and isinstance(self.home, Path) and self.options.resume is not False:
             bring_to_first(self.home, self.writer.shelf, self.ranks)
         self._choose()
@@ -158,68 +131,24 @@ class Saver:
         tried, cell = self.lineage.fits()[repeated], current_cell()
         return cell.name != tried.cell.name or cell.run == tried.cell.run
 
-    def _new_search(self) -> Search:
-        script, ids = this_script(), [fit.id for fit in self._earlier]
-        again = [fit.id for fit in self.lineage.fits()[len(ids) :]]
-        used = [fit for fit in script.used_in(current_cell()) if fit.id not in again]
-        stopped = list(script.stopped.values())
+    def _new_finder(self, repeated: int | None) -> Finder:
+        earlier = self.lineage.finished[: None if self.options.resume is False else repeated]
+        while self.options.allow_changes and earlier and earlier[-1].has_diverged:
+            earlier.pop()  # This fit takes its place.
+        again = [fit.id for fit in self.lineage.fits()[len(earlier) :]]
+        of_old = partial(match_with_old, identity=self._identity, state=self.loop.state, subject=self.loop.subject)
+        judge = Judge(self._identity, again, of_old, self._other_inputs)
+        return Finder(judge, earlier, self.home, self.options, self.advice)
 
-        def compare(checkpoint: Checkpoint, changed: Collection[str], is_open: bool) -> Match:
-            if checkpoint.version < CHECKPOINT_VERSION:
-                return match_with_old(checkpoint, self._identity, self.loop.state, self.loop.subject)
-            differences = self._identity.differences_from(identity_from(checkpoint.about["identity"]), changed, is_open)
-            # A fit of the checkpoint's run may have made a difference itself, before it was stopped in this process.
-            its_run = [fit for fit in stopped if checkpoint.fit in (*fit.earlier, fit.id)]
-            left_over = changed if checkpoint.fit in again else ()
-            excused = [one for one in differences if one.name in left_over or any(fit.did_move(one) for fit in its_run)]
-            differences = [one for one in differences if one not in excused]
-            if checkpoint.is_finished and not differences:
-                differences = self._other_inputs(checkpoint)
-            return Match(checkpoint, differences, excused)
-
-        return Search(
-            compare,
-            earlier_fits=ids,
-            used=[fit.id for fit in used],
-            round=sum(fit.earlier == ids and fit.home == self.home.absolute() for fit in used),
-            is_asked=self.options.resume is not None,
-            allow_changes=self.options.allow_changes,
-            interrupted={one for fit in stopped if not fit.is_out_of_time for one in (*fit.earlier, fit.id)},
-            advice=self.advice,
-        )
-
-    def _open_shelf(self) -> None:
-        resume = self.options.resume
-        elsewhere = location_of(resume) if isinstance(resume, (str, Path)) else None
-        self.writer.shelf = Shelf(self.home, self.options.keep, elsewhere, list(self.loop.state.optimizers()))
-
-    def _look(self) -> _Found:
-        resume, search, shelf, new_id = self.options.resume, self._search, self.writer.shelf, uuid.uuid4().hex[:12]
-        assert shelf is not None
-        shelf.kept, search.named, search.awaited, search.passed_over = [], shelf.named, shelf.awaited, None
-        search.refuted = [*self._refuted, *(() if self.options.allow_changes else this_script().refuted)]
-        match = None if resume is False else search.among(shelf.others + shelf.found)
-        if match is None and shelf.damaged and resume is not False:
-            raise all_damaged(shelf.damaged[-1])
-        if match is None:
-            return _Found(new_id)
-        checkpoint, is_open = match.checkpoint, search.is_open(match.checkpoint.fit)
-        if not shelf.holds(checkpoint):  # The next run may be given only this run's output.
-            match.checkpoint = shelf.copy_in(checkpoint)
-        # A changed run is a new fit, and leaves the old one's checkpoints alone.
-        is_same_fit = checkpoint.is_finished or not match.differences
-        if is_same_fit:
-            shelf.keep_those_of(checkpoint)
-        may_differ = self.options.allow_changes and (is_open or not checkpoint.is_finished)
-        record = None if self._is_late or may_differ else checkpoint.record()
-        first_home = None if shelf.holds(checkpoint) else checkpoint.folder.parent
-        return _Found(
-            checkpoint.fit if is_same_fit else new_id, match, record, search.may_abandon(checkpoint), first_home
-        )
+    def _open_shelf(self, finder: Finder) -> None:
+        self.writer.shelf = shelf = Shelf(self.home, self.options.keep, list(self.loop.state.optimizers()))
+        finder.look_elsewhere(shelf)
 
     def _choose(self) -> None:
+        finder, shelf = self._finder, self.writer.shelf
+        assert finder is not None
         try:
-            self._found = found = self.ranks.on_first(self._look)
+            self._found = found = self.ranks.on_first(lambda: finder.look(cast(Shelf, shelf)))
         except OtherRunError as error:
             if self._is_late:  # Such as the next fold's learner. An error now would cost a Kaggle version its output.
                 return self._leave_for_later()
@@ -229,31 +158,33 @@ class Saver:
             raise self._refusal
         if self._is_late and match is not None and match.differences:
             return self._leave_for_later()
-        self._enter(found)
-        if not self._is_late and not (match is not None and match.checkpoint.is_finished):
+        fit = self._enter(found, finder)
+        if match is None or not match.checkpoint.is_finished:
+            if self._is_late:
+                return self._leave_for_later()
             self.writer.rehearse()
-        if self._is_late and not (match is not None and match.checkpoint.is_finished):
-            return self._leave_for_later()
         if match is None:
-            self._start_afresh()
+            self._start_afresh(finder)
         else:
-            self._take_over(match, found.record)
+            self._take_over(fit, match, None if self._is_late else found.record)
+        self.writer.note_split()
         if self.phase in (Phase.TRAINING, Phase.PROVING):
             self._mark_earlier_fits(is_awaited=True)
-            self.reporter.begin(self.fit)
+            self.reporter.begin(fit)
 
-    def _enter(self, found: _Found) -> None:
+    def _enter(self, found: Found, finder: Finder) -> Fit:
         "Take this fit's place in the lineage."
-        identity, match = self._identity | Identity(), found.match
+        identity, match, lineage = self._identity | Identity(), found.match, self.lineage
         self.resumed = None if match is None else match.checkpoint
         self.earlier_models = found.first_home.parent if isinstance(found.first_home, Path) else None
         for difference in match.excused if match else ():  # A new process will describe the fit as it was at first.
             (identity.hard if difference.name in identity.hard else identity.soft)[difference.name] = difference.was
-        self.fit = Fit(found.fit, identity, self.home.absolute(), current_cell(), [fit.id for fit in self._earlier])
-        self.fit.changed = set(self.resumed.about.get("changed", ()) if self.resumed else ())
-        self.lineage.finished, self.lineage.interrupted, self.lineage.out_of_time = self._earlier[:], self.fit, False
-        this_script().note_start(self.fit, self.lineage)
-        self.writer.begin(self.fit, self._search.round, self.resumed)
+        self.fit = fit = Fit(found.fit, identity, self.home.absolute(), current_cell(), finder.search.earlier_fits[:])
+        fit.changed = set(self.resumed.about.get("changed", ()) if self.resumed else ())
+        lineage.finished, lineage.interrupted, lineage.out_of_time = finder.earlier[:], fit, False
+        this_script().note_start(fit, lineage)
+        self.writer.begin(fit, finder.search.round, self.resumed)
+        return fit
 
     def _mark_earlier_fits(self, is_awaited: bool) -> None:
         for fit in this_script().unasked if self.ranks.rank == 0 else ():
@@ -264,12 +195,13 @@ class Saver:
         self._mark_earlier_fits(is_awaited=True)
         self.say("Time is up (stop_after_minutes), so this fit is left for the next run. To train now, raise it.")
 
-    def _start_afresh(self) -> None:
-        self.phase, other = Phase.TRAINING, self._search.passed_over
-        self.writer.note_split()
-        if other is not None and not self._refuted:
+    def _start_afresh(self, finder: Finder) -> None:
+        self.phase, other = Phase.TRAINING, finder.search.passed_over
+        if finder.refuted:  # That has been said.
+            return
+        if other is not None:
             self._say_afresh(other, str(min(other.differences, key=lambda one: not one.is_hard)))
-        elif self.options.resume and not self._refuted:
+        elif self.options.resume:
             how = "training on from the last fit's weights" if self.lineage.finished else "starting afresh"
             self.say(f"Nothing to resume for this fit in {self.home}: {how}.")
 
@@ -277,11 +209,10 @@ class Saver:
         count = f" ({len(other.differences)} settings differ)" if len(other.differences) > 1 else ""
         self.say(f"Training afresh, since the run in {other.checkpoint.folder} is not this one: {why}{count}.")
 
-    def _take_over(self, match: Match, record: dict[str, Any] | None) -> None:
+    def _take_over(self, fit: Fit, match: Match, record: dict[str, Any] | None) -> None:
         checkpoint, state = match.checkpoint, self.loop.state
-        observer = Observer(state)
-        observer.close()
-        is_provable = record is not None and record["conditions"]["device"] == observer.conditions["device"]
+        conditions = conditions_of(state)
+        is_provable = record is not None and record["conditions"]["device"] == conditions["device"]
         if checkpoint.is_finished:
             self.phase = Phase.CHECKING if is_provable and CLOSING in checkpoint.about["files"] else Phase.FINISHED
         else:
@@ -289,12 +220,12 @@ class Saver:
         snapshot = self.load()
         if record is not None and self.phase in (Phase.PROVING, Phase.CHECKING):
             self.hold_start(snapshot)
-            self._proof = Proof(record, observer.conditions, self._are_batches_exact)
+            self._proof = Proof(record, conditions, self._are_batches_exact)
         state.differences = match.differences
         state.take_start({one.name: one.was for one in match.excused})
-        self._take_over_split(checkpoint, snapshot.shared.get("split"))
-        assert self.fit is not None
-        self._older_rows = take_older_rows(checkpoint, self.fit, state, self.loop.describe, self.say)
+        take_over_split(state, checkpoint, snapshot.shared.get("split"))
+        self._older_rows = take_older_rows(checkpoint, fit, state, self.loop.describe, self.say)
+        self._loaded = snapshot
         if not checkpoint.is_finished:
             self.say(f"Resuming at {snapshot.position}, from {checkpoint.folder}.")
         if self._proof is None:
@@ -314,31 +245,13 @@ class Saver:
     def _are_batches_exact(self) -> bool:
         return self._is_repeatable and all(bookmark.is_exact for bookmark in self.loop.state.bookmarks.values())
 
-    def _take_over_split(self, checkpoint: Checkpoint, saved: dict[str, Any] | None) -> None:
-        state = self.loop.state
-        split, is_other = state.split, state.differs_in("training rows", "validation rows", "split")
-        if split is not None and saved is not None and not is_other:
-            split.take_over(saved, checkpoint.rows if self.ranks.size == 1 else self._rows_from_first)
-        # Without a shared source, other training rows say nothing about the validation rows.
-        is_own = isinstance(split, OwnSplit) and saved is not None
-        if self.ranks.rank == 0 and (state.differs_in("validation rows") or (is_own and state.differs_in("data"))):
-            count = split.count_trained_on(saved, checkpoint.rows) if isinstance(split, OwnSplit) and saved else None
-            if count != 0:
-                holds = "may now hold" if count is None else f"now holds {count:,}"
-                warn(
-                    f"Validation {holds} rows that were trained on, "
-                    "which makes its scores too good. To keep the same rows held out when the data changes, split by a "
-                    "column, as with `SafeColSplitter`."
-                )
-        self.writer.note_split()
-
-    def _rows_from_first(self, name: str) -> Any:
-        return self.ranks.on_first(lambda: self.resumed and self.resumed.rows(name).view(type=np.ndarray))
-
     def load(self) -> Snapshot:
         "A fresh copy of the state to start from. Keeping one would hold the weights twice."
         checkpoint, state = self.resumed, self.loop.state
         assert checkpoint is not None
+        snapshot, self._loaded = self._loaded, None
+        if snapshot is not None:
+            return snapshot
         snapshot = load_snapshot(
             checkpoint, self.ranks, state.device, state.weights_at_start, self.phase is Phase.CHECKING
         )
@@ -353,7 +266,7 @@ class Saver:
         if match.differences:
             self.say(f"Going on with these changes:\n{listed(match.differences)}")
             if any(one.name in self.loop.state.optimizers() for one in match.differences):
-                self.warn("The optimizer or its groups have changed, so it starts without the earlier one's state.")
+                self.say("The new optimizer starts without the earlier one's state.")
         if not match.checkpoint.is_finished:
             self.phase = Phase.TRAINING
             return
@@ -404,10 +317,10 @@ class Saver:
 
     def _refute(self, mismatch: str) -> None:
         match = self._found.match
-        assert match is not None and self.observer is not None
+        assert match is not None and self.observer is not None and self._finder is not None
         self.observer.close()
         self.phase, self.observer, self._proof = Phase.REFUTED, None, None
-        self._refuted.append(match.checkpoint.fit)
+        self._finder.refuted.append(match.checkpoint.fit)
         if self._found.may_abandon:
             self._say_afresh(match, ", and ".join([mismatch, *map(str, match.differences[:1])]))
             return
@@ -421,15 +334,15 @@ class Saver:
 
     def undo(self) -> None:
         "Put everything back as it was before a resume that has not been proved."
-        assert self._start is not None and self.fit is not None
+        assert self._start is not None and self.fit is not None and self._finder is not None
         self._start.restore()
         self._older_rows.close()
         self.reporter.take_back()
         self._stop_observing()
         self.lineage.interrupted = None
-        if self.fit.id not in self._search.interrupted:
+        if self.fit.id not in self._finder.search.interrupted:
             this_script().stopped.pop(self.fit.id, None)
-        self.fit = self.resumed = None
+        self.fit = self.resumed = self._loaded = None
 
     def start_again(self) -> None:
         "Call in `REFUTED`. Another checkpoint may be this run's, and otherwise it trains afresh or is refused."
@@ -459,7 +372,8 @@ class Saver:
         "Write a checkpoint, and say whether that worked. `about` may say that it is `finished`, or only a `safeguard`."
         if self.phase is not Phase.TRAINING:
             return False
-        is_saved = self.writer.save(self.loop.position, self.loop.steps, capture or self.loop.capture, about)
+        loop = self.loop
+        is_saved = self.writer.save(loop.position, loop.steps, capture or loop.capture, about, self._is_periodic)
         self.timer.note_save()
         if is_saved and not about.get("finished"):
             self._observe()
@@ -492,11 +406,11 @@ class Saver:
             return self._stop(stop)
         if save is None or not (is_due or stop) or self.ranks.highest(hides_gradients(self.loop.state.given_models))[0]:
             return False
-        self.writer.may_defer = stop is None
+        self._is_periodic = stop is None
         try:
             is_saved = save()
         finally:
-            self.writer.may_defer = False
+            self._is_periodic = False
         if stop is None:
             return False
         is_saved = self.ranks.share(self.writer.settle()) and is_saved
@@ -567,7 +481,9 @@ class Saver:
         self._stop_observing()
         self.reporter.close(self.stopped)
         self.writer.close()
-        fit = self.fit
+        if self._finder is not None:
+            self._finder.close()
+        fit, self._loaded = self.fit, None
         if fit is None or not (self.lineage.interrupted is fit or fit.has_diverged):
             return
         fit.is_out_of_time = self.stopped == "stop_after_minutes"

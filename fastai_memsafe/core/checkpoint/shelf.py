@@ -22,7 +22,6 @@ from typing import IO, Any
 import torch
 
 from fastai_memsafe.core.checkpoint.folder import (
-    ABOUT,
     CHECKPOINT_VERSION,
     CLOSING,
     FROZEN,
@@ -33,7 +32,6 @@ from fastai_memsafe.core.checkpoint.folder import (
     Checkpoint,
     DamagedError,
     list_checkpoints,
-    numbered,
 )
 from .frozen import Frozen, Key
 from .home import Home
@@ -76,22 +74,6 @@ def _supersedes(new: Checkpoint, old: Checkpoint) -> bool:
     return bool(old.about.get("safeguard")) or (new.is_finished and old.about["position"] == new.about["position"])
 
 # %% ../../../nbs/core/checkpoint/shelf.ipynb #8de4180e
-def _checkpoints_elsewhere(given: Location, home: Location, damaged: list[Location]) -> list[Checkpoint]:
-    "Those of the same name as `home` in the folder that `resume` names, or in the usual places below it."
-    names = names_in(given)
-    if not names and not (isinstance(given, Path) and given.is_dir()):
-        raise FileNotFoundError(f"resume={str(given)!r} does not exist. Check the path. A first run takes resume=True.")
-    if ABOUT in names:  # One checkpoint: the earlier fits of its run are beside it.
-        return list_checkpoints(given.parent) + list_checkpoints(given, damaged)
-    below = [given / parent / home.name for parent in dict.fromkeys([home.parent.name, "models"]) if parent]
-    for other in (*below, given / home.name, given):
-        if numbered(other) and ((found := list_checkpoints(other, damaged)) or damaged):
-            return found
-    if given.resolve() != home.resolve():
-        warn(f"resume={str(given)!r} holds no checkpoints named {home.name!r}. Check the path.")
-    return []
-
-
 def mark_awaited(home: Location, fit: str, is_awaited: bool) -> None:
     "Note beside a finished fit's checkpoints whether a later fit of its script is unfinished."
     with suppress(OSError):
@@ -102,34 +84,30 @@ def mark_awaited(home: Location, fit: str, is_awaited: bool) -> None:
 
 
 class Shelf:
-    "The checkpoints of one fit in `home`. It also looks in `elsewhere`, and holds the folder's lock until `close`."
+    "The checkpoints of one fit in `home`. It holds the folder's lock until `close`."
 
-    def __init__(
-        self, home: Location, keep: int | None, elsewhere: Location | None = None, optimizers: Collection[str] = ()
-    ) -> None:
+    def __init__(self, home: Location, keep: int | None, optimizers: Collection[str] = ()) -> None:
         self.home, self.keep, self.optimizers = home, keep, optimizers
         self.folder = Home(home)
         self.damaged: list[Location] = []  # The newest folders, if their manifests cannot say whose they are
         try:
             self.folder.sweep()
             self.found = list_checkpoints(home, self.damaged)  # Those that were there before
-            self.others = [] if elsewhere is None else _checkpoints_elsewhere(elsewhere, home, self.damaged)
             marks = [name for name in names_in(home) if name.startswith(".awaited-")]
         except BaseException:
             self.folder.release()
             raise
-        self.named = self.others[-1] if self.others and self.others[-1].folder == elsewhere else None
         self.awaited = {name.removeprefix(".awaited-") for name in marks}
         self.kept: list[Checkpoint] = []
         self._frozen: tuple[Frozen, dict[str, Any]] | None = None  # And their entry in a manifest
-        self.saved_at = max((one.about["saved_at"] for one in self.others + self.found), default=0.0)
+        self.saved_at = max((one.about["saved_at"] for one in self.found), default=0.0)
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.parent.resolve() == self.home.resolve()
 
     def close(self) -> None:
         self.folder.release()
-        for checkpoint in self.found + self.others:
+        for checkpoint in self.found:
             checkpoint.drop_copies()
 
     def copy_in(self, checkpoint: Checkpoint, **changes: Any) -> Checkpoint:
@@ -266,5 +244,5 @@ class Shelf:
             _crowded.add(self.home.resolve())
             warn(
                 f"Earlier runs' checkpoints take {taken / 2**20:,.0f} MB in {self.home}, and only "
-                f"{free / 2**20:,.0f} MB are free. Delete the numbered folders that you no longer need."
+                f"{free / 2**20:,.0f} MB are free. `fastai-memsafe status` lists them, and `prune` frees some."
             )

@@ -31,6 +31,7 @@ from .plain import from_plain, map_tensors, to_plain
 from .proof import RECORDED_STEPS, Step
 from .shelf import Attachments, Shelf, is_disk_full, with_storage
 from .snapshot import Position, Snapshot, pooled
+from .spare import FAILING_MINUTES, Spare
 from ..state.run import RunState
 from ..state.split import OwnSplit
 from ..state.weights import Health, bare
@@ -117,7 +118,7 @@ class Writer:
         self._closing_has_optimizers = True
         self._named: set[str] = set()  # What has been left out
         self._has_saved = False
-        self.may_defer = False  # Whether a save may go on in the background
+        self._spare = Spare()
         self._background = Background()
         self._pending: tuple[Position, Future[Checkpoint]] | None = None
         self._recorded: Callable[[], Checkpoint] | None = None  # Gives the checkpoint that `_record` follows
@@ -168,7 +169,16 @@ class Writer:
             self._say(f"Too large for a checkpoint, so a resumed run starts without: {', '.join(new)}.")
         return snapshot, {"shared": shared, "ranks": every_own, "device": self.state.device.type}
 
-    def save(self, position: Position, steps: int, capture: Callable[[], Snapshot], flags: Mapping[str, bool]) -> bool:
+    def save(
+        self,
+        position: Position,
+        steps: int,
+        capture: Callable[[], Snapshot],
+        flags: Mapping[str, bool],
+        is_periodic: bool,
+    ) -> bool:
+        "A periodic save may go on in the background, unless it is the last try."
+        is_last_try = is_periodic and self.ranks.highest(self._spare.is_overdue)[0]
         try:
             if self.ranks.highest(not self.ranks.on_each(self._health.is_good))[0]:
                 self._warn_of_nan(position)
@@ -189,20 +199,26 @@ class Writer:
             about["identity"] = {"hard": identity.hard, "soft": identity.soft}
             about["progress"] = self.progress()
             about["changed"] = sorted(self._fit.changed & identity.values().keys())
-            self.last = self.ranks.on_first(lambda: self._write(about, {WEIGHTS: snapshot.weights, STATE: state}))
+            files, may_defer = {WEIGHTS: snapshot.weights, STATE: state}, is_periodic and not is_last_try
+            self.last = self.ranks.on_first(lambda: self._write(about, files, may_defer))
         except TakenError:
             raise
         except Exception as error:
-            if flags.get("finished"):
+            if flags.get("finished") or is_last_try:
+                what = (
+                    f"Training stops, since for {FAILING_MINUTES:.0f} minutes it"
+                    if is_last_try
+                    else "Training has finished, but"
+                )
                 raise RuntimeError(
-                    f"Training has finished, but could not be saved in {self._fit.home} ({type(error).__name__}: "
-                    f"{error}). The model still has its weights: save them elsewhere, as with `learn.save`."
+                    f"{what} could not be saved in {self._fit.home} ({type(error).__name__}: {error}). The model still "
+                    f"has its weights, which you can save elsewhere, as with `learn.save`. {self._what_is_left(error)}"
                 ) from error
             self._warn_of_failure(position, error)
             return False
         return True
 
-    def _write(self, about: dict[str, Any], files: dict[str, Any]) -> Checkpoint | None:
+    def _write(self, about: dict[str, Any], files: dict[str, Any], may_defer: bool) -> Checkpoint | None:
         "Gives the newest checkpoint that is whole by now."
         shelf = self.shelf
         assert shelf is not None
@@ -213,21 +229,20 @@ class Writer:
             self._has_saved = True
             shelf.warn_if_crowded({self._fit.id, *self._fit.earlier, *(fit.id for fit in this_script().done)})
         frozen, size = frozen_keys(self.state.models, files[WEIGHTS]), size_of(files)
-        if self.may_defer and (size >= LARGE or not isinstance(shelf.home, Path)) and has_room_for(size):
+        add = partial(self._spare.add, shelf, about)
+        if may_defer and (size >= LARGE or not isinstance(shelf.home, Path)) and has_room_for(size):
             more = {name: _as_it_is_now(write) for name, write in self.more_files().items()}
-            future = self._background.submit(
-                partial(shelf.add, about, copied(files), {**self._split[1], **more}, frozen)
-            )
+            future = self._background.submit(partial(add, copied(files), {**self._split[1], **more}, frozen))
             self._pending, self._recorded = (Position(**about["position"]), future), future.result
             return self.last
         attachments, record = {**self._split[1], **self.more_files()}, self._closing_record
         if about["finished"] and self._closing is not None and record is not None and record["steps"]:
-            checkpoint = shelf.add(about, files, {**attachments, CLOSING: partial(_pour, self._closing)})
+            checkpoint = add(files, {**attachments, CLOSING: partial(_pour, self._closing)}, frozen)
             # Without the optimizer's state, nothing repeats from the first update on.
             first_only = {**record, "steps": [record["steps"][0] | {"update": None}]}
             checkpoint.keep_record(record if self._closing_has_optimizers else first_only)
         else:
-            checkpoint = shelf.add(about, files, attachments, frozen)
+            checkpoint = add(files, attachments, frozen)
         self._recorded = lambda: checkpoint
         return checkpoint
 
@@ -286,15 +301,21 @@ class Writer:
         else:  # Behind a slow upload, only the longest is worth writing.
             self._background.submit(lambda: recorded().keep_record(record) if record is self._longest_record else None)
 
+    def _what_is_left(self, error: BaseException) -> str:
+        lines = [f"Free some space on the disk of {self._fit.home}."] if is_disk_full(error) else []
+        if (spare := self._spare.checkpoint) is not None:
+            lines.append(f"A spare copy was written. To go on from it, pass resume={str(spare.folder.parent)!r}.")
+        if self.last is not None:
+            lines.append(f"The last one that was saved is {_shown(self.last)}.")
+        return " ".join(lines) or "There is no checkpoint yet."
+
     def _warn_of_failure(self, position: Position, error: BaseException) -> None:
-        lines = [f"The checkpoint at {position} could not be saved ({type(error).__name__}: {error})."]
-        if is_disk_full(error):
-            lines.append(f"Free some space on the disk of {self._fit.home}.")
-        lines.append("Training goes on, and the next save tries again.")
-        lines.append(
-            "There is no good checkpoint yet." if self.last is None else f"The last good one is {_shown(self.last)}."
-        )
-        warn(" ".join(lines))
+        if self.ranks.rank == 0:
+            self._spare.note_failure()
+            warn(
+                f"The checkpoint at {position} could not be saved ({type(error).__name__}: {error}). "
+                f"{self._what_is_left(error)} Training stops if saves still fail after {FAILING_MINUTES:.0f} minutes."
+            )
 
     def _warn_of_nan(self, position: Position) -> None:
         self.settle()

@@ -175,7 +175,7 @@ def _of_fit(old: Snapshot, subject: Any, changes: _Changes) -> tuple[dict[str, A
         key: held_out[key] for key in ("rows", "sample") if held_out
     }
     today = {"moment": moment, "seconds": shared["seconds"], "csv": shared["csv"], "split": split, "replays": True}
-    return today | {"best models": {}, "found rate": None}, {"models": {"model": model}, "loaders": loaders}
+    return today | {"found rate": None}, {"models": {"model": model}, "loaders": loaders}
 
 
 def _of_fastai_1_fit(old: Snapshot, subject: Any, changes: _Changes) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -192,7 +192,7 @@ def _of_fastai_1_fit(old: Snapshot, subject: Any, changes: _Changes) -> tuple[di
             moms = series["moms"].tolist() if "moms" in series else [None] * len(series["lrs"])
             changes.slots(cb, {"losses": list(series["losses"]), "lrs": series["lrs"].tolist(), "moms": moms})
     loaders = {"0": _place(old.own["sampler"], position.batch or None)}
-    return {"best models": {}}, {"models": {"model": _model_state(shared["gradients"], [])}, "loaders": loaders}
+    return {}, {"models": {"model": _model_state(shared["gradients"], [])}, "loaders": loaders}
 
 
 def _of_loop(old: Snapshot, subject: Any, changes: _Changes) -> tuple[dict[str, Any], dict[str, Any]]:

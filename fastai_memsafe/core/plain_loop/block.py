@@ -21,26 +21,16 @@ from typing import Any
 import torch
 
 from ..checkpoint.choice import Advice
-from ..checkpoint.folder import STATE, Checkpoint, DamagedError
-from ..checkpoint.identity import Difference
 from ..checkpoint.lineage import Lineage
-from ..checkpoint.plain import from_plain
 from ..checkpoint.saver import Phase, Saver
 from ..checkpoint.snapshot import Position, Snapshot
 from ..checkpoint.timing import SaveOptions
 from ..loader.arguments import length_of
-from .inputs import NamedFiles, StreamCheck, is_stream
+from .checks import LoopChecks
+from .inputs import Inputs, StreamCheck, is_stream
 from .parts import LoopParts, loader_kinds
 from .passes import Pass, Passes, following
-from fastai_memsafe.core.plain_loop.rounds import (
-    Loop,
-    LoopError,
-    OwnCounts,
-    check_no_cycle,
-    restart_error,
-    restarted,
-    whole_numbers,
-)
+from .rounds import Loop, check_no_cycle, whole_numbers
 from .slices import Slices, slice_error
 from .variables import Variables, take_as_settings
 from ..runs.note import Progress, latest_and_best
@@ -70,18 +60,16 @@ class Block:
         self.variables = Variables(frame)
         self.parts = self.subject = LoopParts(parts, self.variables, Ranks(together=True))
         self.state, self.describe = self.parts.state, self.parts.describe
-        self.saver = Saver(self, options, Path(), Lineage(), _ADVICE, self._other_inputs)
         self.passes = {name: Passes(bookmark, self) for name, bookmark in self.state.bookmarks.items()}
-        self.saver.reporter.plan_and_scores, self.saver.reporter.training_loader = self._progress, self._feeder
         for name, passes in self.passes.items():
             passes.check = StreamCheck(passes.bookmark, name) if is_stream(passes.bookmark.loader) else None
-        streams = [passes.check.ledger.walk for passes in self.passes.values() if passes.check]
-        # A loop without a loader may read its files itself.
-        self._files = NamedFiles(streams if self.passes else [self.state.walk], self.saver.home)
+        self.saver = saver = Saver(self, options, Path(), Lineage(), _ADVICE, lambda one: self._inputs.other_than(one))
+        saver.reporter.plan_and_scores, saver.reporter.training_loader = self._progress, self._feeder
+        streams = {name: passes.check for name, passes in self.passes.items() if passes.check}
+        self._inputs: Inputs = Inputs(self.state, streams, saver.home, saver.say)
         self._file_digests: dict[str, str] = {}  # Once it has finished
-        self._judged: dict[str, list[Difference]] = {}
         self.on_epoch: Any = lambda epoch: None
-        self._own_counts: OwnCounts | None = OwnCounts(self.variables.values())
+        self._checks = LoopChecks(self.variables, self.passes, self.saver.say)
         self._streams = self.variables.generators()  # A pass that one of these begins is no `for` of the loop's.
         self._has_begun = self._has_served = False  # Its first loop, and a batch since the last step
         self._reset()
@@ -110,29 +98,9 @@ class Block:
         exits.enter_context(following(kinds, self._passes_of))
         exits.enter_context(while_waiting(self._stop_if_told))
         self._take_over()
-        self._places = self._unfollowed_places()
+        self._checks.note_places()
 
     # Resuming
-
-    def _other_inputs(self, checkpoint: Checkpoint) -> list[Difference]:
-        "How the streams and the files differ from those of a finished run that has the same settings."
-        if checkpoint.fit not in self._judged:
-            try:
-                saved = checkpoint.load(STATE)
-            except DamagedError:  # The search reports it.
-                return []
-            shared, loaders = from_plain([saved["shared"], saved["ranks"][0]["loaders"]])
-            was = shared.get("files", {})
-            now = self._files.digests() if was else {}
-            found = [Difference(name, "a file", "another", False) for name in was if now.get(name) != was[name]]
-            for name, passes in self.passes.items() if self.state.ranks.size == 1 else ():
-                first = None if found else loaders.get(name, {}).get("first pass")
-                if first and passes.check and (how := passes.check.difference_from(first)):
-                    found.append(Difference(f"{name}'s batches", "as recorded", how, False))
-            if found:
-                self.saver.say(f"The finished run in {checkpoint.folder} read other data ({found[0]}).")
-            self._judged[checkpoint.fit] = found
-        return self._judged[checkpoint.fit]
 
     def _take_over(self) -> None:
         if self.saver.resumed is None or self.saver.phase is Phase.LATE:
@@ -140,11 +108,11 @@ class Block:
         self._saved = snapshot = self.saver.load()
         self.steps, self.position, self._groups = snapshot.shared["steps"], snapshot.position, snapshot.shared["groups"]
         self.root, self._saved_at_fetch = Loop.from_state(snapshot.shared["loops"]), snapshot.shared["is at fetch"]
-        self._stack, self._own_counts, snapshot.weights = [self.root], None, {}
+        self._stack, snapshot.weights = [self.root], {}
+        self._checks.trust_counts()
         if self.saver.phase is Phase.PROVING and self.saver.may_start_again and self.root.inner:
-            self._restore_passes(
-                snapshot
-            )  # A run that may yet train afresh leaves the code above its loop as it would be then.
+            # A run that may yet train afresh leaves the code above its loop as it would be then.
+            self._restore_passes(snapshot)
         else:
             self._restore(groups=self._group_counts())
 
@@ -170,7 +138,8 @@ class Block:
 
     def _begin(self) -> None:
         "The block has come to its first loop."
-        self._has_begun, self._own_counts = True, None
+        self._has_begun = True
+        self._checks.trust_counts()
         self._streams = self.variables.generators()
         if self.saver.phase is not Phase.FINISHED:
             saved = set(self._saved.own["changes"]["names"]) if self._saved else set()
@@ -239,8 +208,8 @@ class Block:
         self.state.ledger.kept, self.state.ledger.unrestored = kept, unrestored
 
     def asks_for_batch(self, one: Pass) -> None:
-        if self._own_counts is not None and not self._has_served and not self.steps:
-            self._own_counts.before_first_batch(self.variables.values())
+        if not self._has_served and not self.steps:
+            self._checks.before_first_batch()
         self._is_at_fetch = not self._has_served
         self._has_served = self._has_served or not one.is_over
 
@@ -337,14 +306,6 @@ class Block:
 
     # The steps
 
-    def _unfollowed_places(self) -> list[Any]:
-        return [
-            placed.upcoming_place()
-            for passes in self.passes.values()
-            if not passes.was_opened
-            for placed in passes.bookmark.placed
-        ]
-
     def _check_loop(self) -> None:
         "Stop a loop that could not go on after a resume."
         feeding = self._open_passes()
@@ -352,29 +313,10 @@ class Block:
         if not outer.done and (self._saved is not None or any(one.used <= 1 or outer.steps == 1 for one in feeding)):
             self._slices.look(feeding, is_whole_run=outer is self.root or outer.planned == 1)
         if self._saved is not None and self._restored is not None:
-            self._check_counts_went_on(self._restored, feeding)
+            self._checks.after_first_resumed_step(self._restored, feeding, None if self.root.inner else self.steps - 1)
         elif self.steps == 1:
-            check_no_cycle([], list(feeding))
-            if (
-                not any(passes.was_opened for passes in self.passes.values())
-                and self._unfollowed_places() != self._places
-            ):
-                raise LoopError(
-                    "This loop reads an iterator that was made before the block. Call `iter(dl)` inside the block."
-                )
-        is_new_pass = self.steps > 2 and any(one.used == 1 for one in feeding)
-        if self._own_counts is not None and (self.steps <= 2 or is_new_pass):
-            self._own_counts.check(self.variables.values(), self.steps, is_new_pass)
-            self._own_counts = None if is_new_pass else self._own_counts
-
-    def _check_counts_went_on(self, restored: dict[str, Any], feeding: list[Pass]) -> None:
-        now, own = self.variables.values(), [one.opening.first for one in feeding if one.home is not None]
-        for name in restarted(restored, now, self.steps - 1) if not own and not self.root.inner else ():
-            raise restart_error(name, counts_epochs=False)
-        for name in restarted(restored, now, own[0]) if own and self.saver.phase is Phase.TRAINING else ():
-            self.saver.say(
-                f"`{name}` has started again in this epoch. If training depends on it, use `checkpointer.enumerate`."
-            )
+            self._checks.after_first_step(feeding)
+        self._checks.after_step(feeding, self.steps)
 
     def _holds(self, batch: object) -> bool:
         parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
@@ -532,7 +474,7 @@ class Block:
         elif saver.phase is Phase.FINISHED and (error is None or isinstance(error, Leave)):
             self._restore()  # The code after the loop has run a second time.
         elif error is None and saver.stopped is None:
-            self._file_digests = self._files.digests() if self.state.ranks.rank == 0 else {}
+            self._file_digests = self._inputs.files.digests() if self.state.ranks.rank == 0 else {}
             saver.finish()
         elif isinstance(error, Exception) and self._set_aside is not None and saver.stopped is None:
             kept, self.position = self._set_aside

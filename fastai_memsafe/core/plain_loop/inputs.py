@@ -6,12 +6,12 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['is_stream', 'FirstPass', 'StreamCheck', 'NamedFiles']
+__all__ = ['is_stream', 'FirstPass', 'StreamCheck', 'NamedFiles', 'Inputs']
 
 # %% ../../../nbs/core/plain_loop/inputs.ipynb #3d32642c
 import glob
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from io import IOBase
@@ -22,11 +22,15 @@ from typing import Any
 import torch
 
 from ..checkpoint.digests import Digest, digest
+from ..checkpoint.folder import STATE, Checkpoint, DamagedError
+from ..checkpoint.identity import Difference
+from ..checkpoint.plain import from_plain
 from ..order.randomness import generator_states, restore_generators
 from ..order.reach import attributes_of
 from ..state.bookmark import Bookmark
 from ..state.changes import Changes, Ledger
 from ..state.loaders import dataset_of, loader_root
+from ..state.run import RunState
 from ..state.walk import Walk
 from ..system.arguments import GB, MB
 
@@ -237,3 +241,43 @@ class NamedFiles:
                         digest([size, digest(_content(file, size, budget))]) for file, size, _ in stamps
                     )
         return found
+
+# %% ../../../nbs/core/plain_loop/inputs.ipynb #04aa990f
+class Inputs:
+    "The streams and the files of one loop, whose checkpoints are in `home`."
+
+    def __init__(
+        self, state: RunState, streams: Mapping[str, StreamCheck], home: object, say: Callable[[str], None]
+    ) -> None:
+        self._streams, self._say = streams if state.ranks.size == 1 else {}, say
+        # A loop without a loader may read its files itself.
+        self.files = NamedFiles(
+            [one.ledger.walk for one in streams.values()] if state.bookmarks else [state.walk], home
+        )
+        self._judged: dict[str, list[Difference]] = {}
+
+    def other_than(self, checkpoint: Checkpoint) -> list[Difference]:
+        "How they differ from those of a finished run that has the same settings."
+        if checkpoint.fit not in self._judged:
+            try:
+                saved = checkpoint.load(STATE)
+            except DamagedError:  # The search reports it.
+                return []
+            shared, loaders = from_plain([saved["shared"], saved["ranks"][0]["loaders"]])
+            self._judged[checkpoint.fit] = found = self._other_files(shared.get("files", {})) or self._other_stream(
+                loaders
+            )
+            if found:
+                self._say(f"The finished run in {checkpoint.folder} read other data ({found[0]}).")
+        return self._judged[checkpoint.fit]
+
+    def _other_files(self, was: Mapping[str, str]) -> list[Difference]:
+        now = self.files.digests() if was else {}
+        return [Difference(name, "a file", "another", False) for name in was if now.get(name) != was[name]]
+
+    def _other_stream(self, loaders: Mapping[str, Any]) -> list[Difference]:
+        for name, check in self._streams.items():
+            first = loaders.get(name, {}).get("first pass")
+            if first and (how := check.difference_from(first)):
+                return [Difference(f"{name}'s batches", "as recorded", how, False)]
+        return []

@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Owner', 'Pass', 'Passes', 'following']
 
 # %% ../../../nbs/core/plain_loop/passes.ipynb #56d96fef
+import gc
 import os
 import threading
 import weakref
@@ -52,6 +53,8 @@ class Pass:
         self.is_over = self.is_fetching = self.is_in_thread = self.has_trained = False
         self.first_take = 0  # The batches of its first step, until a later one shows how many a step uses
         self.unseen = 0  # Batches that the first run had read before its record began
+        self.uncounted = 0  # Those that were used before a resume, until an `enumerate` has had its chance at them
+        self._is_winding = False
 
     def __iter__(self) -> Pass:
         return self
@@ -62,7 +65,23 @@ class Pass:
     def __len__(self) -> int:
         return len(self.passes.bookmark.loader)
 
+    def _wind_enumerates(self) -> None:
+        "Python's `enumerate` takes its number after its item, so it can be moved on while it waits for the first."
+        count, self.uncounted, self._is_winding = self.uncounted, 0, True
+        try:
+            for counter in gc.get_referrers(self):
+                # Any other start may have been worked out from the run's steps.
+                if type(counter) is enumerate and counter.__reduce__()[1][1] in (0, 1):
+                    for _ in range(count):
+                        next(counter)
+        finally:
+            self._is_winding = False
+
     def __next__(self) -> Any:
+        if self._is_winding:
+            return None
+        if self.uncounted:
+            self._wind_enumerates()
         passes, owner = self.passes, self.passes.owner
         if owner.is_unwinding and self.home is not None:
             raise StopIteration
@@ -144,7 +163,8 @@ class Passes:
             if is_owed:
                 with self.owner.skips_batches():
                     one = Pass(self, *self.bookmark.rest(start, self._ahead), home)
-                one.unseen, self._current, self._was_resumed = self._ahead, weakref.ref(one), True
+                one.unseen, one.uncounted = self._ahead, one.opening.first
+                self._current, self._was_resumed = weakref.ref(one), True
                 if self.check:
                     self.check.resume_pass()
             else:

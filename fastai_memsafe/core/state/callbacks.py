@@ -59,19 +59,24 @@ def best_model_files(paths: Mapping[str, Path]) -> dict[str, Any]:
     }
 
 
-def recover_best_model(name: str, path: Path, checkpoint: Checkpoint, earlier_models: Path | None) -> bool:
-    "Whether the best model of the callback `name` is at `path`, once it has been fetched from the run being resumed."
+def _copy_best_model_out(name: str, path: Path, checkpoint: Checkpoint) -> None:
     for file in checkpoint.about.get("files", ()):
         stem, _, written = file.removesuffix(".pth").rpartition("-")
         if stem != f"best-{name}":
             continue
-        # A finished fit leaves a later one's file alone.
-        if not (checkpoint.is_finished and path.exists() and path.stat().st_mtime_ns >= int(written)):
+        if not checkpoint.is_finished:
             checkpoint.copy_out(file, path)
-            if checkpoint.is_finished:
-                os.utime(path, ns=(int(written), int(written)))
+        elif not path.exists() or path.stat().st_mtime_ns < int(written):  # A later fit's file is left alone.
+            checkpoint.copy_out(file, path)
+            os.utime(path, ns=(int(written), int(written)))
+
+
+def recover_best_model(name: str, path: Path, checkpoint: Checkpoint, earlier_models: Path | None) -> bool:
+    "Whether the best model of the callback `name` is at `path`, once it has been fetched from the run being resumed."
+    _copy_best_model_out(name, path, checkpoint)
     if checkpoint.is_finished:
         return path.exists()
+    # Versions 1 and 2 did not hold the file.
     if not path.exists() and earlier_models is not None and (earlier_models / path.name).exists():
         copyfile(earlier_models / path.name, path)
     if not path.exists():

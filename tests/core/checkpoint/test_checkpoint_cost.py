@@ -62,13 +62,13 @@ def test_a_stop_and_a_fork_wait_for_the_background(writers):
     assert [one.about["steps"] for one in list_checkpoints(Path("run"))] == [2, 4, 5]
 
 
-def test_a_failure_in_the_background_is_reported(monkeypatch):
+def test_a_failure_in_the_background_is_reported(monkeypatch, tmp_path):
     def put(place, write, usual=home.put):
         if place.parent.name == "000002" and place.name == "state.pt":
             raise PermissionError("Access denied")
         return usual(place, write)
 
-    monkeypatch.setattr(home, "put", put)
+    monkeypatch.setattr(home, "put", put), monkeypatch.setenv("TMPDIR", str(tmp_path))
     with pytest.warns(UserWarning, match="batch 4 could not be saved.*Access denied.*000001"):
         interrupted(url := f"memory://{uuid.uuid4()}/run", 5)
     assert loop(url)[0] == 2

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -139,6 +140,13 @@ def test_two_live_runs_cannot_share_a_name():
     assert saved()[-1] == (1, 0)
 
 
+@pytest.fixture(scope="module")
+def killed_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("killed")
+    run(lambda strike: learner().fit_one_cycle(2, 0.01, cbs=[saver(), strike]), Strike("after_step", 5), folder=folder)
+    return folder / "models"
+
+
 def other_model():
     learn = learner()
     learn.model = small_cnn(5)
@@ -165,8 +173,8 @@ def other_model():
         (learner, 2, 0.02, r"peaking at \[0.01.*peaking at \[0.02"),
     ],
 )
-def test_another_unfinished_run_is_refused(build, epochs, lr, message):
-    run(lambda strike: learner().fit_one_cycle(2, 0.01, cbs=[saver(), strike]), Strike("after_step", 5), folder=".")
+def test_another_unfinished_run_is_refused(killed_run, build, epochs, lr, message):
+    shutil.copytree(killed_run, "models")
     with pytest.raises(ValueError, match=f"(?s){message}.*allow_changes=True.*another fname"):
         build().fit_one_cycle(epochs, lr, cbs=saver())
     assert saved() == [(0, 2), (0, 4)]

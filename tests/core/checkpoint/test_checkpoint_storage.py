@@ -2,10 +2,13 @@
 
 import errno
 import os
+import re
+import shutil
 import signal
 import subprocess
 import time
 import uuid
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from fastai.vision import all as fa
 from processes import in_child
 from resuming import At, Strike, crash, finish, interrupted, learner, loop, outcome, resume, run, saver, trained_by
 
-from fastai_memsafe.core.checkpoint import location
+from fastai_memsafe.core.checkpoint import home, location, spare
 from fastai_memsafe.core.checkpoint.home import Home
 from fastai_memsafe.core.checkpoint.timing import process_age
 
@@ -115,6 +118,78 @@ def test_damage_costs_one_checkpoint_and_never_starts_the_run_again(name, damage
 def test_a_missing_resume_folder_is_refused():
     with pytest.raises(FileNotFoundError, match=r"'last-verison' does not exist"):
         loop("run", resume="last-verison", each_step=pytest.fail)
+
+
+def test_a_resume_folder_without_these_checkpoints_is_refused_unless_it_has_others():
+    Path("empty").mkdir()
+    with pytest.raises(FileNotFoundError, match="'empty' holds no checkpoints"):
+        loop("run", resume="empty", each_step=pytest.fail)
+    interrupted("input/version-1/run", 5)
+    with pytest.raises(FileNotFoundError, match="resume='input/version-1/run'"):
+        loop("run", resume="input", each_step=pytest.fail)
+    assert loop("run", resume="input/version-1/run")[0] == 4
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert loop("second stage", resume="input/version-1")[0] == loop("new/run", resume="new")[0] == 0
+
+
+def test_a_run_that_has_its_own_checkpoint_needs_its_resume_folder_no_more(capsys):
+    interrupted("earlier", 5)
+    in_child(interrupted, "run", 7, resume="earlier")
+    shutil.rmtree("earlier")
+    assert in_child(lambda: [loop(name, resume="earlier")[0] for name in ("run", "second stage")]) == [6, 0]
+    loop("run", resume="earlier")
+    assert "already finished" in capsys.readouterr().out
+
+
+@pytest.fixture
+def refused(monkeypatch, tmp_path):
+    """Gives the numbers of the checkpoints that the folder `run` is to refuse. Spare ones go to `scratch`."""
+
+    def put(place, write, usual=home.put):
+        if place.parent.parent.name == "run" and int(place.parent.name) in numbers:
+            raise PermissionError("The token has expired")
+        return usual(place, write)
+
+    numbers = set()
+    Path("scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch")), monkeypatch.setattr(home, "put", put)
+    return numbers
+
+
+@pytest.mark.filterwarnings("ignore:.*could not be saved")
+@pytest.mark.parametrize("is_url", [False, True])
+@pytest.mark.parametrize(
+    ("minutes", "message", "then"),
+    [(0, "Training stops", "Resuming at epoch 0, batch [68]"), (30, "has finished", "already finished")],
+)
+def test_a_run_whose_saves_keep_failing_ends_and_goes_on_from_a_spare(
+    refused, monkeypatch, capsys, is_url, minutes, message, then
+):
+    folder = f"memory://{uuid.uuid4()}/run" if is_url else "run"
+    monkeypatch.setattr(spare, "FAILING_MINUTES", minutes), refused.update(range(2, 9))
+    with pytest.raises(RuntimeError, match=f"{message}.*token has expired") as failure:
+        loop(folder)
+    refused.clear()
+    _, bias, _ = loop(folder, resume=re.search("resume='(.*?)'", str(failure.value))[1])
+    assert re.search(then, capsys.readouterr().out) and bias == loop("unbroken")[1]
+
+
+def test_a_save_that_works_again_takes_the_spare_away(refused, monkeypatch):
+    monkeypatch.setattr(spare, "FAILING_MINUTES", 0), refused.update([2, 4])
+    with pytest.warns(UserWarning, match="could not be saved.*spare copy") as caught:
+        assert loop("run")[1] == loop("unbroken")[1]
+    assert len(caught) == 2 and not list(Path("scratch").glob("unsaved*"))
+
+
+def test_where_nothing_can_be_locked_the_later_run_has_the_folder(monkeypatch):
+    def no_locks(file):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(home, "_lock", no_locks)
+    with pytest.raises(RuntimeError, match="Another run has begun"):
+        loop("run", each_step=lambda: Home(Path("run")))
+    assert loop("run")[1] == loop("unbroken")[1]
 
 
 def test_constant_infinities_and_nans_are_not_divergence():

@@ -210,10 +210,15 @@ def killed(loop, folder="run", **kwargs):
     assert child.wait() == -kwargs.get("number", signal.SIGKILL), child.value
 
 
+_unbroken = {}
+
+
 def assert_goes_on(loop, after, folder="run", **kwargs):
     """The run in `folder` has trained `after` of its 18 batches, trains the rest, and ends as an unbroken one."""
     *resumed, trained = in_child(finished, loop, folder, **kwargs)
-    assert [*resumed, trained + after] == list(in_child(finished, loop, f"{folder} unbroken")) and trained == 18 - after
+    if loop not in _unbroken:
+        _unbroken[loop] = list(in_child(finished, loop, f"{folder} unbroken"))
+    assert [*resumed, trained + after] == _unbroken[loop] and trained == 18 - after
 
 
 def one_ahead(batches):
@@ -411,6 +416,19 @@ def test_printouts_and_a_look_at_a_batch_leave_a_resume_exact_and_quiet():
                     print(number, total, len(dl))
 
     assert crash_then_resume(chatty, crash_at=5) == ("", True)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_pythons_enumerate_goes_on_with_its_count(start):
+    def counting(run, dl, saver):
+        for _ in saver.epochs(2):
+            for number, (x, y) in enumerate(dl, start):
+                if number == 5:
+                    break
+                run.train(x * number, y)
+                saver.step()
+
+    assert crash_then_resume(counting, crash_at=2) == ("", True)
 
 
 def test_an_iterator_from_before_the_epochs_goes_on_from_a_last_batch():
