@@ -11,7 +11,6 @@ __all__ = ['Split', 'split_rows', 'block_loaders', 'safe_dataloaders']
 # %% ../../nbs/data/datablock.ipynb #9446ae5f
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +63,7 @@ class Split(NamedTuple):
     parts: Sequence[Selection]  # The training rows, the validation rows, and any others
     is_unseeded: bool  # Whether a seed that the user did not set decided them
 
-
+# %% ../../nbs/data/datablock.ipynb #37d75301
 def _splitter_settings(splitter: Any) -> Mapping[str, Any]:
     if isinstance(splitter, SafeRandomSplitter):
         return vars(splitter)
@@ -72,7 +71,7 @@ def _splitter_settings(splitter: Any) -> Mapping[str, Any]:
     is_fastai = inspect.isfunction(splitter) and splitter.__module__ == "fastai.data.transforms"
     return inspect.getclosurevars(splitter).nonlocals if is_fastai else {}
 
-
+# %% ../../nbs/data/datablock.ipynb #9e552628
 def split_rows(splitter: Any, items: Any, seed: int | None = None) -> Split:
     "`seed` decides for a random splitter that has none of its own."
     settings = _splitter_settings(splitter)
@@ -82,19 +81,13 @@ def split_rows(splitter: Any, items: Any, seed: int | None = None) -> Split:
     # scikit-learn draws from numpy's generator, which forgets its seed sequence when it is given a seed.
     is_numpy_seeded = getattr(np.random.get_bit_generator(), "seed_seq", None) is None  # type: ignore[attr-defined]
     follows_program = seed is None and (is_numpy_seeded if "random_state" in settings else has_seed())
-    if isinstance(splitter, SafeRandomSplitter) and is_unseeded:
-        parts = (
-            SafeRandomSplitter(splitter.valid_pct, seed)(items)
-            if type(splitter) is SafeRandomSplitter
-            else splitter(items)
-        )
-    else:
-        with (
-            own_randomness(UNSEEDED_SPLIT if seed is None else seed)
-            if is_unseeded and not follows_program
-            else nullcontext()
-        ):
+    if type(splitter) is SafeRandomSplitter and is_unseeded:
+        splitter = SafeRandomSplitter(splitter.valid_pct, seed)
+    if is_unseeded and not follows_program and not isinstance(splitter, SafeRandomSplitter):
+        with own_randomness(UNSEEDED_SPLIT if seed is None else seed):
             parts = splitter(items)
+    else:
+        parts = splitter(items)
     return Split(L([selection_of(part, len(items)) for part in parts]), is_unseeded and seed is None)
 
 # %% ../../nbs/data/datablock.ipynb #26b3b6fd
@@ -127,7 +120,7 @@ def block_loaders(dblock: DataBlock, items: View, split: Split, **kwargs: Any) -
     datasets = Datasets(tls=L(tls), n_inp=dblock.n_inp)
     return _loaders(datasets, dl_type, dict(after_item=dblock.item_tfms, after_batch=dblock.batch_tfms, **kwargs))
 
-
+# %% ../../nbs/data/datablock.ipynb #2dfb9a29
 def _items_and_split(dblock: DataBlock, source: Any, splitter: Any, seed: int | None) -> tuple[View, Split]:
     items = dblock.get_items(source) if dblock.get_items else source
     shared = _shared(items)
@@ -151,7 +144,7 @@ def _lists_of(datasets: Datasets | TfmdLists) -> list[TfmdLists]:
             )
     return tls
 
-
+# %% ../../nbs/data/datablock.ipynb #34dd799c
 def _shared_lists(tls: list[TfmdLists]) -> list[View]:
     views: dict[int, View] = {}
     for tl in tls:
@@ -159,7 +152,7 @@ def _shared_lists(tls: list[TfmdLists]) -> list[View]:
             views[id(tl.items)] = _shared(tl.items)
     return [views[id(tl.items)] for tl in tls]
 
-
+# %% ../../nbs/data/datablock.ipynb #87d5cacd
 def _taken_over(tls: list[TfmdLists]) -> list[SafeLists]:
     lists = []
     for tl, items in zip(tls, _shared_lists(tls), strict=True):
@@ -169,7 +162,7 @@ def _taken_over(tls: list[TfmdLists]) -> list[SafeLists]:
         lists[-1].choose_row_class()
     return lists
 
-
+# %% ../../nbs/data/datablock.ipynb #7549e1b9
 def _split_and_fitted(tls: list[TfmdLists], splitter: Any, kwargs: Mapping[str, Any]) -> list[SafeLists]:
     if any(tl.types is not None or not isinstance(tl.splits[0], slice) for tl in tls):
         raise ValueError(
@@ -180,7 +173,7 @@ def _split_and_fitted(tls: list[TfmdLists], splitter: Any, kwargs: Mapping[str, 
     views = _shared_lists(tls)
     return [_fitted_lists(items, list(tl.tfms.fs), split, kwargs) for tl, items in zip(tls, views, strict=True)]
 
-
+# %% ../../nbs/data/datablock.ipynb #1b84430f
 def _mid_level_loaders(datasets: Datasets | TfmdLists, splitter: Any, kwargs: dict[str, Any]) -> DataLoaders:
     dl_type = kwargs.pop("dl_type", None) or loader_type_of(datasets)
     safe_loader_type(dl_type)

@@ -10,7 +10,7 @@ __all__ = ['InTurn', 'EngineDL']
 
 # %% ../../nbs/data/engine_adapter.ipynb #5b52f2c4
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
@@ -165,12 +165,9 @@ class EngineDL(Engine, Followed, TypedLoader):
         context = self._context()
         reader = learn if context.counts_first else None
         batches = with_upkeep(self._pass(context), reader, has_workers=self._worker_count() > 0)
-        scores_together = context.is_scoring and context.ranks.size > 1
-        with (
-            reader.added_cbs([WholeStep(lambda: self._own_rows)])
-            if reader is not None and scores_together
-            else nullcontext()
-        ):
+        with ExitStack() as stack:
+            if reader is not None and context.is_scoring and context.ranks.size > 1:
+                stack.enter_context(reader.added_cbs([WholeStep(lambda: self._own_rows)]))
             yield from batches if self._in_turn is None else self._counted(batches, self._in_turn)
 
     def _counted(self, batches: Iterator[Any], indices: InTurn) -> Iterator[Any]:

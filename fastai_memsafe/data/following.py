@@ -63,8 +63,8 @@ def context_of(dl: object, learn: Learner | None) -> Context:
 class Followed:
     "The base of a loader that fastai keeps informed."
 
-    def stand_beside(self, train: object) -> None:
-        "Called when the loader joins a `DataLoaders`, whose first loader is `train`."
+    def stand_beside(self, train: object, validates: bool) -> None:
+        "Called when the loader joins a `DataLoaders`, whose first loader is `train`. The second one `validates`."
 
     def share_among(self, ranks: Ranks) -> None:
         "Called on every rank when accelerate prepares the loader."
@@ -75,9 +75,9 @@ def _introduce_loaders() -> None:
 
     @wraps(gather)
     def introduced(self: DataLoaders, *loaders: Any, **kwargs: Any) -> None:
-        for dl in loaders:
+        for place, dl in enumerate(loaders):
             if isinstance(dl, Followed):
-                dl.stand_beside(loaders[0])
+                dl.stand_beside(loaders[0], validates=place == 1 and dl is not loaders[0])
         gather(self, *loaders, **kwargs)
 
     DataLoaders.__init__ = introduced

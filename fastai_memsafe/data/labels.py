@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['labels_of_column', 'warn_of_empty_label']
+__all__ = ['labels_of_column', 'refuse_empty_label']
 
 # %% ../../nbs/data/labels.ipynb #71b176f4
 from collections.abc import Iterable
@@ -19,7 +19,6 @@ from ..core.storage.access import arrow_blocks
 from ..core.storage.selection import Span
 from ..core.storage.view import View, column_of
 from ..core.system.arguments import is_missing
-from ..core.system.messages import warn
 
 # %% ../../nbs/data/labels.ipynb #6a0d76be
 def _labels_in(cells: pa.Array, delimiter: str | None) -> pa.Array:
@@ -60,16 +59,18 @@ def labels_of_column(view: View, label: Any, delimiter: str | None) -> set[Any] 
     return _distinct_labels(arrow_blocks(view, label), delimiter, enough)
 
 # %% ../../nbs/data/labels.ipynb #0840ccb8
-def warn_of_empty_label(labels: Iterable[Any], several: bool) -> None:
+def refuse_empty_label(labels: Iterable[Any], several: bool) -> None:
     "`several` says whether a row has a list of labels."
     empty = next((label for label in labels if isinstance(label, str) and not label.strip()), None)
     if empty is None:
         return
     if several:
-        fix = "Look for a delimiter that is doubled, or at either end of a cell."
+        fix = "Take out any delimiter that is doubled, or at either end of a cell."
     else:
         fix = (
             f'If those items have no label, leave them out. For a frame, that is rows[rows["label"] != {empty!r}], '
             "with your column's name."
         )
-    warn(f"The empty label {empty!r} has become a class. {fix} To keep it as a class, list it in the block's vocab=.")
+    raise ValueError(
+        f"The empty label {empty!r} would become a class. {fix} To keep it, list it in the block's vocab=."
+    )

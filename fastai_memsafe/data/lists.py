@@ -36,7 +36,7 @@ from ..core.system.progress import counted
 from ..core.workers.faults import skip_cap
 from .batches.fast_path import column_read_by
 from .batches.steps import resolved_steps
-from .labels import labels_of_column, warn_of_empty_label
+from .labels import labels_of_column, refuse_empty_label
 
 # %% ../../nbs/data/lists.ipynb #8bd8b7c0
 def _shared_test_items(items: Any) -> Any:
@@ -183,10 +183,10 @@ class SafeLists(SplitRows, HookedLists):
             labels = [label for label in rows._distinct_labels() if label is not pd.NA]
             if tfm.sort:
                 labels = [label for label in labels if label is not None]
-            warn_of_empty_label(labels, several=False)
+            refuse_empty_label(labels, several=False)
             return labels
         multi_labels = rows._distinct_multi_labels()
-        warn_of_empty_label(multi_labels, several=True)
+        refuse_empty_label(multi_labels, several=True)
         return [multi_labels]
 
     def choose_row_class(self) -> None:

@@ -165,7 +165,7 @@ class SafeDL(EngineDL):
                 raise
             self._refusal = error.with_traceback(None)
 
-    def stand_beside(self, train: object) -> None:
+    def stand_beside(self, train: object, validates: bool) -> None:
         "`from_dsets` repeats the training loader's arguments for the others, which drop those that choose its rows."
         if self is not train and isinstance(train, SafeDL):
             repeated = {name for name, given in self._given.items() if train._given.get(name) == given}
@@ -178,6 +178,12 @@ class SafeDL(EngineDL):
             if repeated:
                 self._given, self._refusal = {}, None
         self._raise_refusal()
+        is_weighted = self._choice is not None and self._choice.weighting.latest is not None
+        if validates and (is_weighted or self.epoch_size not in (None, self.val_epoch_size)):
+            raise ValueError(
+                "epoch_size, weights and balance_by choose training rows, and this is the validation loader. Build it "
+                "without them. To validate on fewer rows, pass val_epoch_size."
+            )
 
     def _raise_refusal(self) -> None:
         if self._refusal is not None:

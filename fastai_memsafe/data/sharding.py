@@ -10,7 +10,7 @@ __all__ = ['gathered', 'WholeStep']
 
 # %% ../../nbs/data/sharding.ipynb #970dc74e
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -21,10 +21,22 @@ from fastcore.xtras import is_listy
 
 from ..compat import ranks_of
 from ..core.system.gathering import gather_tensors
-from ..core.system.messages import warn
 from .shares import add_share, loss_weight, may_read_predictions, scored_metrics, share_of, sums_of
 
 # %% ../../nbs/data/sharding.ipynb #7efb90fb
+class _NotRows:
+    "Stands for a value that cannot be joined. A model may give one, such as a hidden state, but no score may use it."
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise AttributeError(  # Of this class, so that `hasattr` still answers
+            "Validation uses an output or target that differs between ranks, and is not a tensor with the batch as its "
+            "first dimension. Make it one, or validate outside distrib_ctx."
+        )
+
+    __getattr__ = __getitem__ = __len__ = __float__ = __index__ = __eq__ = _refuse
+    __torch_function__: Any = classmethod(_refuse)  # type: ignore[arg-type]
+
+
 class _Step:
     "Joins what the ranks made of their shares of one step."
 
@@ -39,17 +51,13 @@ class _Step:
         if isinstance(first, dict):
             return {key: self.joined([part[key] for part in parts]) for key in first}
         is_tensor = isinstance(first, torch.Tensor)
-        if is_tensor and first.ndim == 0:
-            return torch.stack(parts).mean() if first.is_floating_point() else first
-        if is_tensor and all(len(part) == rows for part, (rows, _) in zip(parts, self.rows, strict=True)):
+        if is_tensor and first.ndim == 0 and first.is_floating_point():
+            return torch.stack(parts).mean()
+        if is_tensor and [part.shape[:1] for part in parts] == [(rows,) for rows, _ in self.rows]:
             widest = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
             return torch.cat([self._padded(p[:real], widest) for p, (_, real) in zip(parts, self.rows, strict=True)])
-        if not all((torch.equal if is_tensor else np.array_equal)(first, part) for part in parts):
-            warn(
-                "An output or target differs between ranks, but is not a tensor with the batch as its first dimension. "
-                "Validation uses the first rank's. Call `validate` outside distrib_ctx for exact figures."
-            )
-        return first
+        are_equal = torch.equal if is_tensor else np.array_equal
+        return first if all(are_equal(first, part) for part in parts) else _NotRows()
 
     def _padded(self, part: torch.Tensor, widest: list[int]) -> torch.Tensor:
         "Ranks pad texts and boxes to their own longest. A label that we add must not count in the loss."

@@ -44,8 +44,7 @@ def test_only_training_and_validation_use_up_an_epoch():
 def test_validating_changes_no_setting():
     valid = SafeDL(PAIRS, 4, num_workers=0, epoch_size=8)
     settings = valid.settings()
-    with pytest.warns(UserWarning, match="val_epoch_size"):
-        learner(DataLoaders(SafeDL(PAIRS, 4, num_workers=0), valid)).fit(1, cbs=(rows := Rows()))
+    learner(DataLoaders(SafeDL(PAIRS, 4, num_workers=0))).validate(dl=valid, cbs=(rows := Rows()))
     assert rows.seen[False] == list(range(40)) and valid.settings() == settings and len(valid) == 2
 
 

@@ -79,6 +79,30 @@ def test_a_loss_with_a_hook_is_taken_over_the_whole_step():
     results(on_two_ranks(script))
 
 
+def test_an_output_that_cannot_be_joined_is_refused_only_if_a_score_uses_it():
+    class WithState(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x), x.T
+
+    def loss(output, y):
+        return (output[0] - y).square().mean()
+
+    def script(rank, strike):
+        torch.manual_seed(0)
+        rows = list(zip(torch.randn(16, 2), torch.randn(16, 1), strict=True))
+        train, valid, whole_steps = (SafeDL(rows, bs, num_workers=0) for bs in (4, 4, 8))
+        learn = fa.Learner(fa.DataLoaders(train, valid), WithState(2, 1), loss_func=loss)
+        with together(learn):
+            (shared,) = learn.validate()
+        assert [shared] == pytest.approx(list(learn.validate(dl=whole_steps)), abs=1e-5)
+        for use in (lambda state: state.sum(), torch.sum, lambda state: state[0]):
+            learn.loss_func = lambda output, y, use=use: use(output[1])
+            with pytest.raises(AttributeError, match="differs between ranks"), together(learn):
+                learn.validate()
+
+    results(on_two_ranks(script))
+
+
 def test_padded_targets_and_outputs_that_are_not_rows_give_a_single_processs_loss():
     class Tagger(torch.nn.Embedding):
         def forward(self, tokens):

@@ -1,5 +1,7 @@
 """Vocabularies, and labels that are empty or missing."""
 
+from contextlib import nullcontext
+
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,7 +25,7 @@ def vocab(dblock, rows, **kwargs):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The empty label", "ignore:Couldn't infer")
+@pytest.mark.filterwarnings("ignore:Couldn't infer")
 @given(
     st.lists(st.lists(st.sampled_from(["a", "b", "é", "c d", "", ";"]), max_size=3), min_size=2, max_size=9),
     st.sampled_from([" ", ";", "; ", None]),
@@ -32,7 +34,9 @@ def vocab(dblock, rows, **kwargs):
 def test_a_multi_label_vocabulary_is_stocks(cells, delimiter, dtype):
     df = pd.DataFrame({"y": cells if delimiter is None else pd.Series(map(delimiter.join, cells), dtype=dtype)})
     ours, stock = (block(fa.MultiCategoryBlock, fa.ColReader("y", label_delim=delimiter)) for _ in range(2))
-    assert vocab(ours, df) == list(stock.datasets(df).vocab)
+    expected = list(stock.datasets(df).vocab)
+    with pytest.raises(ValueError, match="empty label") if "" in expected else nullcontext():
+        assert vocab(ours, df) == expected
 
 
 @pytest.mark.parametrize("column, delimiter", [("text", " "), ("lists", None)])
@@ -75,20 +79,19 @@ def test_a_missing_label_is_no_class_and_names_its_row():
 
 @pytest.mark.parametrize("get_y", [fa.ColReader("label"), lambda row: row["label"]])
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_an_empty_label_gets_a_warning_whose_advice_works(get_y):
+def test_an_empty_label_is_refused_with_advice_that_works(get_y):
     rows = SharedFrame(pa.table({"label": ["cat", "dog", "", "cat"]}))
-    with pytest.warns(UserWarning, match="empty label '' has become a class") as caught:
-        assert vocab(block(fa.CategoryBlock, get_y), rows) == ["", "cat", "dog"]
-    assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
+    with pytest.raises(ValueError, match="empty label '' would become a class"):
+        vocab(block(fa.CategoryBlock, get_y), rows)
     assert vocab(block(fa.CategoryBlock, get_y), rows[rows["label"] != ""]) == ["cat", "dog"]
     assert vocab(block(fa.CategoryBlock(vocab=["", "cat", "dog"]), get_y), rows) == ["", "cat", "dog"]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_doubled_delimiter_gets_a_warning_and_an_empty_cell_none():
+def test_a_doubled_delimiter_is_refused_and_an_empty_cell_is_not():
     def tags(*cells):
         return vocab(block(fa.MultiCategoryBlock, fa.ColReader("y", label_delim=" ")), pd.DataFrame({"y": cells}))
 
     assert tags("a", "a b", "") == ["a", "b"]
-    with pytest.warns(UserWarning, match="delimiter that is doubled"):
+    with pytest.raises(ValueError, match="delimiter that is doubled"):
         tags("a", "a  b")

@@ -179,7 +179,10 @@ def test_a_sampler_resumes_exactly(order, served):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("epochs", [0, 2])
-def test_a_sampler_that_shuffles_its_own_list_resumes(epochs):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_sampler_that_shuffles_its_own_list_resumes(epochs, is_long, monkeypatch):
+    monkeypatch.setattr("fastai_memsafe.core.order.user_samplers._MOST_COPIED", 10 if is_long else 100)
+
     class Reshuffle:
         def __init__(self):
             self.order, self.chance = list(range(20)), random.Random(3)
@@ -195,7 +198,9 @@ def test_a_sampler_that_shuffles_its_own_list_resumes(epochs):
     for _ in range(epochs):
         rows(dl)
     next(batches := iter(dl))
-    restored.one_batch(), restored.load_state_dict(dl.state_dict())
+    if not is_long:  # A look cannot be undone in a list that was not copied.
+        restored.one_batch()
+    restored.load_state_dict(dl.state_dict())
     assert [rows(restored), rows(restored)] == [rows(batches), rows(dl)]
 
 
@@ -208,9 +213,10 @@ def test_a_sampler_that_cannot_resume_says_so():
             return 20
 
         def __iter__(self):
-            random.SystemRandom().shuffle(self.order)
+            random.Random(next(seeds)).shuffle(self.order)
             return iter(self.order)
 
+    seeds = iter(range(9))  # Out of the loader's reach, as the system's are
     dl, restored = (SafeDL(range(20), 2, num_workers=0, sampler=InPlace()) for _ in range(2))
     next(iter(dl))
     restored.load_state_dict(dl.state_dict())
@@ -255,3 +261,35 @@ def test_with_torchs_workers_a_resume_loses_no_row(served, drop_last):
     restored.sampler.load_state_dict(dl.sampler.state_dict())
     seen += [batch.tolist() for _ in range(2) for batch in restored]
     assert seen[:10] == [batch.tolist() for _ in range(2) for batch in unbroken][:10]
+
+
+class Growing:
+    """Batches of 1, 2, 3 and so on. With `pool`, it draws for so many batches at a time."""
+
+    def __init__(self, sampler, pool):
+        self.sampler, self.pool = sampler, pool
+
+    def __iter__(self):
+        indices = iter(self.sampler)
+        for size in range(1, 100):
+            if not (rows := list(islice(indices, size * self.pool))):
+                return
+            yield from (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("pool, served, repeated", [(1, 2, 0), (1, 5, 0), (1, 6, 0), (3, 3, 0), (3, 4, 2)])
+@pytest.mark.usefixtures("forking")
+def test_behind_a_batch_sampler_of_the_users_a_resume_loses_no_row(pool, served, repeated):
+    unbroken, sampler, restored = (RandomSamplerWithEpochSize(range(100), 21, seed=0) for _ in range(3))
+    dl = DataLoader(range(100), batch_sampler=Growing(sampler, pool), num_workers=1)
+    seen = torch.cat(list(islice(dl, served))).tolist()
+    restored.load_state_dict(sampler.state_dict())
+    rows = [*seen[: len(seen) - repeated], *restored, *restored]
+    assert rows[:42] == [*unbroken, *unbroken]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_script_for_a_gpu_runs_quietly_without_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert torch.cat(list(SafeDL(range(4), 2, num_workers=0, pin_memory=True))).tolist() == [0, 1, 2, 3]

@@ -18,8 +18,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from ..system.messages import warn
-
 # %% ../../../nbs/core/loader/delivery.ipynb #99d904c9
 class Sent(NamedTuple):
     "A batch that the courier has pinned."
@@ -41,9 +39,7 @@ class Delivery:
     sequences: tuple[type, ...] = (tuple, list)  # The containers to look into, besides mappings and dataclasses
 
     def __init__(self, pin_memory: bool) -> None:
-        self.pins = pin_memory and torch.cuda.is_available()
-        if pin_memory and not self.pins:
-            warn("pin_memory=True has no effect without a CUDA device. Leave it out on this machine.")
+        self.pins = pin_memory and torch.cuda.is_available()  # Without a GPU there is no copy to speed up.
 
     @property
     def device(self) -> torch.device | None:

@@ -30,7 +30,6 @@ from ..order.plan import BatchPlan, ServedOrder
 from ..order.user_samplers import Batching
 from ..storage.permutation import derive_seed
 from ..system.heap import HeapTrimmer
-from ..system.messages import warn
 from ..system.tracebacks import shortened
 from ..workers.crew import possible_workers
 from ..workers.faults import WorkerError
@@ -244,8 +243,6 @@ class Engine(Supply):
         if context.role is Role.SPARE or self._surveys(context):
             yield from self._spare_pass(context, n_workers)
             return
-        if context.role is Role.VALIDATION:
-            self._warn_of_unused_choices()
         start, done = self._begin_epoch(context)
         self._before_pass()
         seeds = self._seeds(context, self.seed, start.epoch, is_resumed=start.is_in_epoch or bool(done))
@@ -265,14 +262,6 @@ class Engine(Supply):
             batches.close()
         self._unfinished = None
         self._after_pass()
-
-    def _warn_of_unused_choices(self) -> None:
-        is_weighted = self._choice is not None and self._choice.weighting.latest is not None
-        if (is_weighted or self.epoch_size not in (None, self.val_epoch_size)) and not self.next_place.epoch:
-            warn(
-                "epoch_size and weights are for training, so they do not apply while this loader validates. Build "
-                "it without them. To validate on fewer rows, pass val_epoch_size."
-            )
 
     def _iterate(self) -> Generator[Any, None, None]:
         with closing(self._pass(self._context())) as batches:

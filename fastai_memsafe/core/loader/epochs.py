@@ -44,7 +44,7 @@ class Epochs(Placed):
     on_bad_item = "raise"
 
     next_place = Place()  # Where the next pass starts
-    _skipped: dict[int, None]
+    _skipped: dict[int, bool]  # Whether each may only be away, and so is tried again
     _choice: RowChoice | None = None
     _unfinished: Place | None = None  # Where the last pass has got to
     _running_count: int | None = None  # The batches of the pass that is under way
@@ -114,7 +114,7 @@ class Epochs(Placed):
 
     @property
     def skipped(self) -> list[int]:
-        'The indices that `on_bad_item="skip"` has left out.'
+        'The indices that `on_bad_item="skip"` leaves out.'
         return list(self._skipped)
 
     def _user_sampler(self) -> UserSampler | None:
@@ -280,6 +280,7 @@ class Epochs(Placed):
             **place._asdict(),
             "served ahead": [self._served_ahead[0], sorted(self._served_ahead[1])],
             "skipped": self.skipped,
+            "away": [index for index, may_be_away in self._skipped.items() if may_be_away],
             "chosen by": self.order_identity(),
             "order": self._stateful_order().state_dict(),
         }
@@ -300,4 +301,5 @@ class Epochs(Placed):
         self._unfinished, self._last_length = None, length_of(self.dataset)
         self._served_ahead = state["served ahead"][0], frozenset(state["served ahead"][1])
         if self.on_bad_item == "skip":
-            self._skipped.update(dict.fromkeys(state["skipped"]))
+            away = set(state["away"])
+            self._skipped.update({index: index in away for index in state["skipped"]})

@@ -132,9 +132,8 @@ class StreamJob:
         self._origin = reading.mark.origin or pickle.dumps((self._states(), numbers, self._dataset_state()))
         # A count that the class starts may have been set since the origin.
         later = {name for name in numbers if hasattr(type(self.dataset), name)}
-        self._untouched = {name: attributes[name] for name in attributes if name not in later} | pickle.loads(
-            self._origin
-        )[1]
+        _, numbers_at_origin, _ = pickle.loads(self._origin)
+        self._untouched = {name: attributes[name] for name in attributes if name not in later} | numbers_at_origin
         self._visit = reading.visit
 
     def _dataset_state(self) -> Any:

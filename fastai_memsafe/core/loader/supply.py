@@ -115,13 +115,9 @@ class Supply(Epochs):
         dataset, kind, serves_rows = self.dataset, type(self).__name__, self.serves_rows
 
         def name(index: int) -> str:
-            return (
-                f"{feed.key_of(index)!r:.100}"
-                if index >= KEYED
-                else name_item(dataset, index)
-                if serves_rows
-                else str(index)
-            )
+            if index >= KEYED:
+                return f"{feed.key_of(index)!r:.100}"
+            return name_item(dataset, index) if serves_rows else str(index)
 
         def preview(index: int) -> str:
             return preview_item(dataset, index) if serves_rows and index < KEYED else f"{kind}'s item {name(index)}"

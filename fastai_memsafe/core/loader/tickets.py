@@ -49,7 +49,7 @@ class TicketFeed(Feed):
         views: Sequence[ViewParts],
         seed: int | None,  # Of the pass
         rank: int,
-        skipped: Collection[int],
+        skipped: dict[int, bool],  # Whether each may only be away
         done: Collection[int] = (),  # Batches that were served out of order before a resume
         key_refusal: str | None = None,  # Why only whole numbers will do as keys
     ) -> None:
@@ -76,7 +76,7 @@ class TicketFeed(Feed):
             alone = np.array([request.witness])
             rows = Rows(alone, [view.rows.take(alone) for view in self._views])
         else:
-            bad = [*self._skipped, *request.left_out]
+            bad = [*(index for index, may_be_away in self._skipped.items() if not may_be_away), *request.left_out]
             rows, _ = self._sent[number] = _without(self._rows[number], bad) if bad else (self._rows[number], [])
         seed = None if self._seed is None else derive_seed(self._seed, number, self._rank)
         own_seeds = {name: derive_seed(base, number) for name, base in self.hook_seeds.items()}
@@ -96,4 +96,7 @@ class TicketFeed(Feed):
         indices = as_array(rows.indices)
         if reply.dropped:
             indices, dropped = np.delete(indices, reply.dropped), dropped + indices[reply.dropped].tolist()
+        if any(self._skipped.values()):
+            for index in filter(self._skipped.get, indices.tolist()):
+                del self._skipped[index]  # It is back.
         return Result(reply.batch, indices, dropped, is_void=bool(dropped) and not len(indices))

@@ -40,19 +40,19 @@ def _draw(generator: torch.Generator | None) -> int:
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
-
+# %% ../../../nbs/core/loader/torch_loader.ipynb #dc0726c5
 def _peek(generator: torch.Generator | None) -> int:
     source = generator or torch.default_generator
     return _draw(torch.Generator(source.device).set_state(source.get_state()))
 
-
+# %% ../../../nbs/core/loader/torch_loader.ipynb #d6783c95
 def _own_seed(seed: int | None, generator: torch.Generator | None, is_shuffled: bool) -> int:
     if seed is None:  # Two shuffles must differ. Any other loader leaves the program's draws as torch's would.
         return _draw(None) if is_shuffled and generator is None else _peek(generator)
     is_rebuilt = generator is not None and seed == _peek(generator)  # Lightning builds a loader again with both.
     return seed_of(seed, None if is_rebuilt else generator)
 
-
+# %% ../../../nbs/core/loader/torch_loader.ipynb #fa339883
 def _start_method(context: BaseContext | None) -> str | None:
     "As in torch, `set_start_method` counts too. Python's own default says nothing of the program."
     chosen = multiprocessing.get_start_method(allow_none=True)

@@ -23,7 +23,7 @@ def loader_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
         state = {"lead": 0, **state, "version": 2, "chosen by": {}, "order": {}}
     if state["version"] == 2:
         state = {**state, "version": 3, "served ahead": [state["epoch"], []]}
-    return state
+    return {"away": [], **state}  # Optional within version 3, since a release that does not know it loses nothing
 
 
 def loader_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:

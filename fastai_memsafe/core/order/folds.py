@@ -18,7 +18,6 @@ from ..frame import SharedFrame
 from ..reading.options import brief
 from ..storage.permutation import Permutation, derive_seed
 from ..storage.selection import slices
-from ..system.messages import warn
 
 # %% ../../../nbs/core/order/folds.ipynb #e7a44d83
 ROWS_AT_ONCE = 131_072
@@ -104,8 +103,9 @@ def stratified_folds(classes: Keys, n_folds: int, seed: int) -> Iterator[np.ndar
     if tally is None:
         raise ValueError(f"stratify={classes.label!r} has over {MAX_CLASSES:,} different values. {fix}")
     known, counts = tally
-    if 2 * np.count_nonzero(counts == 1) > counts.sum():
-        warn(f"Most values of stratify={classes.label!r} occur only once, so the folds are merely random. {fix}")
+    are_floats = pd.api.types.is_float_dtype(classes.rows.iloc[:1][classes.label])
+    if are_floats and 2 * np.count_nonzero(counts == 1) > counts.sum():
+        raise ValueError(f"Most values of stratify={classes.label!r} occur only once, so they are no classes. {fix}")
     return _deal((np.searchsorted(known, keys)[codes] for keys, codes in classes.blocks()), counts, n_folds, seed)
 
 # %% ../../../nbs/core/order/folds.ipynb #f9d98341

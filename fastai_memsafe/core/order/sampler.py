@@ -25,7 +25,7 @@ from .weights import PerRow, Weights
 from ..storage.permutation import BLOCK
 from ..storage.selection import Selection, Span, as_array
 from ..system.arguments import whole_number
-from ..system.messages import a_type, warn
+from ..system.messages import a_type
 from ..system.ranks import Ranks
 
 # %% ../../../nbs/core/order/sampler.ipynb #d7caca53
@@ -94,14 +94,15 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         self.set_epoch(epoch + 1)
         if self._served is not None:
             self._served[1].close()
-        self._served = None if iterator is None else (offset, Served(iterator, self))
+        served = None if iterator is None else Served(iterator, self)
+        self._served = None if served is None else (offset, served)
         del iterator  # It owns this generator, and a circle would keep its workers alive after a `break`.
         order = self._epoch_order(epoch)
         for start in range(offset, len(self), BLOCK):
             stop = min(start + BLOCK, len(self))
             block = iter(as_array(order.take(range(start * stride, stop * stride)))[self._rank :: stride].tolist())
             self._drawing = (epoch, stop, block)
-            yield from block
+            yield from block if served is None or served.batch_size else served.noting(block)
 
     def settings(self) -> dict[str, int]:
         return {"items": self._n, "epoch_size": self._epoch_size, "world_size": self._world_size}
@@ -126,13 +127,7 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
         if self._served is None:
             return drawn
         offset, served = self._served
-        rows = served.rows(out_of=len(self) - offset)
-        if rows is None:
-            warn(
-                "This loader's workers draw ahead through a batch sampler of your own, so a resume from this state "
-                "would lose a few batches. Use torch's BatchSampler, or pass the same arguments to SafeDL."
-            )
-        return drawn if rows is None else offset + rows
+        return offset + served.rows(out_of=len(self) - offset)
 
     def state_dict(self) -> dict[str, Any]:
         "The seed and the first index that your loop has not seen, also after a `break`, and with torch's workers."
@@ -161,13 +156,13 @@ class RandomSamplerWithEpochSize(Sampler[int], Placed):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_served": None, "is_followed": False}
 
-
+# %% ../../../nbs/core/order/sampler.ipynb #a0002319
 def batch_size_of(dl: Any) -> int | None:
     "The batch size of a fastai or torch loader, if it tells."
     own = getattr(dl, "bs", None) or getattr(dl, "batch_size", None)
     return own or getattr(getattr(dl, "batch_sampler", None), "batch_size", None)
 
-
+# %% ../../../nbs/core/order/sampler.ipynb #d38b7c39
 def sampler_of(dl: Any) -> RandomSamplerWithEpochSize | None:
     "The sampler of this kind that a torch loader draws from, if it has one."
     held = getattr(dl, "__dict__", {})

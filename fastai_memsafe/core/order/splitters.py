@@ -150,7 +150,7 @@ class SafeFoldSplitter:
         valid = Listed.from_blocks(np.flatnonzero(folds == self.fold) + i * ROWS_AT_ONCE for i, folds in blocks)
         return Listed.from_blocks(_other_rows(valid.rows, len(items))), valid
 
-
+# %% ../../../nbs/core/order/splitters.ipynb #0abacb29
 def _other_rows(taken: np.ndarray, n: int) -> Iterator[np.ndarray]:
     "The rows below `n` that are not in `taken`, which is sorted."
     for part in slices(n, ROWS_AT_ONCE):

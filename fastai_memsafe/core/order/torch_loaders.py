@@ -12,6 +12,8 @@ __all__ = ['drawing_iterator', 'Served']
 import gc
 import multiprocessing
 import weakref
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, dataloader
@@ -44,18 +46,38 @@ class Served:
         elif is_plain:
             self.batch_size = batches.batch_size
         self.drops_last = is_plain and batches.drop_last
+        self._drawn = 0
+        self._starts = deque([(0, 0)])  # For another kind of batch sampler: a batch, and the rows drawn before it
         # Holding the iterator itself would keep its workers alive.
         self._attributes = vars(iterator)
         self._finalizer = weakref.finalize(iterator, self.close)
 
     def close(self) -> None:
-        "Keep the count, and let go of the rest."
-        self._attributes = {"_num_yielded": self._attributes["_num_yielded"]}
+        "Keep the counts, and let go of the rest."
+        self._attributes = {name: self._attributes[name] for name in ("_num_yielded", "_send_idx")}
         self._finalizer.detach()
 
-    def rows(self, out_of: int) -> int | None:
-        "The rows served, or dropped as a short last batch. None if the batches are not torch's plain ones."
-        if self.batch_size is None:
-            return None
-        served = self._attributes["_num_yielded"] * self.batch_size
-        return out_of if self.drops_last and out_of - served < self.batch_size else min(served, out_of)
+    def _forget_served(self) -> None:
+        while len(self._starts) > 1 and self._starts[1][0] <= self._attributes["_num_yielded"]:
+            self._starts.popleft()
+
+    def noting(self, indices: Iterator[int]) -> Iterator[int]:
+        "`indices`, each noted under the batch that draws it."
+        for index in indices:
+            if (batch := self._attributes["_send_idx"]) != self._starts[-1][0]:
+                self._starts.append((batch, self._drawn))
+                self._forget_served()
+            self._drawn += 1
+            yield index
+
+    def rows(self, out_of: int) -> int:
+        "The rows served, or dropped as a short last batch."
+        batches = self._attributes["_num_yielded"]
+        if self.batch_size is not None:
+            served = batches * self.batch_size
+            return out_of if self.drops_last and out_of - served < self.batch_size else min(served, out_of)
+        if batches >= self._attributes["_send_idx"]:
+            return self._drawn
+        # A batch that drew nothing comes from a pool of rows, which is drawn again so that none of them is lost.
+        self._forget_served()
+        return self._starts[0][1]

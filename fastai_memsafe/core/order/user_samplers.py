@@ -11,7 +11,7 @@ __all__ = ['Batching', 'UserSampler']
 # %% ../../../nbs/core/order/user_samplers.ipynb #98919eda
 import copy
 from collections import deque
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ from ..system.ranks import Ranks
 # %% ../../../nbs/core/order/user_samplers.ipynb #0e851281
 _PLAIN = (bool, int, float, str, type(None))
 _LISTS = (list, np.ndarray, torch.Tensor)
-_MOST_COPIED = 2**21  # Entries of a list that the sampler may shuffle in place
+_MOST_COPIED = 2**21  # Entries of a list that is copied in case the sampler shuffles it. A longer one may be the data.
 
 
 def _has_state_dict(value: object) -> bool:
@@ -53,6 +53,14 @@ def _give_state(value: Any, state: Any) -> None:
         value.load_state_dict(state)
     else:
         source_of(value)[0].restore(state)
+
+
+def _is_short(entries: Any) -> bool:
+    return len(entries) <= _MOST_COPIED and (isinstance(entries, list) or entries.nbytes <= 8 * _MOST_COPIED)
+
+
+def _copy_of(entries: Any) -> Any:
+    return entries.clone() if torch.is_tensor(entries) else entries.copy()
 
 
 def _attributes(owner: object, name: str = "sampler") -> Iterator[tuple[str, object, str]]:
@@ -100,7 +108,6 @@ class UserSampler:
         self.gives_batches = gives_batches
         self._first = self._plain_values()
         self._last_draw: dict[str, Any] = {}
-        self._unsaved: list[str] = []  # Attributes that a draw changes, and that the state lacks
 
     latest: Any = None  # The keys that the running pass drew last, if one is running
     _served: Any = None  # The keys of the batch that was served last
@@ -123,18 +130,15 @@ class UserSampler:
     def _changed(self, glimpses: Mapping[str, str]) -> list[str]:
         return [path for path, seen in self._glimpses().items() if seen != glimpses.get(path, seen)]
 
-    def _copies(self, paths: Collection[str] | None = None) -> dict[str, Any]:
-        lists = {path: value for path, value in self._lists().items() if paths is None or path in paths}
-        return {
-            path: one.clone() if torch.is_tensor(one) else one.copy()
-            for path, one in lists.items()
-            if len(one) <= _MOST_COPIED and (isinstance(one, list) or one.nbytes <= 8 * _MOST_COPIED)
-        }
+    def _copies(self) -> dict[str, Any]:
+        "Of the lists that are short enough to copy before it is known whether a draw changes them."
+        return {path: _copy_of(one) for path, one in self._lists().items() if _is_short(one)}
 
     def _snapshot(self) -> dict[str, Any]:
         changed = {path: value for path, value in self._plain_values().items() if value != self._first.get(path)}
         own = {path: _state_of(value) for path, value in self._values().items() if _keeps_own_state(value)}
-        return changed | own | self._copies(self._shuffled)
+        shuffled = {path: _copy_of(one) for path, one in self._lists().items() if path in self._shuffled}
+        return changed | own | shuffled
 
     def _restore(self, snapshot: Mapping[str, Any]) -> None:
         wanted = {**self._first, **snapshot}
@@ -190,7 +194,7 @@ class UserSampler:
         first, draws = self._opening(entries, seed, is_in_the_open)
         changed = self._changed(glimpses)
         self._last_draw["before"] |= {path: copies[path] for path in changed if path in copies}
-        self._shuffled, self._unsaved = self._shuffled.union(changed), [path for path in changed if path not in copies]
+        self._shuffled = self._shuffled.union(changed)
         del copies
         with draws:
             batches = self._from(start, chain(first, _under(draws, entries)), batching.size)
@@ -229,18 +233,16 @@ class UserSampler:
         return {"choice of rows": f"by a {type(self.sampler).__name__}"}
 
     def state_dict(self) -> dict[str, Any]:
-        if self._unsaved:
-            warn(
-                f"{type(self.sampler).__name__} changes {', '.join(self._unsaved)} as it draws, and that is too long "
-                "to save, so a resume would get another order. Let it shuffle a copy."
-            )
-            self._unsaved = []
         if self._served is not None:
             self._last_draw["served"] = (self._served[0], Ranks(together=True).rank), glimpse(self._served[1])
         # `torch.load` refuses the arrays of a generator's state.
         return to_plain({"now": self._snapshot(), "last draw": self._last_draw})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        as_built = self._lists()
         self._restore(from_plain(state["now"]))
         self._last_draw = copy.deepcopy(from_plain(state["last draw"]))
+        # A long list has no copy from before its first shuffle, when it was as this sampler has just built it.
+        for path in self._shuffled & as_built.keys() if self._last_draw else ():
+            self._last_draw["before"].setdefault(path, as_built[path])
         self._served = None

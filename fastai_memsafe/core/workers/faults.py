@@ -44,7 +44,7 @@ class WorkerError(RuntimeError):
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerError, (self.args[0], self.index)
 
-
+# %% ../../../nbs/core/workers/faults.ipynb #95cf75d3
 @cache
 def _also_of(error_type: type) -> type[WorkerError]:
     return type("WorkerError", (WorkerError, error_type), {"__module__": __name__})
@@ -76,7 +76,7 @@ def skip_cap(n_items: int) -> int:
     "The most items that a loader leaves out: 0.1% of the dataset, but at least 100 and at most 10,000."
     return min(max(100, n_items // 1000), 10_000)
 
-
+# %% ../../../nbs/core/workers/faults.ipynb #f99d6b8b
 @dataclass
 class _Case:
     "The failures of one batch."
@@ -117,18 +117,15 @@ class Judge:
 
     def __init__(
         self,
-        skipped: dict[int, None],  # The loader's bad items, in the order found; added to here
+        skipped: dict[int, bool],  # The loader's bad items, in the order found, and whether each may only be away
         cap: int,  # How many may be left out; 0 makes the first an error
         preview: Callable[[int], str],
         name: Callable[[int], str] = str,  # What follows the word "item" in a message
         witnesses: Witnesses | None = None,  # Without them, only the kind of an error tells of an outage
     ) -> None:
-        self.skipped, self.cap, self.preview, self._name, self.witnesses = skipped, cap, preview, name, witnesses
+        self.skipped, self.cap, self.preview, self.name, self.witnesses = skipped, cap, preview, name, witnesses
         self._outages, self._outage_ended = 0, -math.inf
         self._has_warned_of_luck = False
-
-    def name(self, index: int) -> str:
-        return self._name(index)
 
     def batch(self, number: int, run: Try, stall_seconds: float) -> Any:
         "Batch `number`, after as many tries as the rules allow, or else a `WorkerError`."
@@ -203,9 +200,11 @@ class Judge:
             too_many = f"{self.cap} items are already left out, which is the cap. Look for a common cause."
             advice = too_many if self.cap else 'Fix or remove it, or pass on_bad_item="skip" to leave it out.'
             raise error_for(failure, f"{problem}\n{advice}{failure.details}", index)
+        may_be_away = failure.kind is Kind.PASSING
         if len(self.skipped) < _MOST_WARNINGS:
-            warn(f"{problem}\nIt is left out; the loader's `.skipped` lists all such items.")
-        self.skipped[index] = None
+            until = " until it loads again" if may_be_away else ""
+            warn(f"{problem}\nIt is left out{until}; the loader's `.skipped` lists all such items.")
+        self.skipped[index] = may_be_away
         case.leave_out(index)
 
     def _subject(self, number: int, failure: Failure) -> str:

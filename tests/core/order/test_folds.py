@@ -30,7 +30,6 @@ def spread(folds, n_folds=5):
     return np.ptp(np.bincount(folds, minlength=n_folds))
 
 
-@pytest.mark.filterwarnings("ignore:.*only once")
 @given(
     st.lists(st.sampled_from(["a", "a", "b", "c", "d", None]), min_size=4, max_size=60),
     st.integers(2, 4),
@@ -142,9 +141,12 @@ def test_bad_settings(settings, rows, message):
         SafeFoldSplitter(**{"fold": 0, **settings})(rows)
 
 
-def test_stratifying_by_a_measurement_warns():
-    with pytest.warns(UserWarning, match="only once.*rounds it"):
-        SafeFoldSplitter(0, stratify="price")(pd.DataFrame({"price": np.linspace(0, 1, 20)}))
+@pytest.mark.parametrize("as_frame", [pd.DataFrame, SharedFrame])
+def test_stratifying_by_a_measurement_is_refused_with_advice_that_works(as_frame):
+    rows, splitter = as_frame(pd.DataFrame({"price": np.linspace(0, 1, 20)})), SafeFoldSplitter(0, stratify="price")
+    with pytest.raises(ValueError, match=r"only once.*rounds it"):
+        splitter(rows)
+    assert len(splitter(rows.assign(price=lambda df: df["price"].round()))[1]) == 4
 
 
 def test_stock_and_safe_loaders_take_the_same_fold():

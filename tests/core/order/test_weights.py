@@ -220,9 +220,9 @@ def test_only_val_epoch_size_cuts_validation():
     def loader(**kwargs):
         return SafeDL(PAIRS, 10, num_workers=0, **kwargs)
 
-    with pytest.warns(UserWarning, match="val_epoch_size") as caught:
-        assert validated_rows(DataLoaders(loader(epoch_size=20), loader(epoch_size=20))) == 50
-    assert [warning.filename for warning in caught if "val_epoch_size" in str(warning.message)] == [__file__]
+    for choice in ({"epoch_size": 20}, {"weights": np.arange(50)}):
+        with pytest.raises(ValueError, match="pass val_epoch_size"):
+            DataLoaders(loader(**choice), loader(**choice))
     assert validated_rows(DataLoaders(loader(), loader(val_epoch_size=30))) == 30
     assert validated_rows(loaders(epoch_size=128, val_epoch_size=30)) == 30
     sizes = {"epoch_size": 20, "val_epoch_size": 30}

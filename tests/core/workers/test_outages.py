@@ -178,8 +178,24 @@ def test_an_outage_is_still_waited_out_after_a_dead_url(clock):
     dl = loader(on_storage(ERRORS["EIO"], failing), 0, on_bad_item="skip")
     epoch_of(dl)
     failing.update(range(40))
-    clock.back_at = 200
-    assert sum(len(ids) for _, ids in dl) == 39 and dl.skipped == [13] and clock.seconds >= 200
+    assert dl.skipped == [13]
+    clock.back_at = clock.seconds + 200
+    assert sum(len(ids) for _, ids in dl) == 40 and dl.skipped == [] and clock.seconds >= clock.back_at
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_row_that_was_away_for_too_long_comes_back(workers, clock):
+    def rows(dl):
+        return sum(len(ids) for _, ids in dl)
+
+    dl, restored = (loader(on_storage(ERRORS["EIO"], [13]), workers, on_bad_item="skip", stall_seconds=1) for _ in "ab")
+    assert rows(dl) == 39
+    restored.load_state_dict(dl.state_dict())
+    waited = clock.seconds
+    assert rows(restored) == 39 and restored.skipped == [13] and clock.seconds == waited
+    AWAY.unlink()
+    assert rows(dl) == rows(restored) == 40 and dl.skipped == restored.skipped == []
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -118,14 +118,17 @@ def applications():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["images", "table", "language"])
-def test_fastais_applications(name):
-    def epochs(method):
+def test_fastais_applications():
+    def loader(build, method):
         torch.manual_seed(0)
-        train = applications()[name](bs=8, seed=0, num_workers=1, multiprocessing_context=method).train
-        return [epoch_of(train) for _ in range(2)]
+        return build(bs=8, seed=0, num_workers=1, multiprocessing_context=method).train
 
-    assert epochs("spawn") == epochs("fork")
+    crew = None  # One worker serves them all, since it takes seconds to import fastai.
+    for name, build in applications().items():
+        spawned, forked = loader(build, "spawn"), loader(build, "fork")
+        spawned._idle_crew = crew
+        assert [epoch_of(spawned) for _ in range(2)] == [epoch_of(forked) for _ in range(2)], name
+        crew = spawned._idle_crew
 
 
 OTHER_SYSTEM = """
