@@ -24,8 +24,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from ..migrations.conversions import upgrade_conversion
 from ..storage.store import Store
 from ..system.arguments import GB
-from ..system.files import is_in_ram, scratch_file
-from ..system.messages import warn
+from ..system.files import scratch_file
 from ..system.privacy import Barriers, restrict
 
 # %% ../../../nbs/core/reading/cache.ipynb #83f675ff
@@ -45,7 +44,7 @@ def check_cache_argument(cache: object) -> None:
 def _has_only_plain_columns(store: Store) -> bool:
     "Anybody may have written to the folder. No conversion has what a saved frame may, and reading that runs code."
     is_plain = all(
-        spec["kind"] in ("arrow", "json", "vector") and spec.keys() <= {"kind", "array", "missing", "order"}
+        spec["kind"] in ("arrow", "json", "vector") and spec.keys() <= {"kind", "array", "missing", "masked", "order"}
         for spec in store.meta["columns"]
     )
     return is_plain and store.meta["index"].keys() == {"names", "range"}
@@ -136,7 +135,5 @@ def cached_store(
     with _locked(path):
         if (store := open_if_fresh(path, request, sources)) is not None:
             return store
-        if is_in_ram(str(folder.absolute())):
-            warn(f"The cache {folder} is in RAM (tmpfs). Choose a folder on a disk.")
         with _reserved(path, barriers):
             return convert(path, _note(sources))

@@ -23,12 +23,12 @@ from .cache import cached_store, check_cache_argument
 from .category_orders import CategoryOrders
 from fastai_memsafe.core.reading.cells.column_types import (
     JSON,
-    MAX_WARNINGS,
     TEXT,
     GivenType,
     InferredType,
     arrow_type,
     check_decimal_marks,
+    check_stray_cells,
 )
 from .cells.guessing import Guess, guess_as_pandas, guess_columns
 from .cells.parsing import MISSING_WORDS, without_words
@@ -51,7 +51,6 @@ from ..storage.store import Store
 from ..storage.table import write_batches
 from ..system.arguments import MB
 from ..system.heap import trim_heap
-from ..system.messages import warn
 from ..system.progress import Bar
 
 # %% ../../../nbs/core/reading/convert.ipynb #35a74377
@@ -64,7 +63,7 @@ _FORMATS_OF_OPTION = {
     "records": {"json"},
 }
 
-
+# %% ../../../nbs/core/reading/convert.ipynb #23de9611
 def _read_file(file: File, request: Request, partitions: Partitions) -> Generator[tuple[Batch, Partitions], None, None]:
     "The batches of `file`, each with the columns that only its folders have."
     with open_sources(file, request, partitions) as sources:
@@ -75,7 +74,7 @@ def _read_file(file: File, request: Request, partitions: Partitions) -> Generato
             for batch in _READERS[source.format()](source):
                 yield batch, {name: cell for name, cell in wanted.items() if name not in batch.columns}
 
-
+# %% ../../../nbs/core/reading/convert.ipynb #d28c8d04
 def _check_options_apply(options: TextOptions, files: list[str], formats: set[str]) -> None:
     for option in options.given().keys() & _FORMATS_OF_OPTION:
         if not formats & _FORMATS_OF_OPTION[option]:
@@ -86,7 +85,7 @@ def _check_options_apply(options: TextOptions, files: list[str], formats: set[st
 class _TypesChanged(Exception):
     "The rows written so far have the wrong types."
 
-
+# %% ../../../nbs/core/reading/convert.ipynb #e92476d0
 def _field(name: str, kind: pa.DataType, has_csv: bool, is_nullable: bool) -> pa.Field:
     "JSON values come back as `json.loads` gives them, and the gaps of CSV files and lists of typed ones as in pandas."
     if kind == JSON:
@@ -97,7 +96,7 @@ def _field(name: str, kind: pa.DataType, has_csv: bool, is_nullable: bool) -> pa
         return pa.field(name, kind, metadata={"codec": "masked"})
     return pa.field(name, kind, metadata={"codec": "numpy"} if kind.num_fields else None)
 
-
+# %% ../../../nbs/core/reading/convert.ipynb #efad4f3e
 def _reuse_freed_memory() -> None:
     """Keep glibc from handing each batch's memory back to the kernel, and faulting it in again for the next.
 
@@ -105,13 +104,13 @@ def _reuse_freed_memory() -> None:
     """
     np.empty(12 * MB, np.uint8)
 
-
+# %% ../../../nbs/core/reading/convert.ipynb #b6f46128
 class _Converted(NamedTuple):
     batch: Batch
     partitions: Partitions
     arrays: dict[str, pa.Array]
 
-
+# %% ../../../nbs/core/reading/convert.ipynb #4b69d5f2
 class _Conversion:
     "Turns the batches of `files` into one table."
 
@@ -126,7 +125,7 @@ class _Conversion:
     ) -> None:
         self.files = list(zip(files, partitions, strict=True))
         self.names = [file.name for file in files]
-        self.request = Request(wanted, options, self._expected_types)
+        self.request = Request(wanted, options, self._expected_types, dtypes.keys())
         self.growth = Growth()
         self.dtypes = dtypes
         self.path_col = path_col
@@ -136,15 +135,13 @@ class _Conversion:
         self.nullable: set[str] = set()
         self.found: set[str] = set()
         self.formats: set[str] = set()
-        self.warnings: list[str] = []
         self._add_columns(wanted or [])
 
     def _add_columns(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.columns:
                 kind = self.dtypes.get(name)
-                warnings = None if self.options.as_pandas else self.warnings
-                self.columns[name] = InferredType(name, warnings) if kind is None else GivenType(name, kind)
+                self.columns[name] = InferredType(name) if kind is None else GivenType(name, kind)
 
     def _types(self) -> dict[str, pa.DataType]:
         types = {name: column.type for name, column in self.columns.items()}
@@ -181,7 +178,10 @@ class _Conversion:
         names = [name for name in batch.columns if self.columns[name].wants_guess]
         if self.options.as_pandas:
             return {name: guess_as_pandas(batch.columns[name]) for name in names}
-        return dict(zip(names, guess_columns([batch.columns[name] for name in names]), strict=True))
+        guesses = dict(zip(names, guess_columns([batch.columns[name] for name in names]), strict=True))
+        texts = (self.columns[name] for name, guess in guesses.items() if guess is None)
+        check_stray_cells(batch, [column for column in texts if isinstance(column, InferredType)])
+        return guesses
 
     def _typed(self, batch: Batch) -> dict[str, pa.Array]:
         guesses = self._guesses(batch)
@@ -289,8 +289,6 @@ class _Conversion:
             trim_heap()  # Or workers would inherit what was freed.
         if store is None:
             raise RuntimeError(f"{brief(self.names)} changed while being read. Try again once they are complete.")
-        for number, warning in enumerate(self.warnings, 1):
-            warn(warning if number < MAX_WARNINGS else f"{warning} Further columns were not checked for this.")
         return store
 
 # %% ../../../nbs/core/reading/convert.ipynb #f746c0c6

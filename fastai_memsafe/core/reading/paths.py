@@ -107,7 +107,17 @@ class RemoteFile(File):
         return copy
 
     def fingerprint(self) -> list[object]:
-        return [hashlib.sha256(self.name.encode()).hexdigest(), *self._stamp_when_found]  # A URL may hold a secret.
+        size, tags = self._stamp_when_found
+        name = hashlib.sha256(self.name.encode()).hexdigest()  # A URL may hold a secret.
+        return [name, size, tags or self._digest()]
+
+    def _digest(self) -> str:
+        "Where a server tells neither a time nor a tag, only the content shows a change."
+        digest = hashlib.sha256()
+        with self._open() as file:
+            while block := file.read(MB):
+                digest.update(block)
+        return digest.hexdigest()
 
     def barriers(self) -> Barriers:
         return {OWNER_ONLY}  # It may have taken the user's keys to get it.

@@ -9,15 +9,18 @@ from __future__ import annotations
 __all__ = ['NoRoomError', 'check_disk_holds', 'Growth', 'check_ram_holds']
 
 # %% ../../../nbs/core/reading/room.ipynb #82ca5f07
+import math
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import psutil
 
 from ..system.arguments import MB, format_size
-from ..system.files import FULL_DISK, scratch_folder
+from ..system.files import FULL_DISK, is_in_ram, scratch_folder
 from ..system.limits import memory_limit, rlimits
 
 # %% ../../../nbs/core/reading/room.ipynb #a4f10a3f
@@ -26,6 +29,12 @@ _JUDGED_EVERY = 64 * MB
 
 class NoRoomError(OSError):
     "A file would not fit on the disk."
+
+
+def _free_ram() -> int:
+    free, limits, memory = memory_limit(ram=0).bytes, rlimits(), psutil.Process().memory_info()
+    held = {"AS": memory.vms, "DATA": getattr(memory, "data", 0)}
+    return min([free, *(limits[name] - used for name, used in held.items() if name in limits)])
 
 
 def check_disk_holds(name: str, size: float, folder: str | Path) -> None:
@@ -41,13 +50,25 @@ class Growth:
 
     def __init__(self, folder: str | Path | None = None) -> None:
         self.folder = folder or scratch_folder()
+        self._written_in_all = 0
         self.start("", 0)
+
+    @cached_property
+    def _most_in_ram(self) -> float:
+        "A tmpfs is RAM, and may claim more room than the job has. Rows take their space twice while they are written."
+        return _free_ram() / 3 if is_in_ram(os.path.abspath(self.folder)) else math.inf
 
     def start(self, name: str, size: int) -> None:
         self._name, self._size, self._written, self._judged = name, size, 0, 0
 
     def add(self, n_bytes: int, share_read: float) -> None:
         self._written += n_bytes
+        self._written_in_all += n_bytes
+        if self._written_in_all > _JUDGED_EVERY and self._written_in_all > self._most_in_ram:
+            raise NoRoomError(
+                f"{self.folder} is in RAM (tmpfs), and with {self._name} the rows would take over a third of what is "
+                "free. Choose a folder on a disk with `cache` or TMPDIR."
+            )
         if self._written - self._judged >= _JUDGED_EVERY and share_read:
             self._judged = self._written
             if 100 * self._size < shutil.disk_usage(self.folder).free:
@@ -65,12 +86,6 @@ class Growth:
             raise OSError(error.errno, f"There is no room for {self._name}. {error.strerror}") from error
 
 # %% ../../../nbs/core/reading/room.ipynb #e6d6daf5
-def _free_ram() -> int:
-    free, limits, memory = memory_limit(ram=0).bytes, rlimits(), psutil.Process().memory_info()
-    held = {"AS": memory.vms, "DATA": getattr(memory, "data", 0)}
-    return min([free, *(limits[name] - used for name, used in held.items() if name in limits)])
-
-
 def check_ram_holds(name: str, size: int) -> None:
     if size > 16 * MB and 3 * size > (free := _free_ram()):
         raise ValueError(

@@ -43,6 +43,7 @@ class Request:
     wanted: list[str] | None = None  # The columns to read, if not all
     options: TextOptions = field(default_factory=TextOptions)
     expected_types: Callable[[], Mapping[str, pa.DataType]] = dict  # Those of the rows so far, which a reader may try
+    typed: Collection[str] = ()  # The columns that `dtypes` names
 
 
 @dataclass

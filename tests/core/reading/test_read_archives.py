@@ -15,7 +15,7 @@ from test_read_files import save, values, zipped
 from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import archives
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*tmpfs")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FILES = {
     "cat/1.jpg": b"\xff\0one",

@@ -22,7 +22,7 @@ from fastai_memsafe.core.reading import convert as readers
 from fastai_memsafe.core.reading.paths import File
 from fastai_memsafe.core.storage.store import Store
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*tmpfs")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def load(**options):
@@ -133,10 +133,11 @@ def test_waiting_processes_share_one_conversion_after_a_kill(reads):
     assert reads() == 2 and sorted(path.suffix for path in Path("cache").iterdir()) == [".frame", ".lock"]
 
 
-def test_a_cache_in_ram_warns(monkeypatch):
-    monkeypatch.setattr(conversion_cache, "is_in_ram", lambda folder: True)
-    with pytest.warns(UserWarning, match="Choose a folder on a disk"):
-        assert read(CLEAN, cache="cache") == ROWS
+def test_a_nullable_column_is_converted_once(reads):
+    pd.DataFrame({"a": pd.array([1, None], "Int8")}).to_parquet("a.parquet")
+    for _ in range(2):
+        assert SharedFrame.from_files("a.parquet", cache="cache")["a"].dtype == "Int8"
+    assert reads() == 1
 
 
 def as_released(monkeypatch, sample, request_key, source):

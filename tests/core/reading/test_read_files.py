@@ -80,6 +80,7 @@ SAME_ROWS = {
     "no-final-newline.csv": CLEAN.rstrip(),
     "blank-rows.csv": "\n" + CLEAN.replace("\n2", "\n\n  \n,,,\n2") + ",,,\n\n",
     "title.csv": "Prices\n\n" + CLEAN,
+    "close-title.csv": "Prices\n" + CLEAN,
     "padded-title.csv": "Prices, 2024;;;\n;;;\n" + SEMICOLONS,
     "metadata.csv": "Exported,2024-01-01\nBy,shop\n\n" + CLEAN,
     "header-spaces.csv": CLEAN.replace("id,name,price,ok", ' id , "name",price ,ok '),
@@ -216,6 +217,11 @@ BROKEN = [
     ("a.tsv", "a\tb\nx\t7\ny\t3,10\n", "line 3: '3,10'.*ambiguous.*dtypes"),
     ("a.csv", "a\nx\nжизнь\n".encode("cp1251"), "line 3.*Save the file as UTF-8"),
     ("a.csv", "a\ncafé\n".encode() + b"\xff\n", "line 3.*Save the file as UTF-8"),
+    ("a.csv", "text\nhello, world\nso long, moon\nhi, sun\n", "line 2.*below a title.*`columns`"),
+    ("a.csv", "name,note,\nAl,hi,none\nBo,so,3\nCy,no,4\n", "line 2.*or a row with more cells"),
+    ("a.csv", "word,kind,n\ncat,pet,1\neye,part,2\nTotal,,3\n", "line 4.*row of totals.*'word': str"),
+    ("a.csv", "a\n1.5\n-\nNA\n", "line 3.*numbers but for '-'.*dtypes"),
+    ("a.csv", f"a,b\n{MANY}?,x\n", "line 25002.*numbers but for"),
     ("a.csv", "", "is empty"),
     ("a.csv", ",,\n,,\n", "only blank rows"),
     ("a.csv", "<!DOCTYPE html>\n<p>Sign in", "web page"),
@@ -250,23 +256,13 @@ def test_options_settle_what_is_ambiguous():
     assert read("a\tb\nx\t7\ny\t3,10\n", dtypes={"b": float})["b"] == [7, 3.1]
     assert read("a\tb\tc\n7\t7\t1,5\n3,05\t3,1\t2,25\n") == {"a": [7, 3.05], "b": [7, 3.1], "c": [1.5, 2.25]}
     assert read("Prices\n" + CLEAN, columns=list(ROWS)) == ROWS
+    for title, options in [("Pets\n", {"columns": ["name", "kind"]}), ("Pets\n\n", {})]:
+        assert read(f"{title}name,kind\nTom,cat\nRex,dog\n", **options)["name"] == ["Tom", "Rex"]
+    assert read("word,n\ncat,1\neye,2\nTotal,3\n", dtypes={"word": str})["n"] == [1, 2, 3]
 
 
-def test_doubtful_readings_warn():
-    with pytest.warns(UserWarning, match=r"a\.csv, line 2 is read as the header"):
-        assert read("Prices\n" + CLEAN) == ROWS
-    with pytest.warns(UserWarning, match=r"a\.csv, line 3.*because of '-'.*dtypes"):
-        assert read("a\n1.5\n-\nNA\n") == {"a": ["1.5", "-", "NA"]}
-
-
-def test_a_row_of_totals_warns():
-    with pytest.warns(UserWarning, match=r"a\.csv, line 4.*If it sums up"):
-        assert read("word,kind,n\ncat,pet,1\neye,part,2\nTotal,,3\n")["n"] == [1, 2, 3]
-
-
-def test_prices_with_units_stay_text_with_a_warning():
-    with pytest.warns(UserWarning, match=r"a\.csv, line 2.*because of '\$1.50'"):
-        assert read("a\n$1.50\n$20\n") == {"a": ["$1.50", "$20"]}
+def test_prices_with_units_are_text_as_in_pandas():
+    assert read("a\n$1.50\n$20\n") == {"a": ["$1.50", "$20"]}
 
 
 def test_dtypes():

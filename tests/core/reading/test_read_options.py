@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from fastai_memsafe.core.reading.cells.guessing import guess_columns
 from fastai_memsafe.core.reading.delimited import files as csv_files
 from fastai_memsafe.core.reading.sources import Batch
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*tmpfs")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.mark.parametrize(
@@ -241,11 +240,9 @@ def test_json_rows_that_share_no_keys():
         SharedFrame.from_files("a.jsonl", dtypes={"k489": int})
 
 
-def test_many_columns_with_one_fault_give_few_warnings():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def test_many_columns_with_one_fault_are_named_at_once():
+    with pytest.raises(ValueError, match=r"line 3: the column 'c0'.* 49 more columns need `dtypes` too: \['c1', 'c2'"):
         read(",".join(f"c{i}" for i in range(50)) + "\n" + "1," * 49 + "1\n" + "?," * 49 + "?\n")
-    assert len(caught) == 20 and "Further columns" in str(caught[-1].message)
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n", "\n\n"])
@@ -262,7 +259,8 @@ def test_lines_are_counted_across_tidy_blocks(ending):
 )
 def test_the_advice_for_a_stray_cell_works(cell, number):
     content = f'a\n1.5\n2\n3\n"{cell}"\n'
-    with pytest.warns(UserWarning, match="line 5.*mend or remove" if number == "mend" else "line 5.*'a': float"):
-        assert read(content) == read(content, dtypes={"a": str})
+    with pytest.raises(ValueError, match="line 5.*mend or remove" if number == "mend" else "line 5.*'a': float"):
+        read(content)
+    assert read(content, dtypes={"a": str}) == {"a": ["1.5", "2", "3", cell]}
     if number != "mend":
         assert read(content, dtypes={"a": float}) == {"a": [1.5, 2, 3, number]}

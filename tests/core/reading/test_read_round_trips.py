@@ -20,6 +20,7 @@ from fastai_memsafe.core.frame import SharedFrame
 from fastai_memsafe.core.reading import json_files as read_json_files
 from fastai_memsafe.core.reading import json_values
 from fastai_memsafe.core.reading import text_window as text_blocks
+from fastai_memsafe.core.reading.cells.parsing import stray_cell
 from fastai_memsafe.core.reading.delimited import blocks, quotes
 from fastai_memsafe.core.reading.delimited import files as read_csv_files
 from fastai_memsafe.core.reading.delimited.dialect import Dialect
@@ -62,6 +63,14 @@ def has_lines_like_rows(table, separator):
     return any(separator in cell and ("\n" in cell or "\r" in cell) for cell in cells)
 
 
+def like_numbers(table):
+    """`dtypes` for the columns of text that have so many numbers that their one word would be refused."""
+    texts = {name: cells for name, cells in table.items() if cells[0] == "word"}
+    return {
+        name: str for name, cells in texts.items() if stray_cell(pa.array(cells, pa.large_string()), False) is not None
+    }
+
+
 def blocks_of(size):
     stack = ExitStack()
     for module in (text_blocks, read_csv_files, read_json_files, json_values, quotes):
@@ -78,7 +87,6 @@ def as_csv(table, separator=",", ending="\r\n", quoting=csv.QUOTE_MINIMAL, mark=
     return ending.join(lines)
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as text")
 @settings(max_examples=150)
 @given(st.data(), st.sampled_from(",;\t"), st.sampled_from(["\n", "\r\n", "\r"]), BLOCKS)
 def test_csv(data, separator, ending, block):
@@ -94,7 +102,7 @@ def test_csv(data, separator, ending, block):
         told = {"encoding": encoding} if encoding == "cp1252" else {}
         if has_lines_like_rows(table, separator):
             told["quoting"] = quoting
-        assert read(pack(content), **told) == with_gaps(table)
+        assert read(pack(content), dtypes=like_numbers(table), **told) == with_gaps(table)
 
 
 @given(tables(ANY_TEXT), st.randoms())
@@ -201,7 +209,6 @@ def test_parquet_and_feather(table, rows):
         assert repr(read(content, "table")) == repr(table)
 
 
-@pytest.mark.filterwarnings("ignore:.*is read as text")
 @given(tables(ANY_TEXT))
 def test_formats_mix(table):
     backwards = dict(reversed(table.items()))
@@ -212,4 +219,4 @@ def test_formats_mix(table):
         save("c.parquet", written(pa.parquet.write_table, pa.table(backwards))),
     ]
     expected = {name: with_gaps(table)[name] + 2 * cells for name, cells in table.items()}
-    assert values(SharedFrame.from_files(paths)) == expected
+    assert values(SharedFrame.from_files(paths, dtypes=like_numbers(table))) == expected

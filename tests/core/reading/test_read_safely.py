@@ -25,7 +25,7 @@ from fastai_memsafe.core.storage.store import Store, writing_store
 from fastai_memsafe.core.storage.table import table_meta
 from fastai_memsafe.core.system.arguments import GB, MB
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*tmpfs")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,18 @@ def test_a_small_file_that_would_fill_the_disk_is_refused_at_its_start(small_dis
         with pytest.raises(OSError, match=f"^{name} would take .* has 5.* MB free"):
             convert(save(name, content))
     assert len(SharedFrame.from_files(save("fits.csv.bz2", bz2.compress(b"text\n") + rows * 4))) == 4096
+
+
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_a_folder_in_ram_takes_only_what_the_ram_holds(cache, monkeypatch):
+    monkeypatch.setattr(room, "is_in_ram", lambda folder: True)
+    monkeypatch.setattr(room, "_free_ram", lambda: 12 * MB)
+    monkeypatch.setattr(room, "_JUDGED_EVERY", MB)
+    files = [save(f"parts/{name}.csv", "a,b\n" + MANY) for name in "ab"]
+    assert len(SharedFrame.from_files(files[0], cache=cache)) == 25_000
+    for convert in (SharedFrame.from_files, SharedFrame.from_archives):
+        with pytest.raises(OSError, match=r"is in RAM \(tmpfs\).*folder on a disk"):
+            convert("parts", cache=cache)
 
 
 def test_a_disk_that_fills_after_all_names_the_file():

@@ -21,7 +21,7 @@ from test_read_round_trips import BLOCKS, JSON_VALUES, blocks_of
 
 from fastai_memsafe.core.frame import SharedFrame
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*tmpfs")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def load(paths, **options):
@@ -100,6 +100,16 @@ def test_the_cache_of_a_url_follows_it_without_a_download(memory, monkeypatch):
     assert load("memory://secret/a.csv", cache="cache") == {"a": [2]}
     (store,) = Path("cache").glob("*.frame")
     assert b"secret" not in store.read_bytes()
+
+
+def test_the_cache_of_a_url_without_a_time_or_a_tag_follows_its_content(memory, monkeypatch):
+    info = type(memory).info
+    monkeypatch.setattr(
+        type(memory), "info", lambda *args, **_: {key: info(*args)[key] for key in ("name", "size", "type")}
+    )
+    for content, expected in [(b"a\n1\n", [1]), (b"a\n2\n", [2])]:
+        memory.pipe("/a.csv", content)
+        assert load("memory://a.csv", cache="cache") == {"a": expected}
 
 
 def test_a_web_server_without_ranges(tmp_path):
@@ -193,6 +203,17 @@ def test_tsv_without_quoting_wherever_its_first_quote_stands(odd, pack):
     content = "text\tlabel\n" + "".join(f"{text}\t{i}\n" for i, text in enumerate(texts))
     with blocks_of(64):
         assert read(pack(content.encode()), "a.tsv") == {"text": texts, "label": list(range(50))}
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_stray_quote_swallows_no_rows_of_a_lone_column(name):
+    content = 'text\nfine\n"It was late.\nbetween\nSo we left."\n'
+    with pytest.raises(ValueError, match=r"line 3: the quotes here enclose.*QUOTE_NONE.*QUOTE_MINIMAL"):
+        read(content, name)
+    assert len(read(content, name, quoting=csv.QUOTE_NONE)["text"]) == 4
+    assert read(content, name, quoting=csv.QUOTE_MINIMAL) == by_pandas(content)
+    quoted = content.replace("between", 'a ""b""')
+    assert read(quoted, name) == by_pandas(quoted)
 
 
 def test_a_stray_quote_swallows_no_rows_of_a_csv_file():

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['TEXT', 'JSON', 'MAX_WARNINGS', 'arrow_type', 'GivenType', 'InferredType', 'check_decimal_marks']
+__all__ = ['TEXT', 'JSON', 'arrow_type', 'GivenType', 'InferredType', 'check_stray_cells', 'check_decimal_marks']
 
 # %% ../../../../nbs/core/reading/cells/column_types.ipynb #6b094e91
 import json
@@ -36,7 +36,6 @@ from ...storage.writer import storable_type
 TEXT = pa.large_string()
 JSON = pa.string()  # Stands for "any JSON value". Real text is always a large string.
 
-MAX_WARNINGS = 20  # A table may have thousands of columns with the same fault.
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _JSON_SCALARS = {str: [TEXT], bool: [pa.bool_()], int: [pa.int64(), pa.uint64()], float: [pa.float64()]}
@@ -176,15 +175,14 @@ def _are_like_labels(cells: pa.Array, is_first: bool) -> bool:
 class InferredType:
     "A column whose `type` widens as batches come in."
 
-    def __init__(self, name: str, warnings: list[str] | None) -> None:
+    def __init__(self, name: str) -> None:
         self.name, self.type = name, TEXT
-        self.warnings = warnings  # Of all columns, or `None` where nobody could act on them
         self.wants_guess = True  # Until a CSV cell is text
         self._seen: dict[tuple[str, pa.DataType], str] = {}  # Each format and type, and the first source with them
         self._declared: pa.DataType | None = None  # The type of a column that so far has only gaps
         self._last_format = ""
         self._lowest = self._highest = 0
-        self._has_number = False
+        self.has_number = False
         self._file_mark = ("", "")
         # By separator and decimal mark: the first cell like 1,234, or `None` once a cell has shown what the mark is.
         self.doubts: dict[tuple[str, str], str | None] = {}
@@ -203,7 +201,7 @@ class InferredType:
         else:
             array = found.values
             self._lowest, self._highest = min(self._lowest, found.lowest), max(self._highest, found.highest)
-            self._has_number = self._has_number or found.has_number
+            self.has_number = self.has_number or found.has_number
             if array.null_count < len(array):
                 if origin != self._last_format or array.type != self.type:
                     self._widen(batch, origin, array.type)
@@ -249,25 +247,8 @@ class InferredType:
         cells = batch.columns[self.name]
         if guess is not None and (not guess.mark or self._accept_mark(batch, guess)):
             return guess
-        if guess is None and self.wants_guess:
-            self._warn_of_stray_cell(batch)
         self.wants_guess = False
         return Guess(without_empty(cells))
-
-    def _warn_of_stray_cell(self, batch: Batch) -> None:
-        if self.warnings is None or len(self.warnings) >= MAX_WARNINGS:
-            return
-        if (row := stray_cell(batch.columns[self.name], self._has_number)) is None:
-            return
-        try:
-            GivenType(self.name, pa.float64()).convert(batch)
-            fix = f"Pass dtypes={{{self.name!r}: float}} for numbers, with ?, - and the like as missing values, or"
-        except ValueError:  # Such as a unit, or a row of totals
-            fix = "For numbers, mend or remove such cells in the file. Pass"
-        self.warnings.append(
-            f"{batch.where(row)}: the column {self.name!r} is read as text because of "
-            f"{brief(batch.columns[self.name][row].as_py())}. {fix} dtypes={{{self.name!r}: str}} to confirm text."
-        )
 
     def _accept_mark(self, batch: Batch, guess: Guess) -> bool:
         if self._file_mark[0] == batch.source and self._file_mark[1] != guess.mark:
@@ -299,12 +280,12 @@ class InferredType:
         return None
 
     def _common_type(self, batch: Batch) -> pa.DataType:
-        if len(self._seen) == 1 and self._has_number:
+        if len(self._seen) == 1 and self.has_number:
             return next(iter(self._seen))[1]
         kinds, origins = {kind for _, kind in self._seen}, {origin for origin, _ in self._seen}
         if not kinds:
             return TEXT if self._declared is None else self._declared
-        if not self._has_number and kinds == {pa.float64()} and origins == {"csv"}:
+        if not self.has_number and kinds == {pa.float64()} and origins == {"csv"}:
             return TEXT  # "nan" and "inf" alone are words.
         if (kind := self._lossless_type(kinds)) is not None:
             return kind
@@ -321,6 +302,31 @@ class InferredType:
             f"{batch.where(0)}: no one type holds the column {self.name!r}, which is {found}. Choose one, as in "
             f"dtypes={{{self.name!r}: str}}, or leave the column out with `columns`."
         )
+
+
+def _reads_as_floats(batch: Batch, name: str) -> bool:
+    try:
+        GivenType(name, pa.float64()).convert(batch)
+    except ValueError:  # Such as a unit, or a row of totals
+        return False
+    return True
+
+
+def check_stray_cells(batch: Batch, columns: list[InferredType]) -> None:
+    "Of `columns`, which `batch` turns to text, refuse those that are numbers but for cells such as `?`."
+    rows = {column.name: stray_cell(batch.columns[column.name], column.has_number) for column in columns}
+    if not (strays := {name: row for name, row in rows.items() if row is not None}):
+        return
+    (name, row), *others = strays.items()
+    if _reads_as_floats(batch, name):
+        fix = f"Pass dtypes={{{name!r}: float}} for numbers, with ?, - and the like as missing values, or"
+    else:
+        fix = "For numbers, mend or remove such cells in the file. Pass"
+    more = f" {len(others):,} more columns need `dtypes` too: {brief(list(strays)[1:])}." if others else ""
+    raise ValueError(
+        f"{batch.where(row)}: the column {name!r} would be numbers but for {brief(batch.columns[name][row].as_py())}. "
+        f"{fix} dtypes={{{name!r}: str}} for text.{more}"
+    )
 
 
 def check_decimal_marks(columns: list[InferredType]) -> None:

@@ -72,8 +72,9 @@ def trimmed(cells: pa.Array) -> pa.Array:
 # %% ../../../../nbs/core/reading/cells/parsing.ipynb #355ee345
 def stray_cell(cells: pa.Array, numbers_before: bool) -> int | None:
     "The position of the cell that keeps a column of numbers from being one, if that is what `cells` look like."
-    dressed_up = r"[(−$€£]?[+-]?(\d+|\d{1,3}([,.'\x{a0}\x{202f} ]\d{3})+)([.,]\d+)?(\)|-| ?[%€$£])?"  # noqa: RUF001
-    dressed_up += r"|[\p{Nd}\x{ff0e}]+"  # The digits of other scripts, and the full-width point
+    digits = r"(\d+|\d{1,3}([,.'\x{a0}\x{202f} ]\d{3})+)([.,]\d+)?"
+    without_unit = rf"[−+-]?{digits}|[\p{{Nd}}\x{{ff0e}}]+"  # noqa: RUF001  # Also the digits of other scripts
+    dressed_up = rf"[(−$€£]?[+-]?{digits}(\)|-| ?[%€$£])?|{without_unit}"  # noqa: RUF001
     number = decimal_pattern(".,", r"\d+")
     if matches(without_words(trimmed(cells[:20])), f"{number}|{_GAP}|{dressed_up}").false_count > 1:
         return None  # Most columns of text show it at once.
@@ -82,7 +83,7 @@ def stray_cell(cells: pa.Array, numbers_before: bool) -> int | None:
     cells = without_words(trimmed(cells))
     numbers = matches(cells, number)
     others = cells.filter(pc.invert(numbers))
-    has_digits = numbers_before or matches(cells, dressed_up).true_count > 0
+    has_digits = numbers_before or matches(cells, without_unit).true_count > 0
     is_lone = len(others) == 1 and (numbers_before or numbers.true_count > 2)
     if len(others) and has_digits and (is_lone or _all(matches(others, f"{_GAP}|{dressed_up}"))):
         return pc.index(numbers, False).as_py()

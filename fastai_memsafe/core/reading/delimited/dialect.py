@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import Any
 
 from .comments import comment_remover, drop_comments_above
-from .header import NUMBER, SAMPLE_ROWS, check_header, find_header
+from .header import NUMBER, SAMPLE_ROWS, check_header, check_title, find_header
 from .quotes import spans_lines
 from fastai_memsafe.core.reading.delimited.records import (
     TOO_WIDE,
@@ -29,7 +29,6 @@ from fastai_memsafe.core.reading.delimited.records import (
 from ..options import MAX_COLUMNS, TextOptions, brief, check_width
 from ..sources import Source
 from ..text_window import Text
-from ...system.messages import warn
 
 # %% ../../../../nbs/core/reading/delimited/dialect.ipynb #a653b1f0
 _FILLED = re.compile(rb"\S")
@@ -202,11 +201,7 @@ def _check_names(text: Text, reading: _Reading, wanted: list[str] | None) -> Non
     if wanted:  # Then the caller has confirmed them.
         return
     check_header(place, records)
-    if reading.header and reading.records[reading.header - 1].end == header.start:
-        warn(
-            f"{place} is read as the header, and the lines above it as a title. Name the columns with `columns` to "
-            "confirm or correct that."
-        )
+    check_title(place, reading.records[: reading.header], records)
 
 
 def _pandas_dialect(text: Text) -> Dialect:

@@ -11,7 +11,7 @@ __all__ = ['read_csv']
 # %% ../../../../nbs/core/reading/delimited/files.ipynb #c3467dc6
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import islice
 
@@ -22,12 +22,17 @@ from .blocks import Rows, parse_tidy
 from .comments import COMMENT_FIX
 from .dialect import Dialect, open_text, read_header
 from .header import NUMBER
-from .quotes import QUOTING_FIX, is_quoted_tsv, may_be_swallowed, spans_lines
+from fastai_memsafe.core.reading.delimited.quotes import (
+    QUOTING_FIX,
+    SWALLOWED,
+    is_quoted_tsv,
+    may_be_swallowed,
+    spans_lines,
+)
 from .records import TOO_WIDE, UNCLOSED, Record, parse_records, used_width
 from ..options import brief
 from ..sources import Batch, Source, choose_columns
 from ..text_window import BLOCK_BYTES, Text, count_lines
-from ...system.messages import warn
 
 # %% ../../../../nbs/core/reading/delimited/files.ipynb #75c62b7b
 _MOST_FILLED_CELLS = 2_000_000  # In a batch, however short the rows of a wide table are
@@ -56,7 +61,7 @@ def _fault(text: Text, record: Record, dialect: Dialect, is_apart: bool) -> str 
     cells, width = record.cells, len(dialect.names)
     if not dialect.are_quotes_settled and (len(cells) < width or spans_lines(record)):
         if may_be_swallowed(text.data, record, dialect.separator, width):
-            return f"the quotes here enclose what look like several cells or rows. {QUOTING_FIX}"
+            return SWALLOWED
         dialect.are_quotes_settled = spans_lines(record)
     if len(cells) < width:
         if fault := _short_row_fault(text, record, dialect, is_apart):
@@ -133,11 +138,17 @@ def _place_of_row(name: str, line: int, data: bytes, dialect: Dialect, row: int)
     return f"{name}, line {line + count_lines(data, record.start)}"
 
 
-def _warn_of_totals(last: Batch) -> None:
+def _refuse_totals(last: Batch, typed: Collection[str]) -> None:
     "Spreadsheets often end with a row of sums."
-    cells = [cell for column in islice(last.columns.values(), 20) if (cell := column[-1].as_py())]
-    if len(cells) > 1 and re.fullmatch(r"(?i)(grand )?totals?:?", cells[0]) and all(map(NUMBER.fullmatch, cells[1:])):
-        warn(f"{last.where(last.n - 1)}: {brief(cells)} is read as a row. If it sums up the others, remove it.")
+    filled = {name: cell for name, column in islice(last.columns.items(), 20) if (cell := column[-1].as_py())}
+    if len(filled) < 2:
+        return
+    name, (label, *cells) = next(iter(filled)), filled.values()
+    if name not in typed and re.fullmatch(r"(?i)(grand )?totals?:?", label) and all(map(NUMBER.fullmatch, cells)):
+        raise ValueError(
+            f"{last.where(last.n - 1)}: {brief([label, *cells])} looks like a row of totals. Remove it or, to read it "
+            f"as a row, pass dtypes={{{name!r}: str}}."
+        )
 
 
 def read_csv(source: Source) -> Iterator[Batch]:
@@ -153,7 +164,7 @@ def read_csv(source: Source) -> Iterator[Batch]:
     for batch in _read_rows(text, dialect, chosen):
         yield batch
     if batch and not source.options.as_pandas:
-        _warn_of_totals(batch)
+        _refuse_totals(batch, source.request.typed)
 
 
 def _fill_for_wide_rows(text: Text, separator: str) -> None:

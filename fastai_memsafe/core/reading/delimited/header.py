@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['SAMPLE_ROWS', 'NUMBER', 'names_over_numbers', 'find_header', 'check_header']
+__all__ = ['SAMPLE_ROWS', 'NUMBER', 'names_over_numbers', 'find_header', 'check_title', 'check_header']
 
 # %% ../../../../nbs/core/reading/delimited/header.ipynb #6ade4284
 import re
@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
+from ..cells.parsing import MISSING_WORDS
 from .records import Record, filled_cells
 from ..options import brief
 
@@ -56,6 +57,18 @@ def find_header(records: list[Record]) -> int:
     if stands_out and not any(map(NUMBER.fullmatch, records[at].cells)):
         return at
     return next((i for i in range(len(records)) if filled[i] > 1 or filled[i] + levels[i] >= fullest), 0)
+
+
+def check_title(place: str, title: list[Record], records: list[Record]) -> None:
+    "Refuse to drop the rows `title` above the header of `records`, if they may be a header and rows themselves."
+    if not title or title[-1].end < records[0].start:
+        return
+    has_names = any(not NUMBER.fullmatch(name) and name not in MISSING_WORDS for name in names_over_numbers(records))
+    if not has_names or any(filled_cells(record.cells) > 1 for record in title):
+        raise ValueError(
+            f"{place}: {brief(records[0].cells)} may be the header, below a title, or a row with more cells than the "
+            "lines above it. List the columns' names in `columns`, or put a blank line below the title."
+        )
 
 # %% ../../../../nbs/core/reading/delimited/header.ipynb #df2890a1
 _FIX = "If the file has no header, pass `names`. If these are the names, list them in `columns`."

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['QUOTING_FIX', 'spans_lines', 'may_be_swallowed', 'is_quoted_tsv']
+__all__ = ['QUOTING_FIX', 'SWALLOWED', 'spans_lines', 'may_be_swallowed', 'is_quoted_tsv']
 
 # %% ../../../../nbs/core/reading/delimited/quotes.ipynb #e7a7dc0b
 import re
@@ -21,6 +21,7 @@ QUOTING_FIX = (
     "Mend a stray quote, or pass quoting=csv.QUOTE_NONE if quotes are plain characters in this file, or "
     "quoting=csv.QUOTE_MINIMAL if they do enclose cells."
 )
+SWALLOWED = f"the quotes here enclose what look like several cells or rows. {QUOTING_FIX}"
 
 
 def spans_lines(record: Record) -> bool:
@@ -30,8 +31,10 @@ def spans_lines(record: Record) -> bool:
 def may_be_swallowed(data: bytes, record: Record, separator: str, width: int) -> bool:
     "Whether the lines of `record` make rows of `width` cells if its quotes are plain characters."
     lines = [line.decode().split(separator) for line in data[record.start : record.end].splitlines() if line.strip()]
-    if len(lines) == 1 or width == 1:
+    if len(lines) == 1:
         return len(record.cells) < width == len(lines[0])
+    if width == 1:  # Any line is a row. Only a separator or a doubled quote shows that the cell needed its quotes.
+        return len(record.cells) == 1 and not {separator, '"'} & set(record.cells[0])
     is_whole = len(record.cells) == width
     numbers = [i for i, cell in enumerate(record.cells) if is_whole and NUMBER.fullmatch(cell)]
 
@@ -60,7 +63,7 @@ def _shows_quoting(row: bytes, record: Record, width: int) -> bool | None:
 
 def is_quoted_tsv(text: Text, width: int) -> bool:
     "Whether quotes enclose cells in the rest of `text`."
-    has_swallowed = False
+    swallowed = None  # Where the first cell is that may be several rows
     while text.data or not text.ended:
         text.fill(BLOCK_BYTES)
         end, problem = text.last_line_end(), None
@@ -68,7 +71,7 @@ def is_quoted_tsv(text: Text, width: int) -> bool:
             records, end, problem = parse_records(text.data, end, {"delimiter": "\t", "strict": True})
             for record in (record for record in records if text.data.find(b'"', record.start, record.end) >= 0):
                 if may_be_swallowed(text.data, record, "\t", width):
-                    has_swallowed = True
+                    swallowed = swallowed or text.where(record.start)
                 elif (shown := _shows_quoting(text.data[record.start : record.end], record, width)) is not None:
                     return shown
         if problem and (problem != UNCLOSED or text.ended or len(text.data) > MAX_ROW_BYTES):
@@ -76,4 +79,6 @@ def is_quoted_tsv(text: Text, width: int) -> bool:
         text.drop(end)
         if not end and not text.ended:
             text.grow("Check that this is a TSV file.")
-    return not has_swallowed
+    if swallowed and width == 1:  # With no tabs to go by, it may as well be one cell.
+        raise ValueError(f"{swallowed}: {SWALLOWED}")
+    return not swallowed
