@@ -17,7 +17,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import Child, in_child, wait_until
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from fastai_memsafe import SharedFrame, SharedList
 from fastai_memsafe.core.storage import pages
@@ -293,20 +293,19 @@ class Words(Dataset):
         return self.frame.iloc[i].word
 
 
-@pytest.mark.slow
-def test_a_frame_that_gave_up_its_open_file_reaches_a_spawned_worker(monkeypatch):
-    monkeypatch.setattr(pages, "_are_files_scarce", lambda descriptor: True)
-    frame = SharedFrame(pd.DataFrame({"word": ["cat", "map"]}))
-    assert not frame._table.store.file.is_open
-    assert list(DataLoader(Words(frame), None, sampler=[1], num_workers=1, multiprocessing_context="spawn")) == ["map"]
-
-
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_torch_workers_share_the_rows(method):
+def test_torch_workers_share_every_kind_of_frame(method, monkeypatch):
     frame = SharedFrame(pd.DataFrame({"word": [f"word {i}" for i in range(200_000)]}))
     odd = frame[np.arange(200_000) % 2 == 1]
-    loader = DataLoader(Words(odd), 2, sampler=[0, 99_999, 5], num_workers=1, multiprocessing_context=method)
-    assert [word for batch in loader for word in batch] == ["word 1", "word 199999", "word 11"]
+    assigned = frame.sample(9, random_state=0).assign(word=lambda df: df.word.str.upper())
+    monkeypatch.setattr(pages, "_are_files_scarce", lambda descriptor: True)
+    without_open_file = SharedFrame(pd.DataFrame({"word": ["cat", "map"]}))
+    assert not without_open_file._table.store.file.is_open
+
+    chosen = [(odd, [0, 99_999, 5]), (assigned, [8, 0, 4]), (without_open_file, [1])]
+    dataset = ConcatDataset([Subset(Words(rows), positions) for rows, positions in chosen])
+    batches = [list(batch) for batch in DataLoader(dataset, 3, num_workers=1, multiprocessing_context=method)]
+    assert batches == [["word 1", "word 199999", "word 11"], assigned.word.iloc[[8, 0, 4]].tolist(), ["map"]]
     assert odd.iloc[1].word == "word 3"
 
 

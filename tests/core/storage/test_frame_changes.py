@@ -16,8 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal, assert_series_equal
 from PIL import Image
-from test_frame import Words, every_kind_of_column
-from torch.utils.data import DataLoader
+from test_frame import every_kind_of_column
 
 from fastai_memsafe import SafeFoldSplitter, SafeRandomSplitter, SharedFrame, safe_dataloaders
 from fastai_memsafe.core.frame import is_table
@@ -89,13 +88,6 @@ def test_assigned_frames_are_frames_like_any_other(tiny_blocks):
     dls = safe_dataloaders(dblock, frame, splitter=lambda _: ([0, 1, 2, 3], [2, 1]), bs=2, num_workers=1)
     numbers, labels = dls.valid.one_batch()
     assert numbers.tolist() == df.b.iloc[[2, 1]].tolist() and list(dls.vocab[labels]) == df.word.iloc[[2, 1]].tolist()
-
-
-@pytest.mark.slow
-def test_an_assigned_frame_reaches_a_spawned_worker():
-    frame = SharedFrame(words()).sample(9, random_state=0).assign(word=lambda df: df.word.str.upper())
-    loader = DataLoader(Words(frame), 3, sampler=[8, 0, 4], num_workers=1, multiprocessing_context="spawn")
-    assert list(next(iter(loader))) == frame.word.iloc[[8, 0, 4]].tolist()
 
 
 def test_assign_keeps_the_other_columns_where_they_are():
