@@ -51,7 +51,7 @@ def is_table(source: object) -> bool:
     "Whether `SharedFrame(source)` takes it."
     return isinstance(source, (pd.DataFrame, SharedFrame)) or is_hugging_face(source) or is_stream(source)
 
-
+# %% ../../nbs/core/frame.ipynb #8bad90d0
 def _table_of(source: Any) -> Table:
     if isinstance(source, pd.DataFrame):
         return Table(write_dataframe(source))
@@ -66,17 +66,17 @@ def _table_of(source: Any) -> Table:
         "Use `SharedFrame.from_files` for files, `SharedList` for a list, and `.collect()` on a lazy frame."
     )
 
-
+# %% ../../nbs/core/frame.ipynb #dbbbeea7
 def _parts(source: object) -> ViewParts:
     return parts_of(source if isinstance(source, SharedFrame) else view_of(SharedFrame, _table_of(source)))
 
-
+# %% ../../nbs/core/frame.ipynb #dacb34cd
 def _is_series_mask(key: object) -> bool:
     if not isinstance(key, pd.Series):
         return False
     return pd.api.types.is_bool_dtype(key) or pd.api.types.infer_dtype(key) == "boolean"  # Objects, with gaps
 
-
+# %% ../../nbs/core/frame.ipynb #fadf55e9
 def _is_mask(key: Any) -> bool:
     if isinstance(key, (list, np.ndarray, pd.Index, pd.api.extensions.ExtensionArray)):
         return pd.api.types.is_bool_dtype(np.asarray(key[:1])) or pd.api.types.is_bool_dtype(
@@ -84,21 +84,21 @@ def _is_mask(key: Any) -> bool:
         )
     return _is_series_mask(key)
 
-
+# %% ../../nbs/core/frame.ipynb #2eb142e6
 def _as_labels(labels: Any) -> list[Hashable]:
     return list(labels) if pd.api.types.is_list_like(labels) and not isinstance(labels, tuple) else [labels]
 
-
+# %% ../../nbs/core/frame.ipynb #f2045ee7
 def _check_errors(errors: str) -> None:
     if errors not in ("raise", "ignore"):
         raise ValueError(f'`errors` must be "raise" or "ignore", not {errors!r}.')
 
-
+# %% ../../nbs/core/frame.ipynb #3afe36bf
 def _check_not_inplace(inplace: bool, method: str) -> None:
     if inplace:
         raise TypeError(f"A SharedFrame is read-only. In place of `inplace=True`, write `frame = frame.{method}(...)`.")
 
-
+# %% ../../nbs/core/frame.ipynb #37edc9a6
 def _view(frame: SharedFrame, rows: Selection, ignore_index: bool) -> SharedFrame:
     chosen = picked(frame, rows)
     if not ignore_index:
@@ -106,7 +106,7 @@ def _view(frame: SharedFrame, rows: Selection, ignore_index: bool) -> SharedFram
     table, rows, header = parts_of(chosen)
     return view_of(type(frame), table.part(rows, header).renumbered())
 
-
+# %% ../../nbs/core/frame.ipynb #c2b3fed0
 def _with_columns(
     frame: SharedFrame, values: Mapping[str, Any], make: Callable[[Any, SharedFrame, str], Column]
 ) -> SharedFrame:
@@ -116,7 +116,7 @@ def _with_columns(
         table = table.with_columns({label: make(value, view_of(type(frame), table), label)})
     return view_of(type(frame), table)
 
-
+# %% ../../nbs/core/frame.ipynb #4949a017
 def _dtype(column: Column, rows: Selection) -> Any:
     "One long id among gaps makes all the column's numbers objects."
     pieces = column.pieces(rows.blocks()) if column.has_plain_gaps else ()
@@ -124,14 +124,14 @@ def _dtype(column: Column, rows: Selection) -> Any:
         return np.dtype(object)
     return column.for_user(column.arrow(range(0))).dtype
 
-
+# %% ../../nbs/core/frame.ipynb #b22bcc01
 def _preview(frame: SharedFrame) -> tuple[pd.DataFrame, str]:
     labels = parts_of(frame).labels
     # Of 22 columns, pandas shows the first and the last ten, with dots between.
     shown = labels if len(labels) <= 22 else [*labels[:11], *labels[-11:]]
     return frame.head()[shown].to_pandas(), f"SharedFrame: {len(frame):,} rows, {len(labels):,} columns"
 
-
+# %% ../../nbs/core/frame.ipynb #31d558c5
 # fastai raises the width of a column to 999.
 _PREVIEW_OPTIONS = ("display.max_colwidth", 60, "display.max_columns", 20, "display.show_dimensions", False)
 
@@ -473,7 +473,7 @@ class _Positions:
 
     __setitem__ = refuse_write
 
-
+# %% ../../nbs/core/frame.ipynb #f1db51a0
 class _Labels:
     def __init__(self, frame: SharedFrame) -> None:
         self.frame = frame

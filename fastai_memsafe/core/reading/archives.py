@@ -36,19 +36,19 @@ from ..system.progress import Bar
 # %% ../../../nbs/core/reading/archives.ipynb #d1f2f2ae
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #cdfddd84
 class _File(NamedTuple):
     name: str
     data: bytes
     position: int  # How many bytes of its archive or folder have been read
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #58ef1021
 def _is_clutter(name: str) -> bool:
     "Hidden files, which fastai's `get_files` skips too, and what macOS and Windows leave about."
     parts = (part for part in name.split("/") if part not in (".", ".."))
     return any(part.startswith(".") or part in ("__MACOSX", "Thumbs.db", "desktop.ini") for part in parts)
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #1da1751e
 def _link_error(path: str, name: str) -> ValueError:
     return ValueError(f"{path} has {name!r} as a link, not as a file. Unpack the archive, and pass its folder.")
 
@@ -60,7 +60,7 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
             return name.encode("cp437").decode()
     return name
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #99dc4fbd
 def _zip_files(path: str, file: IO[bytes], folder: str | Path) -> Iterator[_File]:
     with zipfile.ZipFile(file) as archive:
         check_disk_holds(path, sum(m.file_size for m in archive.infolist() if not _is_clutter(m.filename)), folder)
@@ -77,7 +77,7 @@ def _zip_files(path: str, file: IO[bytes], folder: str | Path) -> Iterator[_File
                 data = content.read(member.file_size + 1)  # Without a size, it would unpack all that a liar holds.
             yield _File(posixpath.normpath(name), data, member.header_offset + member.compress_size)
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #3856149f
 def _check_tar_end(stream: IO[bytes], offset: int) -> None:
     "`tarfile` takes a cut or a damaged header for the end. A real end is zeros, and after them comes gzip's checksum."
     if stream.tell() - offset < tarfile.BLOCKSIZE:
@@ -86,7 +86,7 @@ def _check_tar_end(stream: IO[bytes], offset: int) -> None:
         if rest.strip(b"\0"):
             raise tarfile.ReadError(f"there is no valid header at byte {offset}")
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #9b584f85
 def _tar_files(path: str, file: IO[bytes], size: int) -> Iterator[_File]:
     stream = unpacked(file, size)
     try:
@@ -108,7 +108,7 @@ def _tar_files(path: str, file: IO[bytes], size: int) -> Iterator[_File]:
             yield _File(name, content.read(), file.tell())
     _check_tar_end(stream, archive.offset)
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #6ba33d26
 class _Archive:
     def __init__(self, file: File) -> None:
         self.file, self.path, self.size = file, file.name, file.size
@@ -137,11 +137,11 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...] = ()) -> Iterator[tup
         elif stat.S_ISREG(facts.st_mode):
             yield prefix + name, path, facts
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #f17a7d1c
 def _stamp(name: str, facts: os.stat_result) -> bytes:
     return os.fsencode(f"{name}\0{facts.st_size}\0{facts.st_mtime_ns}\0")
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #2d77576f
 class _Folder:
     def __init__(self, path: str, prefix: str) -> None:
         self.path, self.prefix, self.size, self.barriers = path, prefix, 0, barriers_to(path)
@@ -168,7 +168,7 @@ class _Folder:
         if digest.hexdigest() != self.fingerprint[1]:
             raise RuntimeError(f"The files in {self.path} changed while being read. Try again once they are complete.")
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #d37910b9
 def _matched_part(pattern: str, folder: str) -> str:
     "What a glob's wildcards found stays in the names: `train/*` gives `cat/1.jpg`, as `train` does."
     if os.path.exists(pattern):
@@ -178,7 +178,7 @@ def _matched_part(pattern: str, folder: str) -> str:
         fixed = fixed.parent
     return f"{PurePath(folder).relative_to(fixed).as_posix()}/"
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #566296f4
 def _find_sources(patterns: list[str]) -> Iterator[_Archive | _Folder]:
     for pattern in patterns:
         if is_url(pattern):
@@ -215,7 +215,7 @@ def _all_files(sources: list[_Archive | _Folder], growth: Growth) -> Generator[t
         searched = brief([source.path for source in sources])
         raise ValueError(f"There are no files in {searched}, other than hidden ones. Check `paths`.")
 
-
+# %% ../../../nbs/core/reading/archives.ipynb #08123733
 def read_archives(paths: object, cache: str | Path | None = None, samples: bool = False) -> Store:
     "Pack files into a store. The arguments are those of `SharedFrame.from_archives`."
     patterns = patterns_of(paths)

@@ -184,7 +184,7 @@ class ArrayColumn(Column):
 
     @cached_property
     def digest(self) -> str | None:
-        "Of every row, or in a large array of stretches all over it. None where a few rows say as much."
+        "Of every row or, past 512 MB, of that much from all over the array. None where a few rows say as much."
         if not self.is_pickled or self.source.dtype.hasobject:
             return None
         n, size = self.source.shape[0], max(_row_size(self.source), 1)

@@ -28,7 +28,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 100
 _SHORT.maxlevel = 2
 
-
+# %% ../../../nbs/core/storage/shared_list.ipynb #2dff74f9
 def _stored_items(items: Iterable[Any]) -> Table:
     # A tensor's rows are views, and each would pickle the whole tensor.
     items = [row.clone() for row in items] if hasattr(items, "untyped_storage") else list(items)
@@ -37,13 +37,13 @@ def _stored_items(items: Iterable[Any]) -> Table:
         writer.meta = {**table_meta(len(items), ["item"], [spec]), "holds": "list"}
     return Table(writer.store)
 
-
+# %% ../../../nbs/core/storage/shared_list.ipynb #939e1195
 def _array_items(source: Source) -> Table:
     with writing_store() as writer:
         writer.meta = {**table_meta(source.shape[0], [], []), "holds": "list"}
     return Table(writer.store).with_columns({"item": ArrayColumn(source, writer.store)})
 
-
+# %% ../../../nbs/core/storage/shared_list.ipynb #17e99201
 class SharedList(View, holds="list"):
     """A read-only list in a memory-mapped file, which workers share instead of copying.
 
