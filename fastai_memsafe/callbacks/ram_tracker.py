@@ -33,6 +33,9 @@ class RAMTrackerCallback(TrackedRAM, LoopCallback):
     `SafeDL`, and then runs fewer. If that is no help, it saves and raises `RAMLimitError`: a checkpoint beside a
     `PeriodicSaveCallback`, or else the model and optimizer in `models/ram_limit.pth`. The results of all its fits are
     `history`, `peak_mb`, `plot` and `report`. It does nothing in `lr_find`, `validate`, `get_preds` and `tta`.
+
+    In a distributed fit each rank tracks its own processes against `limit`, and all stop at the same batch. Rank 1
+    logs to `ram.rank1.csv`, and so on.
     """
 
     order = Recorder.order + 9  # After all that name a column, and before anything prints the names

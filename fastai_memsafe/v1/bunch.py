@@ -32,6 +32,11 @@ class RandomSamplerWithEpochSize(PlainSampler):
     """
 
     def __iter__(self) -> Iterator[int]:
+        if is_inside(Learner.get_preds):
+            raise ValueError(
+                "get_preds would cover only one random epoch of this loader's rows. For all of them, give the "
+                "DataBunch `fix_dl=DataLoader(train_ds, bs)`, and call `get_preds(DatasetType.Fix)`."
+            )
         if is_inside(DataBunch.sanity_check, DataBunch.one_batch, validate, lr_find):
             yield from PlainSampler(range(self._n), len(self), seed_or_drawn(None))
         else:

@@ -86,7 +86,8 @@ class SharedItemList(ItemList):
     """An `ItemList` that keeps no Python object per row.
 
     Make one with `from_df`, then split and label it as in fastai. It gives the same rows, classes and values. Its
-    `databunch` also takes `epoch_size`, the rows in a training epoch.
+    `databunch` also takes `epoch_size`, the rows in a training epoch. `from_csv` and `from_folder` work too, but hold
+    all rows in RAM while they run. Labels are categories, several categories, or numbers.
     """
 
     _bunch: type = SharedDataBunch

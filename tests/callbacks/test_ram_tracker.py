@@ -1,6 +1,7 @@
 import os
 import random
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from fastai.data.core import Datasets
 from fastai.learner import Learner, load_learner
 from fastai.metrics import mae
 from fastai.test_utils import synth_learner
-from processes import Child, in_child
+from processes import Child, in_child, wait_until
 
 from benchmarks.support import planted
 from benchmarks.support.measure import tree_memory
@@ -133,14 +134,28 @@ def test_no_random_number_is_drawn():
     assert train() == train(RAMTrackerCallback())
 
 
+def pacing(seconds):
+    """Makes each batch last `seconds` by the clock, in a child. The sampling thread keeps up, as it would in a sleep.
+
+    A forecast of copied pages needs four exact readings, which are rationed by the time that has passed.
+    """
+    skipped, monotonic = [0.0], time.monotonic
+    time.monotonic = lambda: monotonic() + skipped[0]
+
+    def pause(cb):
+        wait_until(lambda: not cb.ram_tracker._tracker._watch._wake.is_set())
+        skipped[0] += seconds
+
+    return EachBatch(pause)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "make, cause",
     [
         (lambda: planted.main_leak(lambda cb: filled(6 * 1024), workers=0), "main-leak"),
         (lambda: planted.worker_leak(150, 4800, workers=1), "worker-leak"),
-        # A forecast needs four exact readings of the copied pages, which are rationed.
-        (lambda: planted.paced(planted.copied_list(200_000, 1500, workers=1), 0.2), "copy-on-write"),
+        (lambda: planted.copied_list(200_000, 1500, workers=1), "copy-on-write"),
     ],
 )
 def test_the_guard_warns_once_then_saves_and_stops_before_the_limit(make, cause):
@@ -151,6 +166,8 @@ def test_the_guard_warns_once_then_saves_and_stops_before_the_limit(make, cause)
         # Workers raise the level by taking a share of the pages that pytest holds, so find it with workers.
         Run(Rows(160), workers=run.workers, callbacks=[EachBatch(lambda cb: seen.append(ram_now()))]).learner().fit(1)
         limit = max(seen) + 250
+        if cause == "copy-on-write":
+            run.callbacks.append(pacing(0.2))
         run.callbacks.append(EachBatch(lambda cb: comments.append(cb.progress.pbar.comment)))
         run.callbacks[-1].order = RAMTrackerCallback.order + 0.5  # Before the bar's own callback resets the comment
         learn, ram = run.learner(), RAMTrackerCallback(limit=int(limit * MB))

@@ -164,7 +164,12 @@ def test_only_training_uses_up_epochs(classic, stock_loading):
     for dl in data.dls:
         dl.num_workers = 0
     assert not torch.equal(data.one_batch()[0], data.one_batch()[0])
-    learn.get_preds(DatasetType.Fix)
+    if classic:
+        with pytest.raises(ValueError, match="fix_dl="):
+            learn.get_preds(DatasetType.Fix)
+        fix_dl = torch.utils.data.DataLoader(lists.train, 8)
+        learn.data = ImageDataBunch(data.train_dl.dl, data.valid_dl.dl, fix_dl=fix_dl)
+    assert learn.get_preds(DatasetType.Fix)[1].tolist() == lists.train.y.items.tolist()
     learn.lr_find(num_it=7)
     learn.fit_one_cycle(1, callbacks=[keys])
     assert sorted(keys.seen) == list(lists.train.items)

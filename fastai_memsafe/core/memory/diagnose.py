@@ -57,7 +57,7 @@ def _named_loaders(given: Any) -> dict[str, Any]:
         )
     return loaders
 
-
+# %% ../../../nbs/core/memory/diagnose.ipynb #2d83ab9c
 def shm_free() -> int | None:
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
@@ -84,7 +84,7 @@ def _projected_copies(trial: Trial, inspected: LoaderFacts) -> list[Copies]:
         held["final_share"] = share if math.isclose(final, share) else final
     return last.copies
 
-
+# %% ../../../nbs/core/memory/diagnose.ipynb #0e9dfdf4
 def _projected_mb(rows: np.ndarray, facts: Facts, batches: int, ram: float) -> float:
     "What the loader will have added to `ram` at the end of the epoch."
     left, least = batches - rows["step"][-1], least_growth(rows, facts)
@@ -131,12 +131,12 @@ def _describe_trial(name: str, trial: Trial, ram: float, limit: MemoryLimit) -> 
         )
     return lines
 
-
+# %% ../../../nbs/core/memory/diagnose.ipynb #0c1f573c
 def _room(free: float) -> float:
     "What a trial may add."
     return min(2 * GB, max(0, free) / 2)
 
-
+# %% ../../../nbs/core/memory/diagnose.ipynb #60b71082
 def _examine(name: str, loader: Any, deadline: float, free: float) -> Trial:
     inspected = LoaderFacts(name, loader, samples=20_000, budget=20_000)
     facts, room = inspected.facts, _room(free)
@@ -169,12 +169,12 @@ def _epoch_seconds(trial: Trial) -> float | None:
         return None
     return float(np.ptp(rows["seconds"]) / np.ptp(rows["step"]) * trial.facts.batches)
 
-
+# %% ../../../nbs/core/memory/diagnose.ipynb #a277512b
 def _epoch_rows(loader: Any, trial: Trial) -> int:
     attributes = own_attributes(loader)
     return (trial.facts.batches or 0) * (attributes.get("bs") or attributes.get("batch_size") or 1)
 
-
+# %% ../../../nbs/core/memory/diagnose.ipynb #6800d41f
 def _long_validation(loaders: list[Any], trials: list[Trial]) -> Finding | None:
     "Both lists start with training and validation."
     train_rows, valid_rows = map(_epoch_rows, loaders[:2], trials[:2])
@@ -201,8 +201,9 @@ def diagnose(
     """Try a loader without changing it, project its RAM to the epoch's end, and name what makes it grow or slow.
 
     Each loader runs in a forked child for at most one epoch, so its shuffle, its caches and the random generators are
-    untouched. Each of the report's `findings` has a `cause`, the measured `evidence` and a line of code as its `fix`.
-    A loader that fails raises `RuntimeError` with its traceback.
+    untouched. Files that it writes are still written. On a GPU `after_batch` is left out, and on Windows the loader is
+    inspected but not run. Each of the report's `findings` has a `cause`, the measured `evidence` and a line of code as
+    its `fix`. A loader that fails raises `RuntimeError` with its traceback.
     """
     deadline = time.monotonic() + positive_number(seconds, "seconds")
     loaders, probe = _named_loaders(dl_or_dls), probe_for(os.getpid())

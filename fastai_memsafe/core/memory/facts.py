@@ -55,7 +55,7 @@ class Facts:
     "`None` stands for not known, or not so."
 
     # The training loader
-    loader: Literal["SafeDL", "fastai", "torch"] | None = None
+    loader: Literal["SafeDL", "fastai", "torch"] | None = None  # The first stands for both of ours
     application: Application | None = None
     start_method: str | None = None  # How its workers start, unless by a fork
     num_workers: int = 0

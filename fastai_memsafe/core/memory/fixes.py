@@ -94,8 +94,8 @@ FOR_DESCRIPTORS = (
 
 
 def for_shared_memory(facts: Facts) -> str:
-    stock = "TfmdDL" if facts.loader == "fastai" else "DataLoader"
-    line = (_application_loader(facts) or f"{stock} = SafeDL").partition("  #")[0]
+    swap = "TfmdDL = SafeDL" if facts.loader == "fastai" else "DataLoader = SafeDataLoader"
+    line = (_application_loader(facts) or swap).partition("  #")[0]
     return f"{line}  # it needs no /dev/shm; or enlarge that: docker run --shm-size=8g"
 
 

@@ -44,8 +44,12 @@ class Guard:
     def end(self) -> None:
         self._relief.end()
 
-    def _room_mb(self, sample: dict[str, float]) -> float:
+    def room_mb(self, sample: dict[str, float]) -> float:
         return (self.stop_at or 1) * sample["limit_mb"] - held_mb(sample)
+
+    def has_room_for_workers(self, sample: dict[str, float]) -> bool:
+        "Whether getting rid of what our workers hold could bring RAM below `stop_at`."
+        return bool(self._relief.running or self._relief.replaced) and self.room_mb(sample) + sample["workers_mb"] > 0
 
     def consider(self, watch: RAMWatch, sample: dict[str, float]) -> None:
         "Take in a sample from between two batches, and decide when the next is due."
@@ -55,7 +59,7 @@ class Guard:
         if held > self._highest + 1:
             self._highest, self._rose_at = held, now
         is_settled = now - self._rose_at > 2  # A flat run may sit close to its limit for days
-        self.next_look = now + max(safe_wait(self._room_mb(sample)), 100 * watch.cost if is_settled else 0)
+        self.next_look = now + max(safe_wait(self.room_mb(sample)), 100 * watch.cost if is_settled else 0)
         if not self._totals or self._totals[-1][0] < step:
             self._totals.append((step, held))
             self._mains.append((step, held - sample["workers_mb"]))
@@ -66,13 +70,13 @@ class Guard:
         "Between two batches: get memory back from the workers as needed. `watch.over` stays set if that is no help."
         if not self.stop_at:
             return
-        if watch.over and (self._relief.running or self._relief.replaced):
+        if watch.over and self.has_room_for_workers(watch.over):
             self._make_room(watch, watch.over)
-        elif self._lives_are_short(int(watch.latest["step"])):
+        elif not watch.over and self._lives_are_short(int(watch.latest["step"])):
             self._run_fewer(watch)
         sample = watch.latest
         private_mb = min(sample["workers_mb"], sample["allocated_mb"] + sample["copied_mb"])
-        self._relief.allow(int((private_mb + _SHARE_OF_ROOM * self._room_mb(sample)) * MB))
+        self._relief.allow(int((private_mb + _SHARE_OF_ROOM * self.room_mb(sample)) * MB))
         if self._relief.replaced and not watch.over:
             if not watch.facts.replacements and not watch.facts.workers_left:
                 warn(
@@ -83,12 +87,10 @@ class Guard:
             watch.facts.replacements = self._relief.replaced
 
     def _make_room(self, watch: RAMWatch, over: dict[str, float]) -> None:
-        room_for_workers = self._room_mb(over) + over["workers_mb"]
-        if room_for_workers <= 0:
-            return
+        room_for_workers = self.room_mb(over) + over["workers_mb"]
         if held_mb(over) > over["limit_mb"]:  # Whatever the workers did since, it must not happen again
             has_helped = self._run_fewer(watch) or self._replace_bloated()
-        elif self._room_mb(over) < 0 and watch.sample()["workers_mb"] < room_for_workers:
+        elif self.room_mb(over) < 0 and watch.sample()["workers_mb"] < room_for_workers:
             has_helped = True  # They have left by themselves
         else:
             is_main_too_fast = would_overshoot(list(self._mains), over["limit_mb"] - over["workers_mb"])
@@ -132,5 +134,5 @@ class Guard:
         text += f", {share:.0%} of the limit of {format_mb(over['limit_mb'])}"
         if rank is not None:
             text += f" on rank {rank}"
-        text += f" (stop_at={self.stop_at})" if self._room_mb(over) < 0 else ", and the next batch could pass it"
+        text += f" (stop_at={self.stop_at})" if self.room_mb(over) < 0 else ", and the next batch could pass it"
         return f"{text}, so training was stopped."

@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # It imports pyarrow, which reading a log has no use for.
     from fastai_memsafe.core.system.probes import Reading
 
 # %% ../../../nbs/core/memory/history.ipynb #65967e96
+# `step` counts all batches, `train_step` those of training, and `batch` those of the stage. `training` is 1 or 0.
+# The sizes are those of a `Reading`, which says what each means.
 COLUMNS = (
     *("seconds", "epoch", "batch", "main_mb", "workers_mb", "total_mb", "limit_mb", "shared_mb", "mapped_mb"),
     *("allocated_mb", "copied_mb", "free_heap_mb", "gpu_mb", "gpu_others_mb", "children", "open_files"),

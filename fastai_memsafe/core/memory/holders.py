@@ -9,7 +9,6 @@ from __future__ import annotations
 __all__ = ['walk', 'Holder', 'object_holders', 'user_line', 'user_variables', 'Keepers']
 
 # %% ../../../nbs/core/memory/holders.ipynb #ebe8a361
-import dis
 import gc
 import inspect
 import mmap
@@ -21,7 +20,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -162,18 +161,12 @@ def object_holders(roots: dict[str, Any], samples: int = 1024, budget: int = 200
     return sorted(holders.values(), key=lambda holder: -holder.bytes)[:8]
 
 # %% ../../../nbs/core/memory/holders.ipynb #1d66203e
-def _calls_locals(code: CodeType) -> bool:
-    return any(
-        step.opname == "LOAD_GLOBAL" and step.argval in ("locals", "vars") for step in dis.get_instructions(code)
-    )
-
-
 def _local_variables(frame: FrameType) -> dict[str, Any]:
     "A copy of a running function's variables, taken without a trace."
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
     # Before Python 3.13 a frame has one dictionary, which `locals()` returns and each look at `f_locals` rewrites.
-    if _calls_locals(frame.f_code):
+    if {"locals", "vars"} & set(frame.f_code.co_names):
         return {}
     snapshot = frame.f_locals
     variables = dict(snapshot)

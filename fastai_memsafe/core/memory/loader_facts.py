@@ -47,6 +47,7 @@ def worker_count(loader: object) -> int:
 
 
 def is_safe_dl(loader: object) -> bool:
+    "Whether it is a `SafeDL` or a `SafeDataLoader`."
     return isinstance(loader, Placed)
 
 
@@ -121,11 +122,12 @@ class LoaderFacts:
         self.facts = Facts(loader="torch", num_workers=self.workers, cpus=usable_cpus())
         self.facts.start_method = _start_method(loader) if self.workers else None
         if is_fastai_loader(loader):
-            self.facts.loader = "SafeDL" if is_safe_dl(loader) else "fastai"
-            self.facts.application = _application(loader)
+            self.facts.loader, self.facts.application = "fastai", _application(loader)
             shuffle = _fastai_shuffle(name, loader, self.workers)
         else:
             shuffle = _torch_shuffle(name, loader)
+        if is_safe_dl(loader):
+            self.facts.loader = "SafeDL"
         is_shuffle = re.compile(rf"{re.escape(name)}\.{_LAST_SHUFFLE}").fullmatch
         kept = [_index_list(h.name, h.count) for h in holders if _is_index(h) and not is_shuffle(h.name)]
         self.facts.index_lists = [shuffle, *kept] if shuffle else kept

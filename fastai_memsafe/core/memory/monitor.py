@@ -9,8 +9,9 @@ from __future__ import annotations
 __all__ = ['RAMMonitor', 'guarded_by']
 
 # %% ../../../nbs/core/memory/monitor.ipynb #9ca433f6
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 
@@ -22,8 +23,9 @@ class RAMMonitor(TrackedRAM):
     """Tracks the RAM of this process and its workers during a `with` block.
 
     A thread takes the samples, so any code can be watched. A loop that calls `step` after each batch also gets its
-    rates for each batch, and can be stopped before the kernel kills it. Give the monitor to a `Checkpointer` as `ram`,
-    and the run is saved first. The results are `history`, `peak_mb`, `plot` and `report`.
+    rates for each batch, and `stop_at` then stops it between two batches. Any other code is interrupted wherever it
+    is, as by Ctrl-C. Give the monitor to a `Checkpointer` as `ram`, and the run is saved first. The results are
+    `history`, `peak_mb`, `plot` and `report`.
     """
 
     _is_guarded = False  # While a `Checkpointer` counts the batches
@@ -32,7 +34,7 @@ class RAMMonitor(TrackedRAM):
         self,
         limit: int | str | None = None,  # A limit of your own, such as "12GB". The tightest of all limits applies
         fname: str | Path | None = None,  # A log to append to, for `postmortem`
-        stop_at: float | None = None,  # Past this share of the limit, such as 0.95, `step` raises `RAMLimitError`
+        stop_at: float | None = None,  # Past this share of the limit, such as 0.95, raise `RAMLimitError`
     ) -> None:
         self._tracker = Tracker(limit, stop_at, fname)
 
@@ -41,7 +43,7 @@ class RAMMonitor(TrackedRAM):
             return self
         if self._tracker.is_running:
             raise RuntimeError("This RAMMonitor is already running. Make another one for the inner block.")
-        self._tracker.start()
+        self._tracker.start(thread_to_stop=threading.get_ident())
         return self
 
     def __exit__(
@@ -69,22 +71,14 @@ class RAMMonitor(TrackedRAM):
 def guarded_by(ram: RAMMonitor, ranks: Ranks) -> Iterator[Tracker]:
     "Run `ram` during the block, if it is not running yet. The tracker's `step` gives all `ranks` the same error."
     tracker = ram._tracker
-    with nullcontext() if tracker.is_running else _running(tracker, ranks):
+    with ExitStack() as stack:
+        if not tracker.is_running:
+            tracker.start(ranks=ranks)
+            stack.push(ram)
         tracker.agree_with(ranks)
-        ram._is_guarded = True
+        ram._is_guarded, tracker.thread_to_stop = True, None
         try:
             yield tracker
         finally:
             ram._is_guarded = False
             tracker.agree_with(None)
-
-
-@contextmanager
-def _running(tracker: Tracker, ranks: Ranks) -> Iterator[None]:
-    tracker.start(ranks=ranks)
-    try:
-        yield
-    except BaseException as error:
-        tracker.finish(error)
-        raise
-    tracker.finish()

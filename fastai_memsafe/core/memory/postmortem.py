@@ -26,11 +26,11 @@ from ..system.processes import counter_id, is_alive
 _CLOSE = 0.9  # Of the limit
 _FAILED_ALLOCATION = ("memoryerror", "cannot allocate memory", "can't allocate memory", "bad_alloc")
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #2c5373e5
 def _is_running(facts: Facts) -> bool:
     return facts.process is not None and is_alive(facts.process)
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #506cab0c
 def _oom_kills(run: LoggedRun) -> int | None:
     "The kills counted during the run or, if it could not write its end, up to the next run or until now."
     facts, counter, before = run.facts, run.facts.oom_counter, run.facts.oom_kills_before
@@ -46,13 +46,13 @@ def _oom_kills(run: LoggedRun) -> int | None:
         later = read_oom_counter(Path(counter[0]))
     return (counted or None) if later is None else max(0, later - before)
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #5e2c528e
 def _trend(rows: np.ndarray) -> Growth | None:
     "The growth in MB a second at the end: over the whole run, or else under the last workers."
     parts = [rows, *list(worker_lives(rows, "workers_mb"))[:1]]
     return next(filter(None, (steady_growth(part["seconds"], part["total_mb"], LEAK_MB) for part in parts)), None)
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #81b750a1
 def _position(rows: np.ndarray) -> str:
     last = rows[-1]
     text = f"Last seen after {format_duration(last['seconds'] - rows['seconds'][0])}"
@@ -73,7 +73,7 @@ def _stopped_by(rows: np.ndarray, facts: Facts) -> str | None:
         return facts.stop[0]
     return None
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #89cdf13b
 def _verdict_on_error(rows: np.ndarray, facts: Facts, is_short_of_ram: bool) -> tuple[str, bool]:
     error = facts.error or "an error"
     text, lower = f"The run ended with {error.rstrip('.')}.", error.lower()
@@ -87,7 +87,7 @@ def _verdict_on_error(rows: np.ndarray, facts: Facts, is_short_of_ram: bool) -> 
         return f"{text} /dev/shm was full; the RAM limit was not the cause.", False
     return f"{text} Memory was not the cause.", False
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #8770eaa3
 def _verdict(rows: np.ndarray, facts: Facts, kills: int | None, trend: Growth | None) -> tuple[str, bool]:
     "How the run ended, and whether for lack of RAM."
     # After a worker is killed, the last samples no longer show its memory.
@@ -98,10 +98,7 @@ def _verdict(rows: np.ndarray, facts: Facts, kills: int | None, trend: Growth | 
     if facts.guard and not went_on:
         return f"The guard ended the run: {facts.guard}", True
     if reason := _stopped_by(rows, facts):
-        return (
-            f"The run was stopped early by {reason}. Memory did not end it. To go on, run it with resume=True.",
-            False,
-        )
+        return f"The run was stopped early by {reason}. Memory did not end it. To go on, run it again.", False
     if facts.outcome == "finished":
         return "The run finished normally. Memory did not end it.", False
     if facts.outcome == "error":
@@ -118,11 +115,11 @@ def _verdict(rows: np.ndarray, facts: Facts, kills: int | None, trend: Growth | 
     doubt = "" if kills == 0 else ", unless one allocation took all the rest at once"
     return f"{text} Memory was not the cause{doubt}: RAM was well below the limit. {advice}", False
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #2e2788e8
 def _cause_of_growth(findings: list[Finding]) -> str | None:
     return next((one.cause for one in findings if one.cause not in ("oversubscribed", "descriptors")), None)
 
-
+# %% ../../../nbs/core/memory/postmortem.ipynb #1b05ded3
 def memory_verdict(path: Path, run_id: str) -> tuple[bool, str | None]:
     "Whether that run of the log ended for lack of RAM, and what had made it grow."
     logged = read_run(path, run_id)
@@ -139,6 +136,7 @@ def postmortem(
     It needs only the run's RAM log, so it works in a new process after a bare "Killed". The report says whether the
     run finished, failed, was stopped by the guard, a named signal or the clock, was killed or is still going. It
     adds the last batch that was seen, RAM against the limit, the trend, and `findings` with a fix for each.
+    A signal is named only if a `PeriodicSaveCallback` or a `Checkpointer` caught it.
     """
     path = Path(log_path).expanduser()
     if not path.is_file():

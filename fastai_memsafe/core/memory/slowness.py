@@ -59,7 +59,9 @@ def slow_step(timing: Timing, workers: int, cpus: int, waited: float, seconds: f
         return None
     evidence = f"{lead} {describe_timing(timing)}"
     if step.is_after_batch:
-        fix = "item_tfms=[...]  # move it there from batch_tfms, so that the workers share it; or train on a GPU"
+        fix = "item_tfms=[...]  # move it there from batch_tfms, for the workers to do an item at a time; or use a GPU"
+        if not step.is_users:  # fastai's take only whole batches.
+            fix = "batch_tfms=[...]  # with fewer transforms, or a smaller size; or use a GPU, which they are made for"
         return Finding("slow-step", f"{evidence} That is a batch transform, which no worker helps with.", fix)
     if timing.is_mostly_waiting:
         return _slow_storage(timing, workers, cpus, evidence)
@@ -79,4 +81,5 @@ def _slow_storage(timing: Timing, workers: int, cpus: int, evidence: str) -> Fin
     local = "copy the files to a local disk, or pack them with SharedFrame.from_archives"
     if useful > workers:
         return Finding("slow-storage", evidence, f"num_workers={useful}  # workers that wait need no core; or {local}")
-    return Finding("slow-storage", evidence, "rows = SharedFrame.from_archives(folder)  # once; or use a local disk")
+    fix = 'rows = SharedFrame.from_archives(folder, cache="packed")  # on a local disk; read a file from row["data"]'
+    return Finding("slow-storage", evidence, fix)

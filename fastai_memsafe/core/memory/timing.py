@@ -31,6 +31,7 @@ _QUICK = 0.01  # In seconds. A batch that takes less has no slow step.
 class Step(NamedTuple):
     name: str
     is_after_batch: bool  # Then it runs in the training process, however many workers there are.
+    is_users: bool = True
 
 
 @dataclass
@@ -67,7 +68,7 @@ def _step_at(frame: FrameType | None, outermost: object, after_batch: object) ->
         is_after_batch |= code.co_name == "__call__" and frame.f_locals.get("self", frame) is after_batch
         frame = frame.f_back
     rest = f"the transform `{transform}`" if transform else f"the loader's own calls of {package}"
-    return Step(line or rest, is_after_batch)
+    return Step(line or rest, is_after_batch, line is not None)
 
 
 def _counters() -> tuple[float, float, int, int]:

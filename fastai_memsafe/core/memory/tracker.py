@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Tracker', 'TrackedRAM']
 
 # %% ../../../nbs/core/memory/tracker.ipynb #3631d616
+import ctypes
 import math
 import os
 import threading
@@ -46,6 +47,15 @@ if TYPE_CHECKING:
     from fastai_memsafe.core.system.ranks import Ranks
 
 # %% ../../../nbs/core/memory/tracker.ipynb #2c8f5aab
+_FIRST_BATCH = 10  # In seconds
+
+
+def _raise_in(thread: int, error: RAMLimitError) -> None:
+    "It is raised when `thread` next runs Python code, as Ctrl-C is. Python takes only a class for this, and calls it."
+    gives_error = type("RAMLimitError", (RAMLimitError,), {"__new__": lambda cls: error})
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(gives_error))
+
+
 class Tracker:
     "Tracks RAM over any number of runs, warns of a trend, and says when to stop."
 
@@ -80,6 +90,7 @@ class Tracker:
         ranks: Ranks | None = None,
         roots: dict[str, object] | None = None,  # Where to look for what a leak keeps, by name
         recorder: object = None,  # fastai's, whose growth is expected
+        thread_to_stop: int | None = None,  # It gets the guard's error wherever it is, until it counts a batch
     ) -> None:
         self.finish()
         path = None if self.fname is None else Path(folder) / Path(self.fname).expanduser()
@@ -106,6 +117,7 @@ class Tracker:
         self._seen: dict[str, float] | None = None
         self._guard = Guard(self.stop_at)
         self._started_at = user_line() or ("RAMMonitor", 0)
+        self.thread_to_stop = thread_to_stop
         on_tick = self._review_without_batches if loader is None else lambda: None
         self._watch = RAMWatch(
             self._history, self.limit, self.stop_at, path, self._position, self._facts, inspected, on_tick
@@ -174,6 +186,7 @@ class Tracker:
 
     def step(self) -> RAMLimitError | None:
         "`after_batch` for a loop that has no stages."
+        self.thread_to_stop = None
         return self.after_batch(int(self._position["batch"]) + 1, training=True)
 
     def guard_again(self) -> None:
@@ -194,8 +207,15 @@ class Tracker:
         if self._position["step"] != self._first_step or not (watch := self._watch):
             return
         self._review()
-        if watch.over and not self._has_warned:
-            self._warn_once("RAM is past stop_at, and only `step()` can stop the loop. Call it after each batch.")
+        if not (self.thread_to_stop and watch.over and self._guard.room_mb(watch.latest) < 0):
+            return
+        # The loop may still be waiting for its first batch, and its first step would make room.
+        if self._guard.has_room_for_workers(watch.latest) and watch.seconds < watch.over["seconds"] + _FIRST_BATCH:
+            return
+        error = self._limit_error(watch)
+        thread, self.thread_to_stop = self.thread_to_stop, None  # The block may have ended meanwhile.
+        if thread:
+            _raise_in(thread, error)
 
     def _review(self) -> None:
         "Bring the forecast and `status` up to date with the latest sample."
@@ -205,7 +225,7 @@ class Tracker:
         total, age = sample["total_mb"], watch.elapsed - self._forecast_at
         if total > 1.02 * self._forecast_mb or age > (1 if self._forecast else 10):
             self._forecast_mb, self._forecast_at = total, watch.elapsed
-            self._forecast = forecast(self._rows(), self._facts, *self._batches_left(sample), self._guard.can_heal)
+            self._forecast = forecast(self.rows(), self._facts, *self._batches_left(sample), self._guard.can_heal)
         self.status = f"RAM {format_mb(total)}"
         if not (coming := self._forecast):
             return
@@ -261,6 +281,7 @@ class Tracker:
         "End the run, which may have raised `error` or been `stopped` for a reason. Does nothing if none is going."
         if not (watch := self._watch) or not self.is_running:
             return
+        self.thread_to_stop = None
         last_words.listeners.remove(self.note_stop)
         self._guard.end()
         self._facts.waits, self._pass = self._own_waits()[-2:] or None, lambda: None
@@ -275,27 +296,19 @@ class Tracker:
 
     def _name_keepers(self) -> None:
         watch, keepers = self._watch, self._keepers
-        if watch and keepers and (growth := main_growth(self._rows(), self._facts)):
+        if watch and keepers and (growth := main_growth(self.rows(), self._facts)):
             with suppress(Exception):  # The user's objects may be changing, and the finding holds without a name
                 if named := keepers.grown(growth.amount * MB, int(self._position["train_step"])):
                     self._facts.keepers = named
                     watch.log_news()
 
-    def _rows(self) -> np.ndarray:
+    def rows(self) -> np.ndarray:
         watch = self._watch
         with watch.lock if watch and self.is_running else nullcontext():
             return self._history.rows.copy()
 
-    @property
-    def history(self) -> pd.DataFrame:
-        return pd.DataFrame(self._rows())
-
-    @property
-    def peak_mb(self) -> float:
-        return float(self._rows()["total_mb"].max(initial=0))
-
     def plot(self, ax: Axes | None = None) -> Axes:
-        if not len(rows := self._rows()):
+        if not len(rows := self.rows()):
             raise RuntimeError("There is nothing to plot yet: RAM is only tracked during a fit or a `with` block.")
         return plot_ram(rows, self._facts.limit_source or "", ax, self._waits.rows())
 
@@ -309,7 +322,7 @@ class Tracker:
         return report
 
     def _ram_report(self, *more: str) -> Report:
-        if not len(rows := self._rows()):
+        if not len(rows := self.rows()):
             return Report("RAM report", ["Nothing has been tracked yet."], [])
         if self.is_running:
             self._name_keepers()
@@ -324,12 +337,12 @@ class TrackedRAM:
     @property
     def history(self) -> pd.DataFrame:
         "The samples so far. On a long run the older ones are thinned, and their peaks kept."
-        return self._tracker.history
+        return pd.DataFrame(self._tracker.rows())
 
     @property
     def peak_mb(self) -> float:
         "The most RAM that the process and its workers have held in any sample."
-        return self._tracker.peak_mb
+        return float(self._tracker.rows()["total_mb"].max(initial=0))
 
     def plot(self, ax: Axes | None = None) -> Axes:
         "Stack the main process and the workers under the limit. Returns the matplotlib axes."

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['CopiesAt', 'Trial', 'try_loader', 'time_loader']
+__all__ = ['Send', 'CopiesAt', 'Trial', 'try_loader', 'time_loader']
 
 # %% ../../../nbs/core/memory/trial.ipynb #0afdb402
 import multiprocessing
@@ -16,12 +16,12 @@ import signal
 import stat
 import sys
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, Any, NamedTuple
+from functools import partial
+from typing import IO, Any, NamedTuple, NoReturn
 
 import psutil
 import torch
@@ -40,8 +40,10 @@ from .timing import Timing, time_steps
 from ..system.arguments import MB
 from ..system.files import scratch_file
 from ..system.probes import probe_for
+from ..system.tracebacks import short_text
 
 # %% ../../../nbs/core/memory/trial.ipynb #72bb35ad
+Send = Callable[[str, object], None]  # Gives the caller a kind of message, and its content
 _kept: list[Any] = []
 
 
@@ -102,15 +104,11 @@ def _drop_workers(loader: Any) -> None:
 class _Run:
     "Iterates the loader, and sends samples and facts to the parent as it goes."
 
-    def __init__(self, inspected: LoaderFacts, output: IO[bytes], deadline: float, room: float) -> None:
-        self.inspected, self.output, self.deadline, self.room = inspected, output, deadline, room
+    def __init__(self, inspected: LoaderFacts, send: Send, deadline: float, room: float) -> None:
+        self.inspected, self.send, self.deadline, self.room = inspected, send, deadline, room
         self.probe, self.started = probe_for(os.getpid()), time.monotonic()
         self.baseline = self.probe.read().resident
         self.batch_bytes, self.calibrate_at = 0, 0.0
-
-    def send(self, kind: str, content: object) -> None:
-        self.output.write(pickle.dumps((kind, content)))
-        self.output.flush()
 
     def weigh(self, batch: Any) -> None:
         if (size := _tensor_bytes(batch)) > self.batch_bytes:
@@ -150,19 +148,18 @@ class _Run:
         return "epoch"
 
 
-def _child(loader: Any, run: Callable[[], _Run], seconds: float, one_batch_alone: bool) -> None:
+def _be_the_child(work: Callable[[Send], None], output: IO[bytes], deadline: float) -> NoReturn:
+    def send(kind: str, content: object) -> None:
+        output.write(pickle.dumps((kind, content)))
+        output.flush()
+
     try:
         os.setpgid(0, 0)
         signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))  # In case the caller is killed first
-        signal.alarm(int(min(seconds, 1e6)) + 30)
-        trial = run()
-        try:
-            if one_batch_alone:
-                _drop_workers(loader)
-            trial.send("facts", {"ending": trial.iterate(loader, 1 if one_batch_alone else None)})
-        except BaseException as error:
-            failure = {"ending": "error", "error": summarise_error(error), "traceback": traceback.format_exc()}
-            trial.send("facts", failure)
+        signal.alarm(int(min(deadline - time.monotonic(), 1e6)) + 30)
+        work(send)
+    except BaseException as error:
+        send("facts", {"ending": "error", "error": summarise_error(error), "traceback": short_text(error)})
     finally:
         os._exit(0)
 
@@ -206,29 +203,40 @@ def _supervise(pid: int, deadline: float, room: float) -> dict[str, str]:
                 os.waitpid(pid, 0)
 
 
+def _run_forked(work: Callable[[Send], None], deadline: float, room: float) -> list[tuple[str, Any]]:
+    "What `work` sends from a child. Last comes how that ended, as seen from outside."
+    with scratch_file() as output:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        if (pid := os.fork()) == 0:
+            _be_the_child(work, output, deadline)
+        seen_from_outside, messages = _supervise(pid, deadline, room), []
+        output.seek(0)
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                messages.append(pickle.load(output))
+    return [*messages, ("outside", seen_from_outside)]
+
+
 def try_loader(
     loader: Any, inspected: LoaderFacts, seconds: float, room: float, one_batch_alone: bool = False
 ) -> Trial:
     "Run `loader` for one epoch, `seconds`, or until it has added `room` bytes."
     deadline, trial = time.monotonic() + seconds, Trial(replace(inspected.facts))
-    with scratch_file() as output:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
-        if (pid := os.fork()) == 0:
-            _child(loader, lambda: _Run(inspected, output, deadline, room), seconds, one_batch_alone)
-        seen_from_outside = _supervise(pid, deadline, room)
-        output.seek(0)
-        receivers: dict[str, Callable[[Any], None]] = {
-            "sample": trial.history.append,
-            "facts": trial.facts.learn,
-            "copies": lambda content: trial.copies.append(CopiesAt(*content)),
-        }
-        with suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                kind, content = pickle.load(output)
-                receivers[kind](content)
-    if trial.facts.ending is None:
-        trial.facts.learn(seen_from_outside)
+
+    def work(send: Send) -> None:
+        run = _Run(inspected, send, deadline, room)
+        if one_batch_alone:
+            _drop_workers(loader)
+        send("facts", {"ending": run.iterate(loader, 1 if one_batch_alone else None)})
+
+    for kind, content in _run_forked(work, deadline, room):
+        if kind == "copies":
+            trial.copies.append(CopiesAt(*content))
+        elif kind == "sample":
+            trial.history.append(content)
+        elif kind == "facts" or trial.facts.ending is None:
+            trial.facts.learn(content)
     if not len(trial.history.rows):
         trial.history.append({})
     return trial
@@ -237,26 +245,12 @@ def try_loader(
 def time_loader(loader: Any, seconds: float, room: float) -> Timing | None:
     "Where the time of its batches goes. None if it fails: `try_loader` says why."
     deadline = time.monotonic() + seconds
-    with scratch_file() as output:
 
-        def send(timing: Timing) -> None:
-            output.write(pickle.dumps(timing))
-            output.flush()
+    def work(send: Send) -> None:
+        warnings.simplefilter("ignore")
+        after_batch = own_attributes(loader).get("after_batch")
+        _prepare(loader, lambda batch: None)
+        _drop_workers(loader)
+        time_steps(loader, after_batch, deadline, partial(send, "timing"))
 
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
-        if (pid := os.fork()) == 0:
-            try:
-                os.setpgid(0, 0)
-                warnings.simplefilter("ignore")
-                after_batch = own_attributes(loader).get("after_batch")
-                _prepare(loader, lambda batch: None)
-                _drop_workers(loader)
-                time_steps(loader, after_batch, deadline, send)
-            finally:
-                os._exit(0)
-        _supervise(pid, deadline, room)
-        output.seek(0)
-        with suppress(EOFError, pickle.UnpicklingError):
-            return pickle.load(output)
-    return None
+    return dict(_run_forked(work, deadline, room)).get("timing")

@@ -40,7 +40,7 @@ class Row:
     planned_steps: int | None
     metrics: dict[str, float]
     best: dict[str, float]
-    steps_per_second: float | None
+    steps_per_second: float | None  # Since its process began to train, with validation and saves
     seconds_left: float | None
     data_wait: float | None
     data_wait_by_epoch: dict[int, float]
@@ -50,7 +50,7 @@ class Row:
     last_seen: str
     latest: str | None  # The folder of its newest checkpoint
 
-
+# %% ../../../nbs/core/runs/listing.ipynb #4a0ec674
 def _progress_of(fit: SeenFit) -> Progress:
     "From its note or its newest checkpoint, whichever was written last."
     note, newest = fit.note, fit.checkpoints[-1] if fit.checkpoints else None
@@ -58,7 +58,7 @@ def _progress_of(fit: SeenFit) -> Progress:
         return record_from(Progress, (note and note.progress) or {})
     return record_from(Progress, newest.about["progress"]) if "progress" in newest.about else progress_of_old(newest)
 
-
+# %% ../../../nbs/core/runs/listing.ipynb #8965fd88
 def _row(name: str, fit: SeenFit, home: SeenHome, progress: Progress) -> Row:
     state = "finished" if fit.is_finished else "running" if is_running(fit, home) else "stopped"
     seconds_left = 0.0 if fit.is_finished else None
@@ -85,11 +85,11 @@ def _row(name: str, fit: SeenFit, home: SeenHome, progress: Progress) -> Row:
         latest=str(fit.checkpoints[-1].folder) if fit.checkpoints else None,
     )
 
-
+# %% ../../../nbs/core/runs/listing.ipynb #600e9dba
 def name_below(location: Location, top: Location) -> str:
     return str(location).removeprefix(str(top)).replace("\\", "/").lstrip("/") or top.name
 
-
+# %% ../../../nbs/core/runs/listing.ipynb #2f8cff82
 def rows_of(homes: list[SeenHome], top: Location) -> dict[SeenFit, Row]:
     "The fits of one folder are numbered as they began."
     rows: dict[SeenFit, Row] = {}
@@ -107,7 +107,7 @@ def rows_of(homes: list[SeenHome], top: Location) -> dict[SeenFit, Row]:
         row.settings = settings
     return rows
 
-
+# %% ../../../nbs/core/runs/listing.ipynb #10ea0a4e
 def complaints(homes: list[SeenHome]) -> list[str]:
     return [f"The checkpoint {one} is left out: {why}." for home in homes for one, why in home.unreadable.items()]
 
@@ -117,7 +117,8 @@ def list_runs(
 ) -> pd.DataFrame:
     """A row for each fit below `folder`: whether it is running, stopped or finished, its place and its scores.
 
-    It only reads, so it is safe beside a live run. The columns are those of `fastai-memsafe status --json`.
+    It only reads, so it is safe beside a live run. The columns are those of `fastai-memsafe status --json`, and what is
+    not known is missing. The `best` score is the highest, or the lowest for names such as loss, error, rmse and mae.
     """
     import pandas as pd  # The command has no time for it.
 

@@ -25,11 +25,12 @@ def _brief(value: Setting) -> str:
     if isinstance(value, dict):  # A schedule goes by its peak, and steady rates are a list.
         value = value.get("peaking at", value["is"] if isinstance(value.get("is"), list) else value)
     is_uniform = isinstance(value, list) and value and all(part == value[0] for part in value)  # As for each group
-    return in_words(value[0] if is_uniform else value)
+    words = in_words(value[0] if is_uniform else value)
+    return words if len(words) <= _LONGEST else f"{words[: _LONGEST - 3]}..."
 
 
 def _marked(value: Setting) -> str:
-    return f"{_brief(value)[:_LONGEST]} #{xxhash.xxh3_64_hexdigest(json.dumps(value).encode())[:4]}".lstrip()
+    return f"{_brief(value)} #{xxhash.xxh3_64_hexdigest(json.dumps(value).encode())[:4]}".lstrip()
 
 
 def telling_settings(identities: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
@@ -39,19 +40,19 @@ def telling_settings(identities: Sequence[Mapping[str, Any]]) -> list[dict[str, 
     first = {name: value for one in values for name, value in one.items()}
     differing = {name for one in values for name, value in one.items() if value != first[name]}
     words = [{name: _brief(one[name]) for name in differing & one.keys()} for one in values]
-    spoken = {name for name in differing if len({one[name][:_LONGEST] for one in words if name in one}) > 1}
+    spoken = {name for name in differing if len({one[name] for one in words if name in one}) > 1}
     found = []
     for own, own_words, hard in zip(values, words, hards, strict=True):
         names = sorted(own_words, key=lambda name: (name not in hard, len(name), name))
-        shown = {name: own_words[name][:_LONGEST] for name in [name for name in names if name in spoken][:_MOST]}
+        shown = {name: own_words[name] for name in [name for name in names if name in spoken][:_MOST]}
         alike = [
             other
             for other, its_words in zip(values, words, strict=True)
-            if all(its_words.get(name, text)[:_LONGEST] == text for name, text in shown.items())
+            if all(its_words.get(name, text) == text for name, text in shown.items())
         ]
         for name in sorted(names, key=lambda name: (name not in spoken, name != "validation rows")):
             rest = [other for other in alike if other.get(name, own[name]) == own[name]]
             if len(rest) < len(alike) and (name in hard or name in spoken):
-                shown[name], alike = own_words[name][:_LONGEST] if name in spoken else _marked(own[name]), rest
+                shown[name], alike = own_words[name] if name in spoken else _marked(own[name]), rest
         found.append(shown)
     return found

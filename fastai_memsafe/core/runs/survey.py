@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Sizes', 'SeenFit', 'SeenHome', 'top_of', 'survey']
+__all__ = ['SeenFit', 'SeenHome', 'top_of', 'survey']
 
 # %% ../../../nbs/core/runs/survey.ipynb #e5baadf3
 from concurrent.futures import ThreadPoolExecutor
@@ -24,13 +24,11 @@ from fastai_memsafe.core.checkpoint.folder import (
     read_about,
 )
 from ..checkpoint.home import is_locked
-from ..checkpoint.location import Location, location_of, names_in, sizes_below
+from ..checkpoint.location import Location, location_of, names_in
 from .note import NOTE, Note, read_note
+from .search import Sizes, our_folders
 
 # %% ../../../nbs/core/runs/survey.ipynb #cbff6d45
-Sizes = dict[str, int]  # The bytes of each file in a folder
-
-
 @dataclass(eq=False)
 class SeenFit:
     id: str
@@ -72,10 +70,6 @@ class SeenHome:
         return sum(size for sizes in own for size in sizes.values())
 
 # %% ../../../nbs/core/runs/survey.ipynb #6f0abc53
-def _is_ours(name: str) -> bool:
-    return name in (ABOUT, STATE, UNFINISHED) or name.startswith((NOTE, f"{FROZEN}-"))
-
-
 def _read(folder: Location, sizes: Sizes) -> Checkpoint | str | None:
     "The checkpoint, or why it cannot be read, or None if there is none."
     try:
@@ -102,7 +96,7 @@ def top_of(given: str | Path) -> Location:
 
 
 def survey(top: Location) -> list[SeenHome]:
-    listed = sizes_below(top, _is_ours)
+    listed = our_folders(top)
     folders = [one for one in listed if one.name.isdecimal() or one == top or {ABOUT, STATE} <= set(listed[one])]
     notes = [(home, name.removeprefix(NOTE)) for home in listed for name in listed[home] if name.startswith(NOTE)]
     with ThreadPoolExecutor(1 if isinstance(top, Path) else 32) as pool:

@@ -243,14 +243,14 @@ def test_the_printed_fix_cures_the_fault(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stock", ["DataLoader", "TfmdDL"])
-def test_the_fix_for_shared_memory(stock, monkeypatch):
+@pytest.mark.parametrize("stock, ours", [("DataLoader", "SafeDataLoader"), ("TfmdDL", "SafeDL")])
+def test_the_fix_for_shared_memory(stock, ours, monkeypatch):
     monkeypatch.setattr(diagnosis, "shm_free", lambda: 2**20)
     script = f"""
         pass  # HERE
         report = diagnose({stock}(Rows(32, width=2**15), batch_size=8, num_workers=1), 120)
     """
-    assert before_and_after(script, "shared-memory", f"{stock} = SafeDL")[1] == []
+    assert before_and_after(script, "shared-memory", f"{stock} = {ours}")[1] == []
 
 
 @pytest.mark.slow

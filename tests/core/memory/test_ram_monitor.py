@@ -215,14 +215,17 @@ def test_a_callers_locals_are_neither_emptied_nor_added_to():
 
 
 def test_step_gives_rates_for_each_batch_and_raises_before_the_limit():
+    def leak(kept, ram):
+        for _ in range(200):
+            kept.append(filled(2048))
+            ram.step()
+
     def loop():
         kept, limit = [], tree_memory(os.getpid())["ram"] + 200
         ram = RAMMonitor(int(limit * MB), "ram.csv", stop_at=0.95)
         with pytest.warns(RuntimeWarning, match="reaches the limit") as caught, ram:
             with pytest.raises(RAMLimitError) as raised:
-                for _ in range(200):
-                    kept.append(filled(2048))
-                    ram.step()
+                leak(kept, ram)
             with pytest.raises(RAMLimitError):  # Catching it does not switch the guard off
                 ram.step()
             assert ram.history.step.max() == len(kept) + 1 and 0.9 * limit < ram.peak_mb < limit
@@ -236,14 +239,25 @@ def test_step_gives_rates_for_each_batch_and_raises_before_the_limit():
     assert "finished normally" in str(postmortem("ram.csv"))
 
 
-def test_step_needs_the_block_and_stop_at_needs_step():
+def test_step_needs_the_block():
     with pytest.raises(RuntimeError, match="not running"):
         RAMMonitor().step()
     with RAMMonitor("2MB") as ram:
         ram.step()
-    with pytest.warns(RuntimeWarning, match="only `step") as caught, RAMMonitor("2MB", stop_at=0.9):
-        wait_until(lambda: len(caught))
-    assert caught[0].filename == __file__
+
+
+def test_stop_at_also_stops_a_block_without_steps():
+    with pytest.raises(RAMLimitError, match=r"stop_at=0\.9") as raised, RAMMonitor("2MB", "ram.csv", stop_at=0.9):
+        wait_until(lambda: False, timeout=20)
+    assert type(raised.value) is RAMLimitError and "RAM report" in str(raised.value.report)
+    assert "The guard ended" in str(postmortem("ram.csv"))
+
+
+def test_a_checkpointer_is_not_interrupted_before_it_can_save():
+    ram = RAMMonitor("2MB", stop_at=0.9)
+    with guarded_by(ram, Ranks()) as tracker, ram:
+        wait_until(lambda: len(ram.history) > 3)
+        assert isinstance(tracker.step(), RAMLimitError)
 
 
 def test_a_guarded_monitor_gives_every_rank_the_error_instead_of_raising(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from fastai.data.all import DataBlock, RegressionBlock, Transform, TransformBlock
 from fastai.learner import Learner
+from fastai.vision.all import TensorImage, aug_transforms
 from torch.utils.data import DataLoader
 
 from fastai_memsafe import (
@@ -38,19 +39,18 @@ def prepare(row):
     return row["x"]
 
 
-class Sharpen(Transform):
-    def encodes(self, x: torch.Tensor):
-        compute(0.04)
-        return x
+def x_of(row):
+    return torch.tensor([row["x"]])
 
 
-def loaders(get_x, rows=None, batch_tfms=None, **options):
+def loaders(get_x, rows=None, batch_tfms=None, item_tfms=None, **options):
     block = DataBlock(
         (TransformBlock, RegressionBlock),
         get_x=get_x,
         get_y=lambda row: [1.0],
         splitter=lambda rows: (list(range(32)), [32]),
         batch_tfms=batch_tfms,
+        item_tfms=item_tfms,
     )
     return safe_dataloaders(block, table() if rows is None else rows, **{"bs": 8, "num_workers": 0, **options})
 
@@ -127,10 +127,51 @@ def test_a_getter_that_computes_gets_the_idle_cores_or_is_done_once(monkeypatch)
     assert finding.cause == "slow-step" and diagnosed(cured, 1, monkeypatch) == []
 
 
+def share_waited(dls, clock):
+    """By the test's clock, with a second for each step of the model."""
+    with RAMMonitor() as ram:
+        for _ in dls.train:
+            clock(1)
+            ram.step()
+    return int(str(ram.report()).partition("Waiting for data: ")[2].partition("%")[0])
+
+
 @pytest.mark.slow
-def test_no_workers_are_advised_for_a_batch_transform(monkeypatch):
-    (finding,) = diagnosed(loaders(lambda row: torch.tensor([row["x"]]), batch_tfms=Sharpen()), 4, monkeypatch)
+def test_the_share_falls_once_slow_files_are_packed(clock, monkeypatch):
+    def read(path):
+        time.sleep(0.005), clock(1)
+        return torch.tensor([float(Path(path).read_text())])
+
+    monkeypatch.setattr(slowness, "_MOST_WORKERS", 0)
+    Path("files").mkdir()
+    for number in range(33):
+        Path(f"files/{number}").write_text("1")
+    slow = loaders(read, sorted(Path("files").iterdir()))
+    assert share_waited(slow, clock) > 85
+    (finding,) = diagnosed(slow, 2, monkeypatch)
+    exec(finding.fix, names := {"SharedFrame": SharedFrame, "folder": "files"})
+    assert share_waited(loaders(lambda row: torch.tensor([float(row["data"])]), names["rows"]), clock) == 0
+
+
+@pytest.mark.slow
+def test_the_share_falls_once_a_batch_transform_is_left_to_the_workers(clock, monkeypatch):
+    def sharpen(x: torch.Tensor):
+        compute(0.005 * len(x)), clock(len(x))  # A worker moves only its own copy of the clock.
+        return x
+
+    slow = loaders(x_of, batch_tfms=Transform(sharpen), num_workers=1)
+    assert share_waited(slow, clock) > 85
+    (finding,) = diagnosed(slow, 4, monkeypatch)
     assert finding.cause == "slow-step" and finding.fix.startswith("item_tfms")
+    assert share_waited(loaders(x_of, item_tfms=Transform(sharpen), num_workers=1), clock) == 0
+
+
+@pytest.mark.slow
+def test_fastais_batch_transforms_are_not_sent_to_the_items_which_they_fail_on(monkeypatch):
+    picture = TensorImage(torch.rand(3, 8, 8))
+    monkeypatch.setattr(slowness, "SLOW_BATCH", 0.001)
+    (finding,) = diagnosed(loaders(lambda row: picture, batch_tfms=aug_transforms(size=256)), 4, monkeypatch)
+    assert finding.cause == "slow-step" and finding.fix.startswith("batch_tfms")
 
 
 @pytest.mark.slow

@@ -206,6 +206,22 @@ def test_older_checkpoints_and_a_note_of_each_version():
     assert [(row["steps"], row["epochs"]) for row in rows(ROOT / "tests" / "v1" / "formats")] == [(7, 3), (7, 3)]
 
 
+def test_folders_of_data_are_not_listed(monkeypatch):
+    for folder in ("images", "more/cats", "more/dogs"):
+        os.makedirs(folder)
+        for number in range(300):
+            Path(folder, f"a-picture-of-a-pet-{number}.jpg").touch()
+    if os.stat("more").st_nlink != 4 or os.stat("images").st_size <= 4096:
+        pytest.skip("this file system does not tell what a folder holds")
+    interrupted("images/models/run", 3)
+    interrupted("more/cats/run", 3)
+    listed, scandir = set(), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: (listed.add(Path(folder).name), scandir(folder))[1])
+    assert list(list_runs(".").name) == ["images/models/run", "more/cats/run"] and not listed & {"images", "dogs"}
+    interrupted("more/dogs", 1)  # It leaves only a note, among the pictures.
+    assert list(list_runs("more").name) == ["cats/run", "dogs"]
+
+
 def test_bad_input_and_damage(capsys):
     Path("file").touch()
     for arguments, message in (
