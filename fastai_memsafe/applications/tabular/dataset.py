@@ -110,13 +110,13 @@ class SafeTabular(SplitRows, GetAttr, FilteredBase):
     def check_labels(self, rows: Selection, fix: str) -> None:
         "A label that is no class would fail in the loss, perhaps only at the end of the first epoch."
         has_classes = any(isinstance(step, CategorizeStep) for step in self.encoder.steps)
-        if not has_classes or not self.records().has_negative_targets:
+        if self.encoded is None or not has_classes or not self.records().has_negative_targets:
             return
         for part in slices(len(rows), 4096):
             positions = as_array(rows.take(range(part.start, part.stop)))
             places, targets = np.nonzero(self.records().at(positions)["ys"] < 0)
             if len(places):
-                row, label = self.source.iloc[int(positions[places[0]])], self.y_names[targets[0]]
+                row, label = self.encoded.frame.iloc[int(positions[places[0]])], self.y_names[targets[0]]
                 raise ValueError(
                     f"The target {label!r} holds {row.get(label)} in row {row.name}, which is not among its classes, "
                     f"so the loss would fail. {fix}"
