@@ -15,11 +15,11 @@ WORDS = ["square", "tall", "wide"]
 
 
 def write_files():
-    width, height = np.random.default_rng(0).random((2, 1200))
+    width, height = np.random.default_rng(0).random((2, 250))
     words = np.select([width > height + 0.1, height > width + 0.1], ["wide", "tall"], "square")
-    shapes = pd.DataFrame({"key_id": range(1200), "width": width, "height": height, "word": words})
-    shapes[:1000].to_csv("train.csv", index=False)
-    shapes[1000:].drop(columns="word").to_csv("test.csv", index=False)
+    shapes = pd.DataFrame({"key_id": range(250), "width": width, "height": height, "word": words})
+    shapes[:200].to_csv("train.csv", index=False)
+    shapes[200:].drop(columns="word").to_csv("test.csv", index=False)
 
 
 def measures(row):
@@ -38,9 +38,9 @@ for fold in range(5):
         get_y=ColReader("word"),
         splitter=SafeFoldSplitter(fold, n_folds=5, stratify="word"),
     )
-    learn = Learner(safe_dataloaders(dblock, train, bs=100, num_workers=0), torch.nn.Linear(2, len(WORDS)))
+    learn = Learner(safe_dataloaders(dblock, train, bs=20, num_workers=0), torch.nn.Linear(2, len(WORDS)))
     with learn.no_bar(), learn.no_logging():
-        learn.fit_one_cycle(5, 1.0)
+        learn.fit_one_cycle(2, 1.5)
     write_preds(learn, learn.dls.valid, f"out_of_fold_{fold}.csv", top_k=1, id_col="key_id")
     learners.append(learn)
 

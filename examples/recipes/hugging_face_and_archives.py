@@ -27,17 +27,17 @@ def picture(number):
 
 def train(source, get_x, get_y):
     dblock = DataBlock((ImageBlock, CategoryBlock), get_x=get_x, get_y=get_y, item_tfms=Resize(16))
-    dls = safe_dataloaders(dblock, source, bs=16, num_workers=0)
+    dls = safe_dataloaders(dblock, source, bs=6, num_workers=0)
     learn = Learner(dls, nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, dls.c)), metrics=accuracy)
     with learn.no_bar(), learn.no_logging():
-        learn.fit_one_cycle(3, 0.01)
+        learn.fit_one_cycle(2, 0.01)
         return f"classes {list(dls.vocab)}, accuracy {learn.validate()[1]:.2f}"
 
 
 set_seed(0)
 with zipfile.ZipFile("train.zip", "w") as archive:
     archive.writestr("train/README.txt", "One folder for each class")
-    for number in range(150):
+    for number in range(45):
         archive.writestr(f"train/{COLOURS[number % 3]}/{number}.jpg", picture(number))
 
 files = SharedFrame.from_archives("train.zip", cache="packed")  # A later run opens the cache at once.
@@ -46,7 +46,7 @@ pictures = pictures.assign(colour=lambda df: df["name"].str.split("/").str[-2])
 print("From the archive:", train(pictures, ColReader("data"), ColReader("colour")))
 
 dataset = datasets.Dataset.from_dict(
-    {"image": [picture(number) for number in range(150)], "label": [number % 3 for number in range(150)]},
+    {"image": [picture(number) for number in range(45)], "label": [number % 3 for number in range(45)]},
     datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=COLOURS)}),
 )
 names = dataset.features["label"].names  # A row holds its label's number.

@@ -17,9 +17,9 @@ from fastai_memsafe import PeriodicSaveCallback, SafeImageDataLoaders, SafeInter
 rng = np.random.default_rng(0)
 for label, name in {"temple": "china.jpg", "flower": "flower.jpg"}.items():
     photograph = Image.fromarray(load_sample_image(name))
-    for number in range(70):
+    for number in range(25):
         left, top = rng.integers(0, 400), rng.integers(0, 240)
-        path = Path("photos", "train", label) if number < 60 else Path("photos", "test")
+        path = Path("photos", "train", label) if number < 20 else Path("photos", "test")
         path.mkdir(parents=True, exist_ok=True)
         photograph.crop((left, top, left + 240, top + 180)).save(path / f"{label}_{number}.jpg")
 
@@ -28,13 +28,14 @@ dls = SafeImageDataLoaders.from_folder(
     "photos/train",
     valid_pct=0.25,
     seed=0,
-    bs=16,
+    bs=6,
     item_tfms=RandomResizedCrop(32, min_scale=0.5),
     batch_tfms=Flip(),
+    num_workers=0,  # With a real folder, leave this out.
     fast_images=True,  # Decodes these files at a quarter of their size
 )
-learn = Learner(dls, SimpleCNN((3, 16, 32, dls.c)), metrics=accuracy, path=".")
-learn.fit_one_cycle(4, 0.02, cbs=PeriodicSaveCallback(resume=True))
+learn = Learner(dls, SimpleCNN((3, 8, dls.c), bn=False), metrics=accuracy, path=".")
+learn.fit_one_cycle(3, 0.1, cbs=PeriodicSaveCallback(resume=True))
 
 interp = SafeInterpretation.from_learner(learn)
 print(pd.DataFrame(interp.confusion_matrix(), index=dls.vocab, columns=dls.vocab))

@@ -5,7 +5,6 @@ import pandas as pd
 from fastai.vision.all import (
     CategoryBlock,
     ColReader,
-    ConvLayer,
     DataBlock,
     Flatten,
     ImageBlock,
@@ -35,15 +34,15 @@ def loaders(size):
         splitter=SafeRandomSplitter(seed=0),  # The same rows are held out at every size.
         item_tfms=Resize(size),
     )
-    return safe_dataloaders(block, rows, bs=16, num_workers=0)
+    return safe_dataloaders(block, rows, bs=8, num_workers=0)
 
 
 set_seed(0)
-rows = SharedFrame(pd.DataFrame({"key": range(300), "stripes": ["across", "down"] * 150}))
-model = nn.Sequential(ConvLayer(1, 8), ConvLayer(8, 8, stride=2), nn.AdaptiveAvgPool2d(1), Flatten(), nn.Linear(8, 2))
+rows = SharedFrame(pd.DataFrame({"key": range(60), "stripes": ["across", "down"] * 30}))
+model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.AdaptiveMaxPool2d(1), Flatten(), nn.Linear(8, 2))
 
 for size in (8, 16, 32):
     # Each round has checkpoints of its own, under one name. A finished round is loaded, not trained again.
     learn = Learner(loaders(size), model, metrics=accuracy)
-    learn.fit_one_cycle(2, 0.02, cbs=PeriodicSaveCallback(every_batches=10, fname="resizing", resume=True))
+    learn.fit_one_cycle(1, 0.1, cbs=PeriodicSaveCallback(every_batches=4, fname="resizing", resume=True))
     print(f"Accuracy at {size} px: {learn.final_record[-1]:.2f}")

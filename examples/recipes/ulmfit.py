@@ -18,6 +18,7 @@ from fastai.text.all import (
     awd_lstm_clas_config,
     awd_lstm_lm_config,
     language_model_learner,
+    set_seed,
     text_classifier_learner,
 )
 
@@ -43,14 +44,15 @@ def checkpoints(stage):
     return PeriodicSaveCallback(every_minutes=5, fname=stage, resume=True)
 
 
-rows = SharedFrame(made_up_queries(600))
-shared = {"text_col": "text", "tok_tfm": BaseTokenizer(), "seed": 0, "bs": 16, "num_workers": 1}
+set_seed(0)
+rows = SharedFrame(made_up_queries(400))
+shared = {"text_col": "text", "tok_tfm": BaseTokenizer(), "seed": 0, "bs": 16, "num_workers": 0}
 
 # The language model needs no labels. Its epochs count windows of `seq_len` tokens.
-dls_lm = SafeTextDataLoaders.from_df(rows, is_lm=True, seq_len=12, epoch_size=640, **shared)
+dls_lm = SafeTextDataLoaders.from_df(rows, is_lm=True, seq_len=12, epoch_size=960, **shared)
 config = {**awd_lstm_lm_config, **TINY}
 learn = language_model_learner(dls_lm, AWD_LSTM, config, drop_mult=0.1, pretrained=False, metrics=Perplexity())
-learn.fit_one_cycle(2, 3e-2, cbs=checkpoints("language_model"))
+learn.fit_one_cycle(1, 5e-2, cbs=checkpoints("language_model"))
 learn.save_encoder("encoder")
 print("The language model writes:", learn.predict("I think my", 4, temperature=0.3, no_bar=True))
 
