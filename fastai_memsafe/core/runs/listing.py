@@ -105,6 +105,10 @@ def rows_of(homes: list[SeenHome], top: Location) -> dict[SeenFit, Row]:
     ]
     for row, settings in zip(rows.values(), telling_settings(identities), strict=True):
         row.settings = settings
+    heirs = {one: row.name for fit, row in rows.items() if fit.checkpoints for one in fit.checkpoints[-1].continues}
+    for fit, row in rows.items():
+        if row.state == "stopped" and fit.id in heirs:  # Nobody has to run it again.
+            row.why, row.seconds_left = f"{row.why} (continued as {heirs[fit.id]})", None
     return rows
 
 # %% ../../../nbs/core/runs/listing.ipynb #10ea0a4e

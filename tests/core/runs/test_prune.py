@@ -143,6 +143,7 @@ def test_a_checkpoint_that_a_changed_run_names_stays():
     assert prune() == 0 and kept("models/first") == before[0] and len(kept("models/second")) < len(before[1])
     script(watch := Crash(), **changed)
     assert watch.trained == ((1, 0), 6)
+    assert list_runs(".").why[0].endswith("(continued as models/second#2)")
 
 
 def test_at_a_url_and_in_older_formats():
