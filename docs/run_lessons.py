@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import sysconfig
@@ -18,8 +19,8 @@ SCRATCH_FOLDER = re.compile(re.escape(tempfile.gettempdir()) + r"/tmp\w{8}/?")
 NOTEBOOK_CELL = re.compile(re.escape(tempfile.gettempdir()) + r"/ipykernel_\d+/\d+\.py")
 # What is left of a bar, or of fastprogress's styles, says nothing once the work is done.
 LEFTOVER = re.compile(r"<style>.*?</style>|<progress.*?</progress>", re.DOTALL)
-# Importing fastai gives this warning.
-QUIET = "--IPKernelApp.exec_lines=import warnings; warnings.filterwarnings('ignore', '.*torch.jit.script')"
+# Importing fastai gives the first warning, and tqdm the second where Jupyter has no widgets.
+QUIET = "import warnings; warnings.filterwarnings('ignore', '.*torch.jit.script|IProgress not found')"
 
 
 def lessons() -> list[Path]:
@@ -51,8 +52,9 @@ def run(lesson: Path) -> None:
     notebook = nbformat.read(lesson, as_version=nbformat.NO_CONVERT)
     metadata = dict(notebook.metadata)
     with tempfile.TemporaryDirectory() as folder:
-        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True, extra_arguments=[QUIET])
-        client.execute(cwd=folder)
+        options = [f"--IPKernelApp.exec_lines={QUIET}"]
+        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True, extra_arguments=options)
+        client.execute(cwd=folder, env={**os.environ, "MPLBACKEND": "module://matplotlib_inline.backend_inline"})
     notebook.metadata = nbformat.from_dict(metadata)
     for cell in notebook.cells:
         if cell.cell_type == "code":
