@@ -27,6 +27,13 @@ from fastai_memsafe.core.system.handover import handing_over
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*usable cores", "ignore:Loader worker")
 
 
+@pytest.fixture
+def without_fastai(monkeypatch):
+    """A spawned worker imports the modules of fastai that its parent has, which takes seconds."""
+    for name in [name for name in sys.modules if name.startswith("fastai.")]:
+        monkeypatch.delitem(sys.modules, name)
+
+
 def script(code, timeout=200):
     Path("script.py").write_text(textwrap.dedent(code))
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "support"), os.environ.get("PYTHONPATH", "")])
@@ -34,6 +41,7 @@ def script(code, timeout=200):
     return subprocess.run([sys.executable, "script.py"], **options)
 
 
+@pytest.mark.usefixtures("without_fastai")
 def test_a_spawned_worker_lasts_and_sees_the_datasets_changes():
     def loader(method):
         def collate(items):
@@ -57,8 +65,10 @@ def test_a_spawned_worker_lasts_and_sees_the_datasets_changes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.usefixtures("without_fastai")
 def test_faults_change_no_batch(method):
     def run():
+        multiprocessing.set_forkserver_preload(["torch"])  # Or each of its five workers would import that again.
         for build, faults in ((Noisy, {3: "kill", 17: "hang"}), (Resumable, {9: "exit"})):
             options = {"batch_size": 4, "num_workers": 1, "seed": 0, "stall_seconds": 1.5}
             struck = SafeDataLoader(build(24, faults), multiprocessing_context=method, **options)
@@ -69,6 +79,7 @@ def test_faults_change_no_batch(method):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_fastai")
 def test_a_spawned_worker_ends_with_its_parent():
     def run():
         list(SafeDataLoader(Noisy(faults={0: "hang"}), num_workers=1, multiprocessing_context="spawn"))
@@ -82,6 +93,7 @@ def test_a_spawned_worker_ends_with_its_parent():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_fastai")
 def test_a_shared_value_is_sent_and_a_lock_is_refused_by_name():
     def count(items):
         with counted.get_lock():
