@@ -23,7 +23,7 @@ from ..storage.permutation import derive_seed
 from ..system.messages import warn
 from ..system.ranks import Ranks
 from ..workers.failures import Failure, Kind, Request, Try
-from ..workers.faults import ITEM_TRIES, error_for
+from ..workers.faults import ITEM_TRIES, WorkerError, error_for
 from ..workers.outages import Outage
 from ..workers.pool import Feed, Pool
 
@@ -103,8 +103,8 @@ _visits = count()
 class StreamFeed(Feed):
     "Asks for the rest of the lap that is under way."
 
-    def __init__(self, stream: Stream, manner: Manner) -> None:
-        self.stream, self._manner = stream, manner
+    def __init__(self, stream: Stream, manner: Manner, needs_each_once: bool = False) -> None:
+        self.stream, self._manner, self._needs_each_once = stream, manner, needs_each_once
         self._shares, self._visit = len(stream.marks), next(_visits)
         self._next = {share: mark.steps * self._shares + share for share, mark in enumerate(stream.marks)}
         self._firsts = set(self._next.values())
@@ -123,13 +123,18 @@ class StreamFeed(Feed):
         seed = derive_seed(stream.seed, share)
         return Reading(self._visit, stream.lap, step, stream.size, seed, self._manner, stream.marks[share])
 
+    def _tell_of_other_samples(self) -> None:
+        "Training goes on, since no rerun could do better. A score can be taken again."
+        cause = "The stream gave other samples when it was read again"
+        fix = "Seed its shuffles, or give it state_dict and load_state_dict."
+        if self._needs_each_once:
+            raise WorkerError(f"{cause} after a fault, so its scores would be wrong. Run it again. {fix}")
+        warn(f"{cause}, so this epoch may repeat some and miss others. {fix}")
+
     def note(self, number: int, read: Read) -> None:
         share = number % self._shares
         if not read.is_exact:
-            warn(
-                "The stream gave other samples when it was read again, so this epoch may repeat some and miss others. "
-                "Seed its shuffles, or give it state_dict and load_state_dict."
-            )
+            self._tell_of_other_samples()
         if read.has_ended:
             self._next.pop(share, None)
             return

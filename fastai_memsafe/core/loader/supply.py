@@ -181,7 +181,8 @@ class Supply(Epochs):
             seed = derive_seed(seeds.order, stream.lap) >> 2 if is_cut else seeds.workers
             stream.begin_lap(seed, n_workers, self.bs or 1)
         job, lasts = StreamJob(self._workshop(context)), self.persistent_workers and stream.n_workers > 0
-        feed = StreamFeed(stream, Manner(self.drop_last, is_cut, lasts and stream.lap > 0, stream.is_in_the_open))
+        manner = Manner(self.drop_last, is_cut, lasts and stream.lap > 0, stream.is_in_the_open)
+        feed = StreamFeed(stream, manner, needs_each_once=context.is_scoring and not is_cut)
         first_seed = derive_seed(self.seed, -1, 0) >> 2 if lasts else stream.seed
         task = Task(job, job.descriptors, has_shares=True)
         stream.reader = LapReader(

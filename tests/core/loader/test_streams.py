@@ -221,6 +221,17 @@ def test_a_learner_takes_its_length_from_epoch_size():
         learner(Stream(pair), []).fit(1)
 
 
+def test_a_stream_that_cannot_be_repeated_gives_no_wrong_scores():
+    def unrepeatable(index):
+        strike({25: "kill"}, index)
+        return pair(random.SystemRandom().random())
+
+    learn = learner(Stream(pair, 20), Stream(unrepeatable, 40), epoch_size=8, val_epoch_size=4, num_workers=1)
+    with pytest.raises(WorkerError, match="scores would be wrong"):
+        learn.get_preds()
+    assert len(learn.get_preds()[0]) == 40
+
+
 def hugging_face(faults):
     datasets = pytest.importorskip("datasets")
     for part in range(4):
