@@ -24,7 +24,7 @@ DEFAULT_BS = 64
 
 _FASTAI_ARGUMENTS = {"verbose", "do_setup", "pin_memory", "batch_size", "drop_last", "n", "device", "timeout"}
 _ORDER_HOOKS = ("sample", "shuffle_fn", "chunkify", "create_batches")
-_UNSUPPORTED = dict.fromkeys(_ORDER_HOOKS, "Give the order with sampler or get_idxs instead.")
+_ORDER_ADVICE = "Give the order with sampler or get_idxs instead."
 # torch pins for the current accelerator whatever the first says, and fastai passes the second for tables.
 _WITHOUT_EFFECT = ("pin_memory_device", "process")
 
@@ -46,15 +46,15 @@ def check_dataset(dataset: object, is_indexed: bool | None) -> None:
 def check_overrides(dl: TfmdDL) -> None:
     for name in _ORDER_HOOKS:
         if not is_stock(dl, TfmdDL, name):
-            raise TypeError(f"SafeDL cannot honour an override of {name}. {_UNSUPPORTED[name]}")
+            raise TypeError(f"SafeDL cannot honour an override of {name}. {_ORDER_ADVICE}")
 
 # %% ../../nbs/data/loader_arguments.ipynb #3fe5bf83
 def fastai_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     "Those of the arguments that are left for `TfmdDL`."
     kwargs = dict(given)
-    for name, advice in _UNSUPPORTED.items():
+    for name in _ORDER_HOOKS:
         if kwargs.pop(name, None):
-            raise TypeError(f"SafeDL cannot honour {name}. {advice}")
+            raise TypeError(f"SafeDL cannot honour {name}. {_ORDER_ADVICE}")
     if kwargs.pop("wgts", None) is not None:
         raise TypeError("SafeDL takes wgts as weights=: a column's label, or an entry for each row of the source.")
     # fastai gives every loader the `val_` arguments, and spells them out for the one that validates.

@@ -87,14 +87,12 @@ class Placed:
         "The `state_dict` for when the iteration that is under way, or was cut short, counts as over."
         return {**self.state_dict(), **self.upcoming_place()}
 
-    def go_on_from(self, state: Mapping[str, Any], ranks_then: int = 1) -> dict[str, Any]:
+    def go_on_from(self, state: Mapping[str, Any], ranks_then: int = 1) -> None:
         """Load a `state` that `ranks_then` processes saved, perhaps with another batch size, epoch size or row count.
 
-        The next iteration starts after the rows of its epoch that were served. Gives the state as it was loaded.
+        The next iteration starts after the rows of its epoch that were served.
         """
-        adapted = self.adapted(state, ranks_then)
-        self.load_state_dict(adapted)
-        return adapted
+        self.load_state_dict(self.adapted(state, ranks_then))
 
 # %% ../../../nbs/core/order/place.ipynb #4854646d
 def check_state(state: Mapping[str, Any], ours: Mapping[str, Any], owner: str) -> None:

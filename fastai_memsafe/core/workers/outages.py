@@ -26,7 +26,7 @@ MANY = 3  # So many failing witnesses make an outage
 class Experience:
     "What a loader has learnt of its items. It outlasts an epoch, since an outage may begin before the first batch."
 
-    sound: deque[int] = field(default_factory=deque)  # Items that loaded lately
+    sound: deque[int] = field(default_factory=lambda: deque(maxlen=WITNESSES))  # Items that loaded lately
     dead_kinds: set[object] = field(default_factory=set)  # Errors that looked passing, and were one item's own
 
 
@@ -41,8 +41,6 @@ class Witnesses:
     def note(self, indices: np.ndarray) -> None:
         "`indices` have loaded. Once there are enough, one of each batch is kept, so they come from all over the data."
         self.sound.extend(indices[: max(1, WITNESSES - len(self.sound))].tolist())
-        while len(self.sound) > WITNESSES:
-            self.sound.popleft()
         self.are_from_this_epoch = self.are_from_this_epoch or len(indices) > 0
 
     def neighbours(self, index: int) -> list[int]:
