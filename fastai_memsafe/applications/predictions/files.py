@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from .columns import Columns, is_spread
-from .formats import Csv, Format, Parquet
+from .formats import Csv, Parquet
 from .ids import Ids, with_plain_dates
 from ...core.system.arguments import MB
 from ...core.system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
@@ -123,7 +123,7 @@ def _layout(schema: pa.Schema) -> list[tuple[str, int | None]]:
 class Writer:
     "Takes the cells of `n_rows` rows, in row order."
 
-    def __init__(self, form: Format, columns: Columns, ids: Ids | None, n_rows: int) -> None:
+    def __init__(self, form: Csv | Parquet, columns: Columns, ids: Ids | None, n_rows: int) -> None:
         self.form, self.columns, self.ids, self.n_rows = form, columns, ids, n_rows
         self.n_predicted = self._next_row = self._group_size = 0
         self._schema: pa.Schema | None = None

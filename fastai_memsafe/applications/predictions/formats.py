@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Format', 'Parquet', 'Csv']
+__all__ = ['Parquet', 'Csv']
 
 # %% ../../../nbs/applications/predictions/formats.ipynb #38777168
 import json
-from typing import IO, Protocol
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,25 +19,17 @@ import pyarrow.parquet
 
 from ...core.system.arguments import MB
 
-# %% ../../../nbs/applications/predictions/formats.ipynb #94e0621c
-class Format(Protocol):
-    def group_rows(self, row_bytes: int, n_columns: int, n_rows: int) -> int:
-        "How many rows to write at once."
-
-    def write(self, table: pa.Table) -> None: ...
-
-    def close(self) -> None: ...
-
 # %% ../../../nbs/applications/predictions/formats.ipynb #4c69f0df
 _PARQUET_NOTES = 10_000
 
 
-class Parquet(Format):
+class Parquet:
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
         self.writer: pa.parquet.ParquetWriter | None = None
 
     def group_rows(self, row_bytes: int, n_columns: int, n_rows: int) -> int:
+        "How many rows to write at once."
         return max(12 * MB // row_bytes, -(-n_rows // max(_PARQUET_NOTES // n_columns, 1)))
 
     def write(self, table: pa.Table) -> None:
@@ -76,7 +68,7 @@ def _formulas_in(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArra
     return pc.and_(has_sign, pc.invert(pc.match_substring_regex(cells, _HARMLESS)))
 
 # %% ../../../nbs/applications/predictions/formats.ipynb #12c78654
-class Csv(Format):
+class Csv:
     def __init__(self, file: IO[bytes], verbatim: bool) -> None:
         self.file, self.verbatim, self.has_header = file, verbatim, False
         self.formula: str | None = None  # The first that was written as text

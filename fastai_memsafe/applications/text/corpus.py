@@ -6,29 +6,20 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['Texts', 'text_at', 'DatasetTexts', 'Stream', 'Corpus']
+__all__ = ['text_at', 'DatasetTexts', 'Stream', 'Corpus']
 
 # %% ../../../nbs/applications/text/corpus.ipynb #9154b9ea
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
-from .stored_texts import Pieces
+from .stored_texts import Pieces, StoredTexts
 from ...core.storage.pages import spread
 from ...core.storage.selection import Listed, Selection, Shuffled, Span, as_array
 from ...core.workers.failures import Current
-
-# %% ../../../nbs/applications/text/corpus.ipynb #4b69ba80
-class Texts(Protocol):
-    @property
-    def lengths(self) -> np.ndarray:
-        "The tokens in each text."
-
-    def read(self, pieces: Pieces, current: Current) -> torch.Tensor:
-        "The token ids of `pieces`, end to end."
 
 # %% ../../../nbs/applications/text/corpus.ipynb #45191e52
 def text_at(dataset: Any, index: int) -> Any:
@@ -41,6 +32,7 @@ class DatasetTexts:
         self.dataset, self.lengths, self.cache = dataset, lengths, cache
 
     def read(self, pieces: Pieces, current: Current) -> torch.Tensor:
+        "The token ids of `pieces`, end to end."
         # No text is kept past a batch, or a random transform would make the batch depend on its worker.
         load = lru_cache(self.cache)(lambda index: text_at(self.dataset, index))
         stretches = []
@@ -60,7 +52,7 @@ class DatasetTexts:
 class Stream:
     "The tokens of `texts`, with the texts in the order `order`."
 
-    def __init__(self, texts: Texts, order: Selection) -> None:
+    def __init__(self, texts: DatasetTexts | StoredTexts, order: Selection) -> None:
         self.texts, self.order = texts, order
         self._starts = Listed.from_blocks(self._running_lengths())
 
@@ -92,7 +84,7 @@ class Stream:
 class Corpus:
     "Texts, and the last few streams that were made of them."
 
-    def __init__(self, texts: Texts) -> None:
+    def __init__(self, texts: DatasetTexts | StoredTexts) -> None:
         self.texts = texts
         self.n_tokens = int(texts.lengths.sum())
         self._streams: dict[int | None, Stream] = {}

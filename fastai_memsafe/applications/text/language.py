@@ -54,17 +54,14 @@ class Strips:
     def n_windows(self) -> int:
         return -(-self.length // self.seq_len) * self.slots
 
-    def check_is_filled(self) -> None:
-        if not self.length:
-            raise ValueError(f"{self.corpus.n_tokens} tokens cannot fill {self.slots} slots. Lower bs, or add texts.")
-
     def prepare(self, shuffle: int) -> Stream:
         return self.corpus.stream(shuffle if shuffle > _UNSHUFFLED else None)
 
     def locate(self, indices: np.ndarray) -> tuple[Stream, np.ndarray, np.ndarray]:
         "The stream of these windows, which are of one pass, and where each starts and stops, its last target included."
-        self.check_is_filled()
         length, places = self.length, indices & (_PLACES - 1)
+        if not length:
+            raise ValueError(f"{self.corpus.n_tokens} tokens cannot fill {self.slots} slots. Lower bs, or add texts.")
         if places.max() >= self.n_windows:
             raise IndexError(f"There is no window {places.max()}: the texts fill {self.n_windows} windows.")
         steps = places // self.slots

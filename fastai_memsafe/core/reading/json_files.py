@@ -16,7 +16,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from .json_blocks import parse_tidy
-from .json_values import MAX_NESTING, RECORDS_FIX, Cursor
+from .json_values import MAX_NESTING, RECORDS_FIX, Cursor, place_in
 from .options import brief
 from .sources import Batch, Source
 from .text_window import BLOCK_BYTES, Text, count_lines
@@ -134,8 +134,7 @@ def _place_in_block(name: str, line: int, data: bytes, row: int) -> str:
     start, decode, block = 0, json.JSONDecoder().raw_decode, data.decode()
     for _ in range(row):
         start = decode(block, block.index("{", start))[1]
-    before = block[: block.index("{", start)].encode()
-    return f"{name}, line {line + count_lines(before, len(before))}"
+    return place_in(name, line, block, block.index("{", start))
 
 
 def _tidy_batch(text: Text) -> Batch | None:

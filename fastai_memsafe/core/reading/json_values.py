@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['MAX_NESTING', 'RECORDS_FIX', 'Cursor']
+__all__ = ['MAX_NESTING', 'RECORDS_FIX', 'place_in', 'Cursor']
 
 # %% ../../../nbs/core/reading/json_values.ipynb #92cb6250
 import json
@@ -38,7 +38,7 @@ def _is_too_deep(value: object) -> bool:
     return True
 
 
-def _place(name: str, line: int, block: str, position: int) -> str:
+def place_in(name: str, line: int, block: str, position: int) -> str:
     before = block[:position].encode()
     return f"{name}, line {line + count_lines(before, len(before))}"
 
@@ -49,7 +49,7 @@ class Cursor:
     def __init__(self, text: Text) -> None:
         self.text, self.block, self.at, self.start = text, "", 0, 0
         self.is_last_block = False
-        self.place = partial(_place, text.source.name, text.line, "")  # Of a position. Each block has its own.
+        self.place = partial(place_in, text.source.name, text.line, "")  # Of a position. Each block has its own.
 
     def release(self) -> None:
         "Move `text` to the cursor."
@@ -65,7 +65,7 @@ class Cursor:
         else:
             self.text.fill(len(self.text.data) + 1 if was_loaded else BLOCK_BYTES)
         self.block, self.is_last_block = self.text.data.decode(), self.text.ended
-        self.place = partial(_place, self.text.source.name, self.text.line, self.block)
+        self.place = partial(place_in, self.text.source.name, self.text.line, self.block)
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.place(self.at)}: {message}")
