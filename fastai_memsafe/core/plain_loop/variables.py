@@ -70,13 +70,18 @@ class Variables:
     def __init__(self, frame: FrameType) -> None:
         self.frame, self._lines = frame, block_lines(frame)
         everything = [*slots_of(frame, Kind.OBJECT), *frame.f_code.co_names]
-        self.named = list(dict.fromkeys(re.findall(r"\w+", "\n".join(self._lines)) if self._lines else everything))
+        # The method `epochs` does not name a variable `epochs`, which a finished run may be given more of.
+        text = "\n".join(line.removesuffix(".epochs") for line in self._lines)
+        self.named = list(dict.fromkeys(re.findall(r"\w+", text) if self._lines else everything))
         self._arguments: dict[str, dict[str, Any]] = {}  # Of each called function, as its loop began
 
     def named_values(self) -> dict[str, Any]:
         variables = self.frame.f_locals
         own = {name: variables[name] for name in self.named if name in variables}
-        return dict(globals_named(self.frame.f_globals, self.named)) | dict(globals_named(own, self.named))
+        # A local that has no value yet still hides a global, such as the `_` in which a notebook keeps its last result.
+        hidden = self.frame.f_code.co_varnames
+        outer = {name: value for name, value in self.frame.f_globals.items() if name not in hidden}
+        return dict(globals_named(outer, self.named)) | dict(globals_named(own, self.named))
 
     def roots(self) -> list[Node]:
         own = slots_of(self.frame, Kind.OBJECT)

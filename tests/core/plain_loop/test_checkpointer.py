@@ -653,6 +653,21 @@ def test_a_folder_that_is_refused_is_not_left_locked():
     assert in_child(finished, simple)[-1] == 18
 
 
+def test_a_finished_run_goes_on_whatever_a_variable_named_epochs_and_a_hidden_global_hold():
+    def script(epochs):
+        globals()["_"] = f"result {epochs}"
+        run = Run()
+        dl = run.loader()
+        with run.checkpointer("run", 99, {"train": dl}) as saver:
+            for _ in saver.epochs(epochs):
+                for x, y in dl:
+                    run.train(x, y)
+                    saver.step()
+        return run.trained
+
+    assert [in_child(script, epochs) for epochs in (2, 3)] == [12, 6]
+
+
 def test_a_finished_run_is_loaded_and_can_be_given_more_epochs(capfd):
     weights, _, trained = in_child(finished, simple)
     assert trained == 18 and in_child(finished, simple)[::2] == (weights, 0)
