@@ -39,5 +39,4 @@ def loader(dataset, workers=2, **kwargs):
 
 
 def messages(caught):
-    texts = [str(warning.message) for warning in caught if warning.category is UserWarning]
-    return [text for text in texts if "usable cores" not in text]
+    return [str(warning.message) for warning in caught if warning.category is UserWarning]

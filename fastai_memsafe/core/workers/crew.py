@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['default_worker_count', 'possible_workers', 'warn_if_oversubscribed', 'NoWorker', 'Crew']
+__all__ = ['default_worker_count', 'possible_workers', 'NoWorker', 'Crew']
 
 # %% ../../../nbs/core/workers/crew.ipynb #6daa4990
 import multiprocessing
@@ -38,19 +38,6 @@ def possible_workers(wanted: int) -> int:
         warn("Loading without workers, since a daemon process cannot have children. Pass num_workers=0 to say so.")
         return 0
     return wanted
-
-
-_crowds_warned_of: set[int] = set()
-
-
-def warn_if_oversubscribed() -> None:
-    total, cores = relief.worker_total(), usable_cpus()
-    if total > cores and total > max(_crowds_warned_of, default=0):
-        _crowds_warned_of.add(total)
-        warn(
-            f"{total} loader workers are running on {cores} usable cores, which costs RAM and rarely adds speed. "
-            "Lower num_workers."
-        )
 
 # %% ../../../nbs/core/workers/crew.ipynb #1c4b1112
 _PREFETCH = 2  # One batch being made while one waits

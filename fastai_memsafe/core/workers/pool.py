@@ -9,6 +9,7 @@ from __future__ import annotations
 __all__ = ['Send', 'Feed', 'Rules', 'PoolOptions', 'Pool', 'supervised_batches']
 
 # %% ../../../nbs/core/workers/pool.ipynb #fdd05fbe
+import sys
 import time
 from bisect import insort
 from collections.abc import Callable, Generator, Iterable
@@ -26,7 +27,7 @@ from ..system.messages import warn
 from . import relief
 from .buffers import ReusedBytes, pinned_bytes
 from .courier import courier
-from .crew import Crew, NoWorker, possible_workers, warn_if_oversubscribed
+from .crew import Crew, NoWorker, possible_workers
 from .failures import NO_ITEM, Failure, Kind, Request, Try, cause_of_death
 from .faults import WorkerError
 from .gauge import Leaving
@@ -102,6 +103,8 @@ def _fetch(slot: Slot, n_parts: int, send: Send) -> Any:
 class Pool:
     "Runs the requests of one pass in the workers of `crew`, or in this process when it has none."
 
+    _is_exiting = staticmethod(sys.is_finalizing)  # A pass may be closed after the modules have been emptied.
+
     def __init__(self, crew: Crew, task: Task, feed: Feed, rules: Rules, options: PoolOptions) -> None:
         self.crew, self.task, self.feed, self.rules, self.options = crew, task, feed, rules, options
         wanted = crew.n_workers if options.n_batches is None else min(crew.n_workers, options.n_batches)
@@ -127,11 +130,10 @@ class Pool:
         if self.seats:
             relief.running_pools.add(self)
             relief.share_out()
-            warn_if_oversubscribed()
 
     def rest(self) -> None:
         "Stop counting as a pool that runs. The workers keep what they have made."
-        if self in relief.running_pools:
+        if not self._is_exiting() and self in relief.running_pools:
             relief.running_pools.discard(self)
             relief.share_out()
 

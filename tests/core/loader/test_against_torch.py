@@ -28,7 +28,7 @@ from torch_items import Noisy, Shares, batches, plain
 
 from fastai_memsafe import SafeDataLoader, WorkerError
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*usable cores", "ignore:This DataLoader will")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will")
 Pair = namedtuple("Pair", "x name")
 
 

@@ -19,7 +19,7 @@ from torch_items import Counted, Lagging, Resumable, Shares, batches, first_time
 
 from fastai_memsafe import SafeDataLoader, SafeDL, WorkerError, write_preds
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*usable cores", "ignore:Loader worker")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Loader worker")
 
 
 def through_a_file(state):

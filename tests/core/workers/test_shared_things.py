@@ -11,7 +11,7 @@ from processes import in_child
 
 from fastai_memsafe import SafeDataLoader, SafeDL
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*usable cores")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def echo(connection):

@@ -24,7 +24,7 @@ from torch_items import Noisy, Resumable, batches
 from fastai_memsafe import SafeDataLoader, SafeTabularDataLoaders, SharedFrame, safe_dataloaders
 from fastai_memsafe.core.system.handover import handing_over
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*usable cores", "ignore:Loader worker")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Loader worker")
 
 
 @pytest.fixture

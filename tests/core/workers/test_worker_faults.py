@@ -24,7 +24,7 @@ from items import Numbers, first_time, loader, messages, raise_error
 from processes import Child, has_ended, in_child, wait_until
 
 from fastai_memsafe import SafeDL, SafeRandomSplitter, WorkerError, safe_dataloaders
-from fastai_memsafe.core.workers import buffers, crew, pool, transport
+from fastai_memsafe.core.workers import buffers, pool, transport
 
 FAULTS = {
     "kill": (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL.*out-of-memory killer"),
@@ -329,14 +329,10 @@ def test_workers_end_with_the_main_process(ending):
 def test_defaults_follow_the_usable_cores():
     def on_one_core():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        crew._crowds_warned_of.clear()
         one, other = SafeDL(Numbers(), bs=4), SafeDL(Numbers(), bs=4)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            epoch_of(one), epoch_of(other)
-            alone = len(caught)
-            for _ in range(2):
-                list(zip(one, other, strict=True))
-        return one.fake_l.num_workers, alone, [str(warning.message)[:46] for warning in caught]
+            list(zip(one, other, strict=True))  # Workers that wait for a disk need no core each.
+        return one.fake_l.num_workers, caught
 
-    assert in_child(on_one_core) == (1, 0, ["2 loader workers are running on 1 usable cores"])
+    assert in_child(on_one_core) == (1, [])

@@ -253,3 +253,16 @@ def test_several_loaders_with_more_workers_than_cores_through_kills_and_a_hang(s
         return epoch_of(seen)
 
     assert in_child(run, 3) == in_child(run, 0)
+
+
+@pytest.mark.slow
+def test_a_pass_that_is_left_open_ends_quietly():
+    code = """
+import sys
+from fastai_memsafe import SafeDataLoader
+batches = iter(SafeDataLoader(range(100), 4, num_workers=1))
+next(batches)
+sys.kept = batches, dict(sys.modules)  # So Python empties the modules first, as it does after importing fastai
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
