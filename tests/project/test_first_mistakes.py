@@ -1,14 +1,25 @@
 """A newcomer's first mistakes get a message that fits the screen and names a fix that works."""
 
+import os
+from functools import partial
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pandas as pd
 import pytest
 from fastai.vision.all import CategoryBlock, ColReader, DataBlock, RegressionBlock
 from PIL import Image
 
-from fastai_memsafe import SafeDL, SafeImageDataLoaders, SafeTabularDataLoaders, SharedFrame, safe_dataloaders
+from fastai_memsafe import (
+    RAMMonitor,
+    SafeDL,
+    SafeImageDataLoaders,
+    SafeTabularDataLoaders,
+    SharedFrame,
+    safe_dataloaders,
+    write_preds,
+)
 
 
 def block():
@@ -52,3 +63,18 @@ def test_the_columns_of_a_wide_table_are_not_all_listed():
     with pytest.raises(KeyError, match="There is no column 'typo'") as error:
         SafeTabularDataLoaders.from_df(wide, cont_names=["typo"], y_names="feature_0")
     assert len(str(error.value)) < 400
+
+
+@pytest.mark.parametrize("url", ["memory://bucket/out.parquet", Path("s3://bucket/out.parquet")])
+def test_a_url_never_becomes_a_local_folder(url):
+    ROWS.to_csv("rows.csv", index=False)
+    rows = SharedFrame(ROWS)
+    uses = [rows.save, rows.to_parquet, SharedFrame.open, partial(write_preds, None, None)]
+    uses += [lambda url: SharedFrame.from_files("rows.csv", cache=url), lambda url: RAMMonitor(fname=url)]
+    for use in uses:
+        with pytest.raises(ValueError, match=r"must be on a local disk.*\.put\(path, url\)"):
+            use(url)
+    assert os.listdir() == ["rows.csv"]
+    rows.to_parquet("out.parquet")
+    fsspec.filesystem("memory").put("out.parquet", "memory://bucket/out.parquet")
+    assert len(SharedFrame.from_files("memory://bucket/out.parquet")) == len(ROWS)

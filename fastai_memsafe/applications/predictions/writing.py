@@ -30,6 +30,7 @@ from .streaming import checked_learners, checked_loaders
 from .targets import target_of
 from ...compat import ranks_of
 from ...core.system.arguments import whole_number
+from ...core.system.files import local_path
 from ...data.loader import SafeDL
 
 # %% ../../../nbs/applications/predictions/writing.ipynb #3b5b2b62
@@ -48,7 +49,7 @@ def _checked_ids(loaders: list[SafeDL], id_col: str | Callable[[Any], object]) -
 def write_preds(
     learn: Learner | Sequence[Learner],  # With a list, such as one for each fold, the predictions are averaged
     dl: TfmdDL | Sequence[TfmdDL],  # Usually `learn.dls.test_dl(rows)`. Several learners may have one each.
-    path: str | Path,  # A `.csv`, `.csv.gz` or `.parquet` file, which appears only when it is whole
+    path: str | Path,  # A local `.csv`, `.csv.gz` or `.parquet` file, which appears only when it is whole
     top_k: int | None = None,  # Write the best labels, in one column, instead of a column of scores for each class
     id_col: str | Callable[[Any], object] | None = None,  # A column to write first, or a function from item to id
     thresh: float | Sequence[float] | None = None,  # Write the labels that score above this; one, or one for each class
@@ -63,7 +64,7 @@ def write_preds(
     each prepare the rows with their own transforms. A call resumes, or keeps a finished output, only with the same
     weights, rows and arguments.
     """
-    path, tta = Path(path), whole_number(tta, "tta", least=0)
+    path, tta = local_path(path, "path"), whole_number(tta, "tta", least=0)
     check_file_name(path)
     learners = checked_learners(learn)
     loaders = checked_loaders(learners, dl, tta)

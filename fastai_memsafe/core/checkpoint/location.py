@@ -24,7 +24,7 @@ from typing import IO, Any, TypeVar, cast
 
 import xxhash
 
-from ..system.files import sync_folder
+from ..system.files import is_url, sync_folder, was_url
 
 # %% ../../../nbs/core/checkpoint/location.ipynb #39fcd3d2
 T = TypeVar("T")
@@ -75,11 +75,11 @@ def location_of(given: str | Location, parent: Path = Path()) -> Location:
     "A relative path lies in `parent`."
     if isinstance(given, Url):
         return given
-    if isinstance(given, str) and re.match(r"[\w+.:-]{2,}://", given):
+    if isinstance(given, str) and is_url(given):
         return Path(given.removeprefix("file://")) if given.startswith("file://") else Url(given.rstrip("/"))
     path = parent.expanduser() / Path(given).expanduser()
     for one in (Path(given), path):
-        if len(one.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9+]+:", one.parts[0]):
+        if was_url(one):
             raise ValueError(
                 f"{one} is a URL that has been made a Path, which loses its `//`. Give the URL as a string, as the "
                 "callback's `fname` or `resume`, or as a Checkpointer's `folder`."

@@ -39,6 +39,7 @@ from .slowness import waiting_finding
 from ..runs.waits import Waits
 from ..system import last_words
 from ..system.arguments import MB, parse_size
+from ..system.files import local_path
 from ..system.messages import warn
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class Tracker:
         if self.limit and self.limit < MB:
             raise ValueError(f'limit={limit!r} means {self.limit} bytes. Give a unit, as in "12GB".')
         self.stop_at, self.fname = stop_at, fname
+        if fname is not None:
+            local_path(fname, "fname")
         self.status = ""  # For a progress bar
         self._history, self._facts = History(), Facts()
         self._position: dict[str, float] = {"step": 0, "train_step": 0, "fit": -1}

@@ -23,7 +23,7 @@ from .lazy import Frame
 from ..storage.columns import Column
 from ..storage.selection import Span
 from ..storage.view import column_of, parts_of, picked
-from ..system.files import atomic_file
+from ..system.files import atomic_file, local_path
 from ..system.progress import counted
 
 # %% ../../../nbs/core/operations/parquet.ipynb #fc4aaeea
@@ -80,6 +80,6 @@ def write_parquet(frame: Frame, path: str | Path, index: bool | None, options: d
     first = next(batches)
     schema = first.schema.with_metadata({"pandas": json.dumps(note)})
     rows_in_a_group = options.pop("row_group_size", None)
-    with atomic_file(Path(path).expanduser()) as file, ParquetWriter(file, schema, **options) as writer:
+    with atomic_file(local_path(path, "path")) as file, ParquetWriter(file, schema, **options) as writer:
         for batch in counted(chain([first], batches), len(frame), "rows written", len):
             writer.write_batch(batch.cast(schema), rows_in_a_group)

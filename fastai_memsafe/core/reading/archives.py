@@ -24,11 +24,12 @@ from typing import IO, NamedTuple
 from .cache import cached_store, check_cache_argument, is_cache_file
 from .compression import explain_damage, is_zip, unpacked
 from .options import brief
-from .paths import File, absolute, is_url, local_matches, patterns_of, remote_files
+from .paths import File, absolute, local_matches, patterns_of, remote_files
 from .room import Growth, check_disk_holds, check_ram_holds
 from .samples import grouped, write_rows
 from ..storage.store import Store
 from ..system.arguments import MB
+from ..system.files import is_url
 from ..system.heap import trim_heap
 from ..system.privacy import barrier, barriers_to
 from ..system.progress import Bar

@@ -24,7 +24,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from ..migrations.conversions import upgrade_conversion
 from ..storage.store import Store
 from ..system.arguments import GB
-from ..system.files import scratch_file
+from ..system.files import local_path, scratch_file
 from ..system.privacy import Barriers, restrict
 
 # %% ../../../nbs/core/reading/cache.ipynb #83f675ff
@@ -124,7 +124,7 @@ def cached_store(
     prefix: str = "rows",  # Of the file's name
 ) -> Store:
     "The store for `request`, converted now only if its `sources` have changed."
-    folder = Path(folder).expanduser()
+    folder = local_path(folder, "cache")
     # The name is the same in every version, so that a new conversion replaces an old one.
     key = hashlib.sha256(json.dumps([1, request]).encode()).hexdigest()[:20]
     path = folder / f"{prefix}-{key}.frame"

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['TABLE_FORMATS', 'Partitions', 'File', 'RemoteFile', 'is_url', 'absolute', 'patterns_of', 'local_matches',
-           'remote_files', 'table_suffix', 'find_tables', 'partitions_in', 'partitions_of']
+__all__ = ['TABLE_FORMATS', 'Partitions', 'File', 'RemoteFile', 'absolute', 'patterns_of', 'local_matches', 'remote_files',
+           'table_suffix', 'find_tables', 'partitions_in', 'partitions_of']
 
 # %% ../../../nbs/core/reading/paths.ipynb #c8a0dfb0
 import glob
@@ -27,7 +27,7 @@ from .cache import is_cache_file
 from .options import brief
 from .room import check_disk_holds
 from ..system.arguments import MB
-from ..system.files import explain_full_disk, scratch_file, scratch_folder
+from ..system.files import explain_full_disk, is_url, scratch_file, scratch_folder
 from ..system.messages import a_type
 from ..system.privacy import OWNER_ONLY, Barriers, barriers_to
 
@@ -123,10 +123,6 @@ class RemoteFile(File):
         return {OWNER_ONLY}  # It may have taken the user's keys to get it.
 
 # %% ../../../nbs/core/reading/paths.ipynb #f68b4122
-def is_url(pattern: str) -> bool:
-    return bool(re.match(r"[\w+.:-]{2,}://", pattern))
-
-
 def absolute(pattern: str) -> str:
     return pattern if is_url(pattern) else os.path.abspath(pattern)
 

@@ -24,7 +24,7 @@ from .arrays import Layout, StoredArray
 from .pages import StoreError as StoreError
 from .writer import ArraysWriter
 from ..system.arguments import MB
-from ..system.files import atomic_file, explain_full_disk, scratch_file, scratch_folder
+from ..system.files import atomic_file, explain_full_disk, local_path, scratch_file, scratch_folder
 from ..system.handover import Descriptor, is_for_worker
 
 # %% ../../../nbs/core/storage/store.ipynb #f6c9086f
@@ -42,7 +42,7 @@ class Store:
 
     @classmethod
     def open(cls, path: str | Path, is_trusted: bool = False) -> Store:
-        path = Path(path).expanduser().absolute()
+        path = local_path(path, "path").absolute()
         if not path.is_file():
             raise FileNotFoundError(f"There is no store file at {path}. Pass the path that was given to `save`.")
         return cls(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), path, is_trusted)
@@ -112,7 +112,7 @@ class StoreWriter(ArraysWriter):
 @contextmanager
 def writing_store(path: str | Path | None = None) -> Iterator[StoreWriter]:
     "Write a store at `path`, atomically, or a temporary one that lasts as long as something uses it."
-    path = None if path is None else Path(path).expanduser()
+    path = None if path is None else local_path(path, "path")
     folder = scratch_folder() if path is None else path.parent
     with explain_full_disk(folder), ExitStack() as stack:
         file = stack.enter_context(scratch_file() if path is None else atomic_file(path))

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['FULL_DISK', 'is_in_ram', 'scratch_folder', 'scratch_file', 'explain_full_disk', 'sync_folder', 'start_writeback',
-           'atomic_file']
+__all__ = ['FULL_DISK', 'is_url', 'was_url', 'local_path', 'is_in_ram', 'scratch_folder', 'scratch_file', 'explain_full_disk',
+           'sync_folder', 'start_writeback', 'atomic_file']
 
 # %% ../../../nbs/core/system/files.ipynb #5c0bc420
 import ctypes
@@ -35,6 +35,25 @@ if sys.platform != "win32":
 
 # %% ../../../nbs/core/system/files.ipynb #a4724459
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_url(text: str) -> bool:
+    return bool(re.match(r"[\w+.:-]{2,}://", text))
+
+
+def was_url(path: Path) -> bool:
+    "`Path` takes a URL for a folder such as `s3:`, and drops one of its slashes."
+    return len(path.parts) > 1 and bool(re.fullmatch(r"[a-z][a-z0-9+]+:", path.parts[0]))
+
+
+def local_path(given: str | Path, argument: str) -> Path:
+    "For a file that only a disk can hold. A URL would become a local folder, and be lost with the machine."
+    if is_url(str(given)) or was_url(Path(given)):
+        raise ValueError(
+            f"{argument} must be on a local disk, and {given} is a URL. Give a local path, and copy the file with "
+            "fsspec, as in `fsspec.filesystem('s3').put(path, url)` or `.get(url, path)`."
+        )
+    return Path(given).expanduser()
 
 
 @cache
