@@ -69,8 +69,7 @@ def _batches(frame: Frame, levels: list[str]) -> Iterator[pa.RecordBatch]:
 def write_parquet(frame: Frame, path: str | Path, index: bool | None, options: dict[str, Any]) -> None:
     from pyarrow.parquet import ParquetWriter
 
-    if "://" in str(path):
-        raise ValueError(f"`to_parquet` writes to a disk, and {path} is a URL. Write a file, and upload it.")
+    path = local_path(path, "path")
     if not len(frame.columns):
         raise ValueError("The frame has no columns, so there is nothing to write. Check which ones were dropped.")
     if "partition_cols" in options:
@@ -80,6 +79,6 @@ def write_parquet(frame: Frame, path: str | Path, index: bool | None, options: d
     first = next(batches)
     schema = first.schema.with_metadata({"pandas": json.dumps(note)})
     rows_in_a_group = options.pop("row_group_size", None)
-    with atomic_file(local_path(path, "path")) as file, ParquetWriter(file, schema, **options) as writer:
+    with atomic_file(path) as file, ParquetWriter(file, schema, **options) as writer:
         for batch in counted(chain([first], batches), len(frame), "rows written", len):
             writer.write_batch(batch.cast(schema), rows_in_a_group)
