@@ -9,8 +9,8 @@ function Link(link)
   if recipe then
     recipes:insert(recipe)
     link.target = (is_recipes_page and "#" or "recipes.md#") .. recipe
-  elseif link.target:match("^%.%./examples/") then
-    return link.content -- The Kaggle notebook is not on the site.
+  elseif link.target:match("^%.%./examples/") or link.target:match("CHANGELOG%.md$") then
+    return link.content -- The Kaggle notebook and the changelog are not on the site.
   else
     link.target = link.target:gsub("^%.%./nbs/", "../")
   end
