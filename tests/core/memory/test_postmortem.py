@@ -85,7 +85,9 @@ def test_a_signal_that_the_run_survived_is_not_blamed_for_a_later_kill():
     assert "was killed, or crashed" in str(postmortem("ram.csv"))
 
 
-def test_the_facts_write_what_the_release_wrote():
+def test_the_facts_write_what_the_release_wrote(monkeypatch):
+    # Large page tables are a fact of their own, and earlier tests may have left this process with them.
+    monkeypatch.setattr("fastai_memsafe.core.memory.sampling._LARGE_PAGE_TABLES", 2**50)
     Run(Rows(32), workers=0).fit()
     stored, written = (json.loads(pd.read_csv(path).facts[0]) for path in (SAMPLE, "ram.csv"))
     facts = Facts()
