@@ -22,19 +22,34 @@ from .passes import Pass
 from .rounds import LoopError
 
 # %% ../../../nbs/core/plain_loop/slices.ipynb #627ee0f9
+_DEEPEST = 12  # Links between a slice and a pass
+
+
 def _passes_behind(iterator: object) -> Iterator[tuple[Pass, bool]]:
     "Those that it draws from through other iterators, each with whether it does so directly."
     level = [iterator]
     seen: set[int] = set()
-    for depth in range(12):
+    for depth in range(_DEEPEST):
         parts = [part for thing in level for part in gc.get_referents(thing)[:256] if id(part) not in seen]
         seen.update(map(id, parts))
         yield from ((part, depth == 0) for part in parts if type(part) is Pass)
-        level = [
-            part
-            for part in parts
-            if type(part) is not Pass and (issubclass(type(part), (Iterator, FrameType)) or _is_short_holder(part))
-        ]
+        level = list(filter(_hands_on, parts))
+
+
+def _slices_before(passes: list[Pass]) -> Iterator[object]:
+    "Those that may draw from `passes`. A list of all objects would write to each, and so copy what workers share."
+    level: list[object] = list(passes)
+    seen: set[int] = set()
+    for _ in range(_DEEPEST):
+        if not level:
+            return
+        level = [one for one in gc.get_referrers(*level) if _hands_on(one) and id(one) not in seen]
+        seen.update(map(id, level))
+        yield from (one for one in level if type(one) is islice)
+
+
+def _hands_on(part: object) -> bool:
+    return type(part) is not Pass and (issubclass(type(part), (Iterator, FrameType)) or _is_short_holder(part))
 
 
 def _is_short_holder(part: object) -> bool:
@@ -51,10 +66,9 @@ def _may_cut(one: Any, batches: int | None) -> bool:
 
 
 def _sliced(feeding: list[Pass]) -> list[tuple[Pass, bool]]:
-    slices = [one for one in gc.get_objects() if type(one) is islice] if feeding else []
     return [
         (behind, is_direct)
-        for one in slices
+        for one in _slices_before(feeding)
         for behind, is_direct in _passes_behind(one)
         if behind in feeding and _may_cut(one, length_of(behind.passes.bookmark.loader) if is_direct else None)
     ]

@@ -1,11 +1,13 @@
 """What a plain loop's settings do not show: the content of a stream, a slice's count, and its globals."""
 
+import gc
 import os
 import random
 import signal
 from itertools import islice
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from processes import Child, in_child
@@ -210,3 +212,20 @@ def test_a_lost_global_that_changes_the_next_steps_is_refused_by_name():
     assert Child(with_globals, remembered, 4, killed_at=5).wait() == -signal.SIGKILL
     child = Child(with_globals, remembered, 4)
     assert child.wait() == 1 and "did not come back: remembered.HISTORY" in child.value
+
+
+@pytest.mark.slow
+def test_the_first_steps_do_not_copy_the_heap_that_workers_share():
+    def copied_mb():
+        gc.disable()  # A full collection would copy it too.
+        run, process = Run(None), psutil.Process()
+        with Checkpointer("run", run.parts) as saver:
+            for _ in saver.epochs(1):
+                for x in SafeDataLoader(torch.ones(8, 1), 4):
+                    run.train(x[0])
+                    before = process.memory_full_info().uss
+                    saver.step()
+                    return (process.memory_full_info().uss - before) / 2**20
+
+    heap = [[] for _ in range(10**6)]  # 60 MB, which the child shares with this process
+    assert in_child(copied_mb) < 30 and heap
