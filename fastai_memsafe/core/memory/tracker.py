@@ -53,7 +53,7 @@ _FIRST_BATCH = 10  # In seconds
 
 def _raise_in(thread: int, error: RAMLimitError) -> None:
     "It is raised when `thread` next runs Python code, as Ctrl-C is. Python takes only a class for this, and calls it."
-    gives_error = type("RAMLimitError", (RAMLimitError,), {"__new__": lambda cls: error})
+    gives_error = type("RAMLimitError", (RAMLimitError,), {"__new__": lambda *_: error})
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(gives_error))
 
 
