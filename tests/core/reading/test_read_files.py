@@ -305,7 +305,8 @@ def test_bad_arguments(options, message):
         SharedFrame.from_files(**{"paths": save("a.csv", CLEAN), **options})
 
 
-def test_hundreds_of_files():
+def test_hundreds_of_files(monkeypatch):
+    monkeypatch.delattr("gc.get_referrers")  # On Python 3.10 pyarrow can search the heap for each, which takes minutes.
     for i in range(200):
         save(f"in/{i:03}.csv", f"n,word\n{i},w{i}\n" if i % 2 else f"word;n\nw{i};{i}\n")
     assert values(SharedFrame.from_files(Path("in/*.csv"), path_col="file")) == {

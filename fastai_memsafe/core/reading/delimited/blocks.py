@@ -106,7 +106,8 @@ def _parse(
     names = list(map(str, range(len(dialect.names))))
     kept = [names[i] for i in chosen or [0]]
     try:
-        table = pa.csv.read_csv(
+        # On Python 3.10, `read_csv` searches the whole heap at each call.
+        table = pa.csv.open_csv(
             block,
             pa.csv.ReadOptions(use_threads=False, block_size=block.size + 1, column_names=names),
             pa.csv.ParseOptions(
@@ -115,7 +116,7 @@ def _parse(
             pa.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(kept, pa.large_string()), include_columns=kept
             ),
-        )
+        ).read_all()
     except pa.ArrowInvalid:  # Such as a row with too few cells
         return None
     return arrays_of(table)[: len(chosen)], table.num_rows
