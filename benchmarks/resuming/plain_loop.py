@@ -9,7 +9,6 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -93,11 +92,12 @@ def cost_of_step(count: int) -> None:
         model, dl = nn.Linear(4, 2), SafeDL(Noisy(160), num_workers=0)
         parts = {"model": model, "opt": torch.optim.SGD(model.parameters(), 0.1), "train": dl}
         with workspace(1) as folder, redirect_stdout(io.StringIO()), Checkpointer(folder, parts, ram=ram) as saver:
-            for _ in islice(dl, 1):
+            for _ in dl:
                 started = time.perf_counter()
                 for _ in range(count):
                     saver.step()
                 micros = (time.perf_counter() - started) / count * 1e6
+                break
         report(f"`step` when nothing is due{name}", f"{micros:.1f} µs", "20 µs", micros < 20)
 
 
