@@ -43,9 +43,14 @@ def _slices_before(passes: list[Pass]) -> Iterator[object]:
     for _ in range(_DEEPEST):
         if not level:
             return
-        level = [one for one in gc.get_referrers(*level) if _hands_on(one) and id(one) not in seen]
+        level = [one for one in _holders_of(level) if _hands_on(one) and id(one) not in seen]
         seen.update(map(id, level))
         yield from (one for one in level if type(one) is islice)
+
+
+def _holders_of(things: list[object]) -> list[object]:
+    mark = object()  # Of the call's own arguments, which Python 3.14 finds too
+    return [one for one in gc.get_referrers(mark, *things) if type(one) is not tuple or one[0] is not mark]
 
 
 def _hands_on(part: object) -> bool:
