@@ -55,7 +55,7 @@ def _unseen(n_rows: int) -> Iterator[np.ndarray]:
 class HardMiningCallback(Callback):
     """It lowered accuracy on both real data sets that it was tried on: Quick, Draw! drawings and Banking77 queries.
 
-    See [the figures](figures.md#accuracy). It may still help where the labels are clean and nearly all rows are easy.
+    It may still help where the labels are clean and nearly all rows are easy.
 
     It draws each training epoch in proportion to every row's last loss, and unseen rows come first.
     The losses are kept in a mapped file, last from one fit to the next, and add 12 bytes a row to a checkpoint. The
