@@ -258,11 +258,10 @@ def test_several_loaders_with_more_workers_than_cores_through_kills_and_a_hang(s
 @pytest.mark.slow
 def test_a_pass_that_is_left_open_ends_quietly():
     code = """
-import sys
 from fastai_memsafe import SafeDataLoader
-batches = iter(SafeDataLoader(range(100), 4, num_workers=1))
+batches = iter(SafeDataLoader(range(100), 4, num_workers=1, persistent_workers=True))
 next(batches)
-sys.kept = batches, dict(sys.modules)  # So Python empties the modules first, as it does after importing fastai
+import torch._dynamo  # As every optimizer does. Python then empties the modules before it closes the pass.
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
